@@ -1,0 +1,164 @@
+"""`attention` and `explain`: validate and normalise, nothing else."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, overload
+
+import torch
+from torch.nn.functional import pad
+
+from . import _autograd, _devices, _dispatch, _validate
+from ._decision import Decision
+from ._problem import Inputs, Options, Problem
+from .masks import Causal, _Mask
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Casts as PyTorch's own attention does under autocast: every float but float64."""
+    device = tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+
+
+def _split_mask(mask: object, query: torch.Tensor, scores: tuple[int, ...]) -> tuple[str | None, torch.Tensor | None]:
+    """(the causal alignment, the bool tensor), either of which may be None."""
+    if not isinstance(mask, (_Mask, torch.Tensor)):
+        raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {type(mask).__name__}")
+    causal = table = None
+    for term in mask._terms() if isinstance(mask, _Mask) else (mask,):
+        if isinstance(term, Causal):
+            if causal is None or causal == term.align:
+                causal = term.align
+            else:
+                causal = "top_left" if scores[2] <= scores[3] else "bottom_right"  # the one that hides more
+            continue
+        term = _validate.tensor("mask", term)
+        if term.dtype != torch.bool:
+            raise TypeError(f"mask must be a bool tensor, got {term.dtype}; pass a float tensor to add as bias=")
+        _validate.same_device("mask", term, query)
+        term = _validate.broadcast("mask", term, scores)
+        table = term if table is None else table & term
+    if causal == "bottom_right" and scores[2] == 1:
+        causal = None  # the last query sees every key
+    return causal, table
+
+
+def _normalise(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    mask: _Mask | torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> tuple[Inputs, Options]:
+    query = autocast(_validate.tensor("query", query))
+    key = autocast(_validate.tensor("key", key))
+    value = autocast(_validate.tensor("value", value))
+    _validate.operands(query, key, value)
+    scores = (*query.shape[:3], key.shape[2])
+    causal, table = (None, None) if mask is None else _split_mask(mask, query, scores)
+    if bias is not None:
+        if _validate.tensor("bias", bias).dtype not in _validate.DTYPES:
+            raise TypeError(f"bias must be a float tensor, got {bias.dtype}; pass a bool tensor as mask=")
+        _validate.same_device("bias", bias, query)
+        bias = _validate.broadcast("bias", bias, scores)
+    options = Options(
+        _validate.scale(scale, query.shape[3]), causal, _validate.probability("dropout", dropout), bool(return_lse)
+    )
+    # A feature of zeros changes no result, and spares every back end the heads of size 0.
+    if query.shape[3] == 0:
+        query, key = pad(query, (0, 1)), pad(key, (0, 1))
+    if value.shape[3] == 0:
+        value = pad(value, (0, 1))
+    return Inputs(query, key, value, bias, table), options
+
+
+@overload
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    mask: _Mask | torch.Tensor | None = ...,
+    bias: torch.Tensor | None = ...,
+    scale: float | None = ...,
+    dropout: float = ...,
+    return_lse: Literal[False] = ...,
+    backend: str | None = ...,
+) -> torch.Tensor: ...
+
+
+@overload
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    mask: _Mask | torch.Tensor | None = ...,
+    bias: torch.Tensor | None = ...,
+    scale: float | None = ...,
+    dropout: float = ...,
+    return_lse: Literal[True],
+    backend: str | None = ...,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    mask: _Mask | torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """dropout(softmax(scale * query @ key.mT + bias)) @ value over the visible keys, in linear memory.
+
+    Args:
+        query: (B, H, Lq, D), with any strides.
+        key: (B, Hkv, Lk, D), where Hkv divides H.
+        value: (B, Hkv, Lk, Dv).
+        mask: an object from `snugattn.masks`, or a bool tensor (True = attend) that broadcasts to (B, H, Lq, Lk).
+        bias: a float tensor that broadcasts to (B, H, Lq, Lk). It may require a gradient.
+        scale: 1 / sqrt(D) by default.
+        dropout: the probability of dropping a weight.
+        return_lse: also return the differentiable natural log-sum-exp of the scores, (B, H, Lq).
+        backend: "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
+
+    Returns:
+        (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf.
+    """
+    inputs, options = _normalise(
+        query, key, value, mask=mask, bias=bias, scale=scale, dropout=dropout, return_lse=return_lse
+    )
+    _dispatch.check_name("backend", backend)
+    output, lse = _autograd.attend(inputs, options, backend)
+    if value.shape[3] == 0:
+        output = output[..., :0]
+    return output if lse is None else (output, lse)
+
+
+def explain(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, gpu: str | None = None, **options: Any
+) -> Decision:
+    """How `attention(query, key, value, **options)` would be served. Compiles, but runs nothing.
+
+    The tensors may be on the meta device. `gpu` is a card's name ("RTX 3060") or target ("sm_86", "gfx1100"), and
+    need not be in this machine. Backward's kernels are included when an input requires a gradient.
+    """
+    backend = options.pop("backend", None)
+    _dispatch.check_name("backend", backend)
+    unknown = options.keys() - _normalise.__kwdefaults__.keys()  # type: ignore[union-attr]
+    if unknown:
+        raise TypeError(f"explain() takes the options of attention(), got {', '.join(sorted(unknown))}")
+    inputs, settled = _normalise(query, key, value, **options)
+    device = _devices.describe(query.device) if gpu is None else _devices.named(gpu)
+    return _dispatch.explain(Problem.of(inputs, settled, _autograd.needs_of(inputs)), device, backend)

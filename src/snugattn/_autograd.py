@@ -1,0 +1,166 @@
+"""Autograd and tracing. Eager calls take an autograd function; tracers see two registered operators.
+
+Every back end saves the same state: the output, and each row's peak and sum. So backward finds its plan by the same
+look-up as forward, and stays right when saved tensors come back with other strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _counts, _dispatch, _layout, _torch_internals
+from ._backends import dropout
+from ._backends.base import Gradients, Saved
+from ._problem import Inputs, Needs, Options, Problem, statistics_dtype
+
+_NO_NEEDS = Needs()
+
+
+def needs_of(inputs: Inputs) -> Needs:
+    if not torch.is_grad_enabled():
+        return _NO_NEEDS
+    query, key, value, bias = inputs[:4]
+    return Needs(query.requires_grad, key.requires_grad, value.requires_grad, bias is not None and bias.requires_grad)
+
+
+def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tensor, Tensor | None]:
+    """(output, log-sum-exp or None)."""
+    needs = needs_of(inputs)
+    if torch.compiler.is_compiling() or _torch_internals.is_traced(inputs):
+        output, lse, _ = _forward_operator(*_seeded(inputs, options), *options, list(needs), backend)
+        return output, lse if options.return_lse else None
+    route = _route(inputs, options, needs, backend)  # first, so that a refusal leaves the generator alone
+    inputs = _seeded(inputs, options)
+    if any(needs) or _torch_internals.is_transformed():
+        output, lse = _Attention.apply(*inputs, route, options, needs, backend)  # type: ignore[no-untyped-call]
+        return output, lse
+    output, statistics = _forward(route, inputs, options.return_lse)
+    return output, _lse(statistics) if options.return_lse else None
+
+
+def _seeded(inputs: Inputs, options: Options) -> Inputs:
+    return Inputs(*inputs[:5], dropout.draw_seed(inputs.query.device)) if options.dropout else inputs
+
+
+def _route(inputs: Inputs, options: Options, needs: Needs, backend: str | None) -> _dispatch.Route:
+    return _dispatch.route(Problem.of(inputs, options, needs), inputs.query.device, backend)
+
+
+def _forward(route: _dispatch.Route, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
+    output, statistics = route.plan.forward(inputs, keep_statistics)
+    _counts.count(route.backend)
+    return _layout.with_strides(output, route.output_strides), statistics
+
+
+def _backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> Gradients:
+    return _route(saved.inputs, options, needs, backend).plan.backward(saved)
+
+
+def _lse(statistics: Tensor | None) -> Tensor:
+    assert statistics is not None
+    return statistics[1].log().add_(statistics[0])
+
+
+def _traced_backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> list[Tensor | None]:
+    found = iter(_backward_operator(*saved.inputs, *saved[1:], *options, list(needs), backend))
+    return [next(found) if needed else None for needed in needs]
+
+
+def _restore(ctx: Any, d_output: Tensor, d_lse: Tensor | None) -> Saved:
+    *inputs, output, statistics = ctx.saved_tensors
+    return Saved(Inputs(*inputs), output, statistics, d_output, d_lse if ctx.options.return_lse else None)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        *inputs, route, ctx.options, ctx.needs, ctx.backend = arguments
+        output, statistics = _forward(route, Inputs(*inputs), True)
+        ctx.save_for_backward(*inputs, output, statistics)
+        return output, _lse(statistics) if ctx.options.return_lse else None
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = _restore(ctx, d_output, d_lse)
+        # Under create_graph=True the operator records a node that refuses a second derivative; else it would be 0.
+        traced = torch.is_grad_enabled() or torch.compiler.is_compiling() or _torch_internals.is_traced((d_output,))
+        gradients = (_traced_backward if traced else _backward)(saved, ctx.options, ctx.needs, ctx.backend)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? mask, Tensor? seed"
+_SETTINGS = "float scale, str? causal, float dropout, bool return_lse, bool[] needs, str? backend"
+_INPUT_COUNT = len(Inputs._fields)
+_SETTING_COUNT = len(Options._fields) + 2
+
+
+def _settings(arguments: Sequence[Any]) -> tuple[Options, Needs, str | None]:
+    *options, needs, backend = arguments[-_SETTING_COUNT:]
+    return Options(*options), Needs(*needs), backend
+
+
+@torch.library.custom_op(
+    "snugattn::forward", mutates_args=(), schema=f"({_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+)
+def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """(output, log-sum-exp, statistics). The second is empty unless it was asked for."""
+    options, needs, backend = _settings(arguments)
+    inputs = Inputs(*arguments[:_INPUT_COUNT])
+    output, statistics = _forward(_route(inputs, options, needs, backend), inputs, True)
+    assert statistics is not None
+    return output, _lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
+
+
+@_forward_operator.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    query, _, value = arguments[:3]
+    rows = query.shape[:3]
+    statistics = query.new_empty((2, *rows), dtype=statistics_dtype(query.dtype))
+    lse = statistics.new_empty(rows if _settings(arguments)[0].return_lse else 0)
+    return _layout.empty_like(query, (*rows, value.shape[3])), lse, statistics
+
+
+@torch.library.custom_op(
+    "snugattn::backward",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor output, Tensor statistics, Tensor d_output, Tensor? d_lse, {_SETTINGS}) -> Tensor[]",
+)
+def _backward_operator(*arguments: Any) -> list[Tensor]:
+    """The gradients that are needed, each in its input's memory order."""
+    options, needs, backend = _settings(arguments)
+    inputs = Inputs(*arguments[:_INPUT_COUNT])
+    gradients = _backward(Saved(inputs, *arguments[_INPUT_COUNT:-_SETTING_COUNT]), options, needs, backend)
+    return [
+        _layout.with_strides(gradient, _layout.strides_like(tensor.shape, tensor.shape, tensor.stride()))
+        for gradient, tensor, needed in zip(gradients, arguments, needs, strict=False)
+        if needed and gradient is not None
+    ]
+
+
+@_backward_operator.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    return [_layout.empty_like(x) for x, needed in zip(arguments, _settings(arguments)[1], strict=False) if needed]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.options, _, ctx.backend = _settings(inputs)
+    ctx.needs = Needs(*(tensor is not None and tensor.requires_grad for tensor in inputs[: len(Needs._fields)]))
+    ctx.save_for_backward(*inputs[:_INPUT_COUNT], output[0], output[2])
+    ctx.mark_non_differentiable(output[2])
+
+
+def _differentiate(ctx: Any, d_output: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+    gradients = _traced_backward(_restore(ctx, d_output, d_lse), ctx.options, ctx.needs, ctx.backend)
+    return *gradients, *[None] * (_INPUT_COUNT - len(gradients) + _SETTING_COUNT)
+
+
+def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
+    raise NotImplementedError("snugattn has no second derivative: its backward cannot itself be differentiated")
+
+
+_forward_operator.register_autograd(_differentiate, setup_context=_remember)
+_backward_operator.register_autograd(_refuse_second_derivative)

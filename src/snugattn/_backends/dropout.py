@@ -1,0 +1,53 @@
+"""The dropout pattern: a pure function of a seed and (batch, head, query, key).
+
+So backward rebuilds it whatever its tiles are, nothing of the scores' size is stored, and every back end drops the
+same weights. Each head gets an origin and a salt from the seed. A weight is kept when a 32-bit hash of
+origin + query * QUERY_STEP + key * KEY_STEP reaches a threshold. The salt enters halfway through the hash, so heads
+whose counters overlap still differ. All arithmetic wraps in int32.
+"""
+
+import torch
+
+
+def _signed(word: int) -> int:
+    return word - (1 << 32) if word >> 31 else word
+
+
+# The multipliers and shifts are those of MurmurHash3's finaliser. The steps are 2^32 / g and 2^32 / g^2, made odd,
+# for the plastic number g: that keeps positions with equal counters tens of thousands of steps apart.
+FIRST_MULTIPLIER = _signed(0x85EBCA6B)
+SECOND_MULTIPLIER = _signed(0xC2B2AE35)
+QUERY_STEP = _signed(0xC13FA9A9)
+KEY_STEP = _signed(0x91E10DA5)
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """Drawn on the device by an ordinary operator, so seeds, checkpointing and CUDA graphs treat it as their own."""
+    return torch.randint(-(1 << 31), (1 << 31) - 1, (2,), dtype=torch.int32, device=device)
+
+
+def threshold(probability: float) -> int:
+    return min(round(probability * (1 << 32)), (1 << 32) - 1) - (1 << 31)
+
+
+def gain(probability: float) -> float:
+    """What a kept weight is multiplied by."""
+    return 1.0 / (1.0 - probability) if probability < 1.0 else 0.0
+
+
+def _fold_(word: torch.Tensor, bits: int) -> torch.Tensor:
+    return word.bitwise_xor_((word >> bits).bitwise_and_((1 << (32 - bits)) - 1))
+
+
+def _mix_(word: torch.Tensor, salt: torch.Tensor) -> torch.Tensor:
+    return _fold_(_fold_(word, 16).mul_(FIRST_MULTIPLIER), 13).bitwise_xor_(salt).mul_(SECOND_MULTIPLIER)
+
+
+def dropped(
+    seed: torch.Tensor, head_numbers: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, probability: float
+) -> torch.Tensor:
+    """True where a weight is dropped. The int32 indices broadcast; a head's number is batch * heads + head."""
+    low, high = seed[0], seed[1]
+    origin = _mix_(head_numbers * QUERY_STEP + low, high)
+    salt = _mix_(origin + high, low)
+    return _mix_(origin + queries * QUERY_STEP + keys * KEY_STEP, salt) < threshold(probability)

@@ -1,0 +1,45 @@
+"""Our portable Triton kernels. Triton is imported only once a plan is asked for."""
+
+import torch
+
+from ... import _cards
+from ..._devices import Device
+from ..._problem import Problem
+from ..base import Plan, Reason
+from . import toolchain
+
+_LONGEST = 1 << 28  # positions are int32, and a query has four terms
+
+
+def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
+    interpreted = toolchain.interpreting()
+    length = max(problem.queries, problem.keys)
+    refusals = {
+        "it computes in float32, so it takes no float64": problem.dtype == torch.float64
+        or (problem.bias is not None and problem.bias.dtype == torch.float64),
+        f"it takes lengths up to {_LONGEST:,}, not {length:,}": length > _LONGEST,
+        "Triton's interpreter multiplies bfloat16 wrongly": interpreted and forced and problem.dtype == torch.bfloat16,
+    }
+    found = [Reason(cause) for cause, applies in refusals.items() if applies]
+    architecture = _cards.ARCHITECTURES.get(device.target)
+    if not device.is_nvidia and not device.is_amd:
+        if not (forced and interpreted and device.target == "cpu"):
+            return [
+                *found,
+                Reason("it needs an NVIDIA or AMD GPU; on a CPU it runs only if forced, with TRITON_INTERPRET=1"),
+            ]
+        return found or toolchain.reasons(device, toolchain.OLDEST_INTERPRETER)
+    if architecture is None:
+        # Compiling for a target that Triton does not know can abort the process, so it is no use trying.
+        return [*found, Reason(f"it does not know {device.target}", "Upgrade snugattn")]
+    if architecture.oldest_triton is None:
+        return [*found, Reason(f"Triton has no tensor-core code for {device.target}")]
+    if interpreted and (device.ordinal is None or not forced):
+        found.append(Reason("TRITON_INTERPRET=1 turns Triton's compiler off", "Unset it"))
+    return found or toolchain.reasons(device, architecture.oldest_triton)
+
+
+def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+    from . import fit
+
+    return fit.plan(problem, device, to_run)

@@ -1,0 +1,148 @@
+"""Turns the planner's candidates into kernels that fit the card and are known to be right.
+
+Each candidate is compiled in turn until the compiler reports that one fits. Before a kernel first runs it is checked,
+and one that fails gives way to the next candidate.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+
+from ..._decision import Kernel
+from ..._devices import Device
+from ..._problem import Problem
+from ..base import Declined, Plan, Reason
+from . import first_use, planner, toolchain, verdicts
+from .launch import Launcher
+from .program import Compiled, Interpreted, Program
+from .variant import Build, Role
+from .wide import Wide
+
+_REPORT = "Please report this, with the output of `snugattn check --json`"
+
+# Callers hold dispatch's lock.
+_compiled: dict[tuple[Build, Device], Compiled | Reason] = {}
+_loaded: set[Compiled] = set()
+_load_failure: Reason | None = None
+
+
+def _leave_damaged_cache(error: Exception) -> bool:
+    return toolchain.leave_cache(f"is damaged or full ({toolchain.summary(error)})", "Delete it")
+
+
+def _compile(build: Build, device: Device) -> Compiled | Reason:
+    try:
+        try:
+            return Compiled(build, device)
+        except (OSError, ValueError, KeyError, StopIteration) as error:  # from reading or writing a cache entry
+            _leave_damaged_cache(error)
+            return Compiled(build, device)
+    except Exception as error:  # the compiler's own failures have no common type
+        cause = f"Triton {triton.__version__} could not compile {build.role.value} ({toolchain.summary(error)})"
+        return Reason(cause, _REPORT)
+
+
+def _wrong(program: Compiled) -> Reason:
+    role, _, tile = program.build
+    return Reason(f"{role.value} with {tile} gave wrong values in its first-use check", _REPORT)
+
+
+def _first_fit(role: Role, problem: Problem, device: Device) -> tuple[Program | None, list[Reason]]:
+    """The best candidate that is usable, and why those before it were not."""
+    passed_over = []
+    for build in planner.candidates(role, problem, device):
+        if toolchain.interpreting():
+            return Interpreted(build), []
+        if (build, device) not in _compiled:
+            _compiled[build, device] = _compile(build, device)
+        program = _compiled[build, device]
+        if isinstance(program, Reason):
+            passed_over.append(program)
+        elif excess := program.excess():
+            passed_over.append(Reason(f"{role.value} with {build.tile} needs {excess}"))
+        elif verdicts.recall(program.digest, device) is False:
+            passed_over.append(_wrong(program))
+        else:
+            return program, passed_over
+    return None, passed_over
+
+
+def _fit(problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Reason]]:
+    """The problem's kernels, and any faults of the compiler that cost it a better tile."""
+    roles = planner.roles(problem)
+    firsts = (next(planner.candidates(role, problem, device)) for role in roles)
+    if toolchain.interpreting() or all((build, device) in _compiled for build in firsts):
+        found = {role: _first_fit(role, problem, device) for role in roles}
+    else:
+        with ThreadPoolExecutor(len(roles)) as pool:  # most of a compile is spent outside Python's lock
+            found = dict(zip(roles, pool.map(lambda role: _first_fit(role, problem, device), roles), strict=True))
+    refusals = [passed_over[-1] for program, passed_over in found.values() if program is None]
+    if refusals:
+        raise Declined(*refusals)
+    faults = [reason for _, passed_over in found.values() for reason in passed_over if reason.remedy]
+    return {role: program for role, (program, _) in found.items() if program is not None}, faults
+
+
+def _load(programs: list[Compiled]) -> bool:
+    """False if the kernels must be compiled again, because the cache held damaged code."""
+    global _load_failure
+    if _load_failure is not None:
+        raise Declined(_load_failure)
+    try:
+        for program in programs:
+            if program not in _loaded:
+                program.load()
+                _loaded.add(program)
+    except Exception as error:
+        if isinstance(error, (subprocess.CalledProcessError, FileNotFoundError)) or "compiler" in str(error):
+            _load_failure = toolchain.build_failure(error)
+        elif "out of memory" in str(error):
+            cause = "the card had no memory left to load a kernel"
+            raise Declined(Reason(cause, "Free some, with torch.cuda.empty_cache()", passing=True)) from error
+        elif "image is invalid" in str(error) and _leave_damaged_cache(error):
+            _compiled.clear()
+            return False
+        else:
+            cause = f"a compiled kernel did not load ({toolchain.summary(error)})"
+            _load_failure = Reason(cause, "Update the GPU's driver, and install the Triton that matches torch")
+        raise Declined(_load_failure) from error
+    return True
+
+
+def _ready(problem: Problem, device: Device, programs: dict[Role, Program]) -> bool:
+    """Loads and checks the kernels. False if the fit must be done again without one of them."""
+    compiled = {role: program for role, program in programs.items() if isinstance(program, Compiled)}
+    unchecked = any(verdicts.recall(program.digest, device) is None for program in compiled.values())
+    if not compiled or (not unchecked and _loaded.issuperset(compiled.values())):
+        return True
+    with torch.cuda.device(device.ordinal):
+        if unchecked and torch.cuda.is_current_stream_capturing():
+            cause = "its kernels cannot have their first-use check while a CUDA graph is captured"
+            raise Declined(Reason(cause, "Make the same call once before capturing it", passing=True))
+        if not _load(list(compiled.values())):
+            return False
+    if not unchecked:
+        return True
+    outcomes = first_use.check(problem, device, compiled)
+    for role, right in outcomes.items():
+        verdicts.record(compiled[role].digest, device, right)
+    return all(outcomes.values())
+
+
+def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+    programs, faults = _fit(problem, device)
+    while to_run and not _ready(problem, device, programs):
+        programs, faults = _fit(problem, device)
+    found: Plan
+    if Role.SOFTMAX in programs:
+        found = Wide(problem, device, programs)
+    else:
+        parts = planner.query_parts(problem, device, programs[Role.BACKWARD].build.tile) if Role.SUM in programs else 1
+        found = Launcher(problem, programs, parts)
+    found.kernels = tuple(Kernel(role.value, p.shared_bytes, str(p.build.tile)) for role, p in programs.items())
+    found.notices = (*toolchain.notices(), *faults)
+    return found

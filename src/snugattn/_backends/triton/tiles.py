@@ -1,0 +1,78 @@
+"""First choices of tile. Each table lists (the widest head that it is for, the tile), narrowest first.
+
+Hopper's were measured on an H200 with Triton 3.6. The portable ones were measured there too, lowered for sm_86, which
+is only a proxy for the cards that use them.
+"""
+
+from typing import NamedTuple
+
+from .variant import Tile
+
+Table = tuple[tuple[int, Tile], ...]
+
+
+class Choices(NamedTuple):
+    """A kernel's tables for each kind of problem. Where one has no row for a head, `usual` serves."""
+
+    usual: Table
+    large: Table = ()  # enough queries to fill the card with the tallest tile
+    few_keys: Table = ()  # many queries over a prompt's worth of keys
+    busy: Table = ()  # a bias, a dense mask or dropout competes for registers
+
+
+class Family(NamedTuple):
+    forward: Choices
+    backward: Choices
+
+
+HOPPER_HALF = Family(
+    Choices(
+        usual=((160, Tile(64, 64, 4, 3)), (256, Tile(64, 32, 4, 2))),
+        large=((80, Tile(128, 64, 4, 3)), (160, Tile(128, 64, 8, 3)), (256, Tile(128, 32, 8, 3))),
+        few_keys=((160, Tile(64, 32, 4, 3, one_loop=True)),),
+        busy=((96, Tile(64, 64, 4, 3)), (160, Tile(64, 32, 4, 3))),
+    ),
+    Choices(
+        usual=(
+            (96, Tile(64, 64, 4, 3, (64, 64))),
+            (160, Tile(64, 32, 4, 3, (32, 64))),
+            (256, Tile(128, 32, 8, 2, (64, 64))),
+        ),
+        large=((48, Tile(128, 64, 4, 3, (32, 128))),),
+        few_keys=(
+            (80, Tile(128, 32, 4, 3, (64, 64), one_loop=True)),
+            (160, Tile(64, 32, 4, 3, (32, 64), one_loop=True)),
+        ),
+        busy=((128, Tile(64, 32, 4, 3, (32, 64))), (160, Tile(64, 32, 4, 3, (16, 64)))),
+    ),
+)
+
+HOPPER_SINGLE = Family(
+    Choices(usual=((96, Tile(64, 32, 4, 1)),), large=((96, Tile(128, 64, 8, 1)),)),
+    Choices(usual=((64, Tile(64, 32, 4, 1, (32, 64))), (96, Tile(128, 32, 8, 1, (32, 128))))),
+)
+
+PORTABLE_HALF = Family(
+    Choices(
+        usual=((160, Tile(64, 64, 4, 2)), (256, Tile(64, 32, 4, 2))),
+        large=((80, Tile(128, 64, 4, 2)), (128, Tile(128, 32, 4, 2))),
+        few_keys=((160, Tile(64, 32, 4, 2, one_loop=True)),),
+        busy=((160, Tile(64, 32, 4, 2)),),
+    ),
+    Choices(
+        usual=(
+            (80, Tile(64, 64, 4, 2, (64, 64))),
+            (128, Tile(64, 32, 4, 2, (32, 64))),
+            (160, Tile(64, 32, 4, 2, (16, 64))),
+            (256, Tile(32, 32, 8, 1, (32, 32))),
+        ),
+        large=((48, Tile(128, 32, 4, 2, (32, 128))),),
+        few_keys=((128, Tile(64, 32, 4, 2, (32, 64), one_loop=True)),),
+        busy=((96, Tile(64, 32, 4, 2, (32, 64))), (160, Tile(64, 32, 4, 2, (16, 64)))),
+    ),
+)
+
+PORTABLE_SINGLE = Family(
+    Choices(usual=((96, Tile(64, 32, 4, 2)),), large=((48, Tile(128, 32, 4, 2)),)),
+    Choices(usual=((96, Tile(64, 16, 4, 1, (16, 64))),)),
+)

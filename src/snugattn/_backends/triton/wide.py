@@ -1,0 +1,50 @@
+"""Heads too wide for a fused tile: `tiled`'s blocks and matrix products, with our kernels for the softmax between."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..._devices import Device
+from ..._problem import Problem
+from ..base import Saved
+from ..tiled import Block, Tiled
+from .kernels.rows import Rows
+from .program import Program, on_device_of
+from .variant import ROW_ALIGNMENT, Role
+
+
+def _padded(keys: int) -> int:
+    return -(-keys // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+class Wide(Tiled):
+    def __init__(self, problem: Problem, device: Device, programs: Mapping[Role, Program]) -> None:
+        super().__init__(problem, device)
+        self.programs = programs
+        self.method += ", and our Triton softmax"
+
+    def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return like.new_empty((*shape[:-1], _padded(shape[-1])), dtype=dtype)[..., : shape[-1]]
+
+    def _launch(self, role: Role, scores: Tensor, *others: Tensor) -> None:
+        keys = scores.shape[3]
+        with on_device_of(scores):
+            self.programs[role].launch(scores.shape[:3].numel(), scores, *others, Rows(keys, _padded(keys)))
+
+    def _softmax(self, scores: Tensor, block: Block, statistics: Tensor | None) -> Tensor:
+        weights = self._new_block(scores, scores.shape, self.operand_dtype)
+        found = scores.new_empty((2, *scores.shape[:3]))
+        self._launch(Role.SOFTMAX, scores, weights, found)
+        if statistics is not None:
+            statistics[(slice(None), *block.rows)] = found
+        return weights
+
+    def _softmax_gradient(self, saved: Saved, block: Block, scores: Tensor, d_weights: Tensor) -> tuple[Tensor, Tensor]:
+        offsets = (saved.output[block.rows].float() * saved.d_output[block.rows]).sum(3)
+        if saved.d_lse is not None:
+            offsets -= saved.d_lse[block.rows]
+        terms = torch.cat([saved.statistics[(slice(None), *block.rows)], offsets[None]]).contiguous()
+        weights, d_scores = (self._new_block(scores, scores.shape, self.operand_dtype) for _ in range(2))
+        self._launch(Role.D_SOFTMAX, scores, d_weights, weights, d_scores, terms)
+        return weights, d_scores

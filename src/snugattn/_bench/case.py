@@ -1,0 +1,91 @@
+"""A workload's random tensors, and its results in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .workloads import Workload
+
+Attend = Callable[["Case"], Tensor]
+
+_REFERENCE_BLOCK = 1 << 23  # scores
+
+
+class Case:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        w = self.workload = workload
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device).to(getattr(torch, w.dtype))
+
+        def tokens(length: int, heads: int) -> Tensor:
+            return normal(w.batches, length, heads, w.head_size).transpose(1, 2)  # as models pass them
+
+        self.query = tokens(w.queries, w.heads).requires_grad_()
+        self.key, self.value = (tokens(w.keys, w.key_heads or w.heads).requires_grad_() for _ in range(2))
+        self.d_output = tokens(w.queries, w.heads)
+        self.bias = normal(1, w.heads, w.queries, w.keys).requires_grad_() if w.trained_bias else None
+        self.mask = None
+        if w.padding:
+            lengths = torch.linspace(w.keys // 8, w.keys, w.batches, device=device).round()
+            self.mask = torch.arange(w.keys, device=device) < lengths.view(-1, 1, 1, 1)
+        self._references: dict[tuple[int, int], list[Tensor]] = {}
+
+    def forward(self, attend: Attend) -> list[Tensor]:
+        with torch.no_grad():
+            return [attend(self)]
+
+    def training(self, attend: Attend) -> list[Tensor]:
+        """The output, then the gradients."""
+        output = attend(self)
+        inputs = [x for x in (self.query, self.key, self.value, self.bias) if x is not None]
+        return [output.detach(), *torch.autograd.grad(output, inputs, self.d_output)]
+
+    def _heads(self, key_head: int) -> tuple[slice, ...]:
+        """Where one key head's share lies in the output, dQ, dK and dV."""
+        group = self.query.shape[1] // self.key.shape[1]
+        heads, key_heads = slice(key_head * group, (key_head + 1) * group), slice(key_head, key_head + 1)
+        return heads, heads, key_heads, key_heads
+
+    def _reference(self, batch: int, key_head: int) -> list[Tensor]:
+        """The definition and autograd, in float64, on a block of queries at a time."""
+        w = self.workload
+        heads, *places = self._heads(key_head)
+        tensors = (self.query, self.key, self.value)
+        q, k, v = (x[batch, place].detach().double().requires_grad_() for x, place in zip(tensors, places, strict=True))
+        positions = torch.arange(max(w.queries, w.keys), device=q.device)
+        outputs = []
+        for rows in positions[: w.queries].split(max(_REFERENCE_BLOCK // (len(q) * w.keys), 1)):
+            scores = q[:, rows] @ k.mT / math.sqrt(w.head_size)
+            if self.bias is not None:
+                scores = scores + self.bias.detach()[0, heads, rows]
+            if self.mask is not None:
+                scores = scores.masked_fill(~self.mask[batch], -math.inf)
+            if w.causal:
+                scores = scores.masked_fill(positions[: w.keys] > rows[:, None], -math.inf)
+            output = scores.softmax(-1) @ v
+            torch.autograd.backward(output, self.d_output[batch, heads, rows].double())
+            outputs.append(output.detach())
+        return [torch.cat(outputs, 1), *(x.grad for x in (q, k, v) if x.grad is not None)]
+
+    def error(self, results: list[Tensor], *, every_head: bool) -> float | None:
+        """The worst relative L2 error of the output, dQ, dK and dV in the last batch. None under dropout."""
+        if self.workload.dropout:
+            return None
+        if not all(result.isfinite().all() for result in results):
+            return math.inf
+        batch, key_heads = self.workload.batches - 1, self.key.shape[1]
+        worst = 0.0
+        for key_head in range(0 if every_head else key_heads - 1, key_heads):
+            if (batch, key_head) not in self._references:
+                self._references[batch, key_head] = self._reference(batch, key_head)
+            for result, place, right in zip(
+                results, self._heads(key_head), self._references[batch, key_head], strict=False
+            ):
+                worst = max(worst, float((result[batch, place] - right).norm() / right.norm()))
+        return worst

@@ -1,0 +1,80 @@
+"""The ways to run a case: ours, PyTorch's kernels each forced in turn, and the plain formula."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._api import attention, explain
+from .._decision import Unsupported
+from ..masks import Causal
+from .case import Attend, Case
+
+_PEERS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_stock_attention = torch.nn.functional.scaled_dot_product_attention
+
+
+def _options(case: Case) -> dict[str, Any]:
+    return {
+        "mask": Causal() if case.workload.causal else case.mask,
+        "bias": case.bias,
+        "dropout": case.workload.dropout,
+    }
+
+
+def ours(backend: str | None) -> Attend:
+    return lambda case: attention(case.query, case.key, case.value, backend=backend, **_options(case))
+
+
+def served_by(case: Case, backend: str | None = None) -> str:
+    with torch.set_grad_enabled(not case.workload.forward_only):
+        return explain(case.query, case.key, case.value, backend=backend, **_options(case)).backend
+
+
+def own_backend(case: Case) -> str:
+    """The best back end that borrows no attention kernel."""
+    try:
+        return served_by(case, "triton") if case.query.is_cuda else "tiled"
+    except Unsupported:
+        return "tiled"
+
+
+def stock(case: Case) -> Tensor:
+    """PyTorch's attention, with its own choice of kernel."""
+    w = case.workload
+    table = case.mask if case.bias is None else case.bias
+    return _stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
+
+
+def plain(case: Case) -> Tensor:
+    """Takes quadratic memory, so it is shown but is no peer."""
+    return torch.softmax((case.query / math.sqrt(case.workload.head_size)) @ case.key.mT, -1) @ case.value
+
+
+def peers(case: Case, mode: str) -> dict[str, Attend]:
+    """Those of PyTorch's fused kernels that run this case in this mode."""
+
+    def forced(kernel: SDPBackend) -> Attend:
+        def attend(case: Case) -> Tensor:
+            with sdpa_kernel(kernel):
+                return stock(case)
+
+        return attend
+
+    def runs(attend: Attend) -> bool:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # each refusal warns at length
+            try:
+                getattr(case, mode)(attend)
+            except RuntimeError:
+                return False
+        return True
+
+    return {name: forced(kernel) for name, kernel in _PEERS.items() if runs(forced(kernel))}

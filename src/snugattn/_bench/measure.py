@@ -1,0 +1,119 @@
+"""One workload's measurements, as the plain data that `--json` prints."""
+
+import functools
+import importlib.metadata
+import platform
+import statistics
+from typing import Any
+
+import torch
+
+from .. import _devices
+from .._version import __version__
+from . import contestants, timing
+from .case import Case
+from .workloads import Workload
+
+MODES = ("forward", "training")
+# Relative L2 error. Rounding gives less than a fifth of these on Stable Diffusion's shapes.
+ERROR_LIMITS = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5}
+
+Data = dict[str, Any]
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def machine(device: torch.device) -> Data:
+    tritons = [found for name in ("triton", "triton-windows") for found in importlib.metadata.distributions(name=name)]
+    name = str(_devices.describe(device))
+    return {
+        "device": name
+        if device.type == "cuda"
+        else f"{name} ({platform.machine()}, {torch.get_num_threads()} threads)",
+        "snugattn": __version__,
+        "torch": str(torch.__version__),
+        "triton": tritons[0].version if tritons else None,
+    }
+
+
+def _describe(workload: Workload) -> Data:
+    return {"name": workload.name, "shape": workload.shape, "dtype": workload.dtype}
+
+
+def _race(case: Case, mode: str, backends: dict[str, str], turns: int) -> Data:
+    device = case.query.device
+    peers = contestants.peers(case, mode)
+    entrants = {
+        backends["own"]: contestants.ours(backends["own"]),
+        backends["default"]: contestants.ours(None),
+        **peers,
+    }
+    if case.workload.is_vae:
+        entrants["plain"] = contestants.plain
+    calls = {name: functools.partial(getattr(case, mode), attend) for name, attend in entrants.items()}
+    wall = timing.wall_times(calls, device, turns if device.type == "cpu" else 3)
+    times = timing.gpu_times(calls, device, turns) if device.type == "cuda" else wall
+    fastest = min(peers, key=times.__getitem__, default=None)
+    return {
+        "fastest_peer": fastest,
+        "ratio": {kind: times[fastest] / times[name] if fastest else None for kind, name in backends.items()},
+        "contestants": {
+            name: {
+                "microseconds": times[name],
+                "eager_microseconds": wall[name],
+                "peak_bytes": timing.peak_bytes(call, device),
+                "error": case.error(call(), every_head=False),
+            }
+            for name, call in calls.items()
+        },
+    }
+
+
+def race(workload: Workload, device: torch.device, turns: int) -> Data:
+    """Our own kernels and default dispatch against every peer."""
+    with timing.side_stream(device):
+        case = Case(workload, device)
+        backends = {"own": contestants.own_backend(case), "default": contestants.served_by(case)}
+        modes = MODES[:1] if workload.forward_only else MODES
+        row = _describe(workload) | {"in_means": not workload.is_vae, "backend": backends}
+        return row | {mode: _race(case, mode, backends, turns) for mode in modes}
+
+
+def summary(rows: list[Data]) -> Data:
+    """The geometric mean and the median of each mode's ratios."""
+    found: Data = {}
+    for mode in MODES:
+        for kind in ("own", "default"):
+            ratios = [
+                row[mode]["ratio"][kind] for row in rows if row["in_means"] and row.get(mode, {}).get("fastest_peer")
+            ]
+            if ratios:
+                centres = {"mean": statistics.geometric_mean(ratios), "median": statistics.median(ratios)}
+                found.setdefault(mode, {})[kind] = centres
+    return found
+
+
+def verify(workload: Workload, device: torch.device) -> Data:
+    """Default dispatch, forward and backward: is it right, and how long does it take beside PyTorch?"""
+    with timing.side_stream(device):
+        case = Case(workload, device)
+        calls = {"snugattn": functools.partial(case.training, contestants.ours(None))}
+        error = case.error(calls["snugattn"](), every_head=True)
+        assert error is not None
+        try:
+            case.training(contestants.stock)
+            calls["pytorch"] = functools.partial(case.training, contestants.stock)
+        except RuntimeError:
+            pass  # its failure is no fault of ours, and shows as a missing time
+        times = timing.gpu_times(calls, device, 5) if device.type == "cuda" else timing.wall_times(calls, device, 1)
+        limit = ERROR_LIMITS[workload.dtype]
+        return _describe(workload) | {
+            "backend": contestants.served_by(case),
+            "error": error,
+            "error_limit": limit,
+            "ok": error <= limit,
+            "microseconds": times["snugattn"],
+            "pytorch_microseconds": times.get("pytorch"),
+        }

@@ -1,0 +1,126 @@
+"""Measurements as tables and as a chart."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+Data = dict[str, Any]
+
+_BAR_CELLS = 10  # for a ratio of 2
+
+
+def machine_line(machine: Data) -> str:
+    return f"{machine['device']}; torch {machine['torch']}, Triton {machine['triton'] or 'not installed'}"
+
+
+def _time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    number, unit = (microseconds, "us") if microseconds < 1000 else (microseconds / 1000, "ms")
+    return f"{number:.{(number < 10) + (number < 100)}f} {unit}"
+
+
+def _table(title: str, words: list[str], numbers: list[str]) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in words:
+        table.add_column(heading, no_wrap=True)
+    for heading in numbers:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def check_table(results: Data) -> Table:
+    title = f"Forward and backward in {results['rows'][0]['dtype']}"
+    table = _table(title, ["", "B, H, Lq, Lk, D", "back end"], ["error", "time", "PyTorch", ""])
+    for row in results["rows"]:
+        times = _time(row["microseconds"]), _time(row["pytorch_microseconds"])
+        verdict = Text("ok", "green") if row["ok"] else Text("WRONG", "bold red")
+        table.add_row(row["name"], row["shape"], row["backend"], f"{row['error']:.0e}", *times, verdict)
+    return table
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}"
+
+
+def _bar(ratio: float | None) -> Text:
+    cells = round((ratio or 0) * _BAR_CELLS / 2)
+    bar = "#" * min(cells, _BAR_CELLS) + ">" * (cells > _BAR_CELLS)
+    return Text(bar.ljust(_BAR_CELLS + 1, "."), "green" if (ratio or 0) >= 1 else "yellow")
+
+
+def _speed_table(results: Data, mode: str) -> Table:
+    table = _table(f"{mode.capitalize()}: speed", ["", "peer"], ["its time", "ours", "ratio", "", "by default"])
+    for row in (row for row in results["rows"] if mode in row):
+        race, backend = row[mode], row["backend"]
+        times = {name: found["microseconds"] for name, found in race["contestants"].items()}
+        borrowed = "*" if backend["default"] == "torch" else ""
+        default = f"{backend['default']}{borrowed} {_ratio(race['ratio']['default'])}"
+        own, peer = race["ratio"]["own"], race["fastest_peer"]
+        table.add_row(
+            row["name"],
+            peer or "none",
+            _time(times.get(peer)),
+            _time(times[backend["own"]]),
+            _ratio(own),
+            _bar(own),
+            default,
+        )
+        if "plain" in times:
+            table.add_row("", "plain", _time(times["plain"]), style="dim")
+    table.add_section()
+    for centre in ("mean", "median") if mode in results["summary"] else ():
+        own, default = (results["summary"][mode][kind][centre] for kind in ("own", "default"))
+        table.add_row(centre, "", "", "", _ratio(own), _bar(own), _ratio(default))
+    return table
+
+
+def _cost_table(results: Data) -> Table:
+    table = _table("Training: our own kernels / the fastest peer", [""], ["eager wall time", "peak MiB", "error"])
+    for row in results["rows"]:
+        race = row.get("training", row["forward"])
+        pair = [race["contestants"][name] for name in (row["backend"]["own"], race["fastest_peer"]) if name]
+        table.add_row(
+            row["name"],
+            " / ".join(_time(found["eager_microseconds"]) for found in pair),
+            " / ".join("-" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:.0f}" for found in pair),
+            " / ".join("-" if found["error"] is None else f"{found['error']:.0e}" for found in pair),
+        )
+    return table
+
+
+def bench_tables(results: Data) -> Group:
+    legend = "A ratio is the fastest peer's time over ours. The geometric mean and the median leave out the vae rows. * marks a kernel borrowed from PyTorch."
+    return Group(_speed_table(results, "forward"), _speed_table(results, "training"), _cost_table(results), legend)
+
+
+def save_chart(results: Data, path: Path) -> None:
+    """Bars from 1, on a logarithmic axis, so that twice as fast and twice as slow are equally long."""
+    from matplotlib.figure import Figure
+
+    rows = results["rows"]
+    figure = Figure(figsize=(8, 1.6 + 0.34 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for mode, shift, colour in (("forward", -0.19, "#8fb8de"), ("training", 0.19, "#1f5c99")):
+        ratios = {
+            place + shift: row[mode]["ratio"]["own"]
+            for place, row in enumerate(rows)
+            if row.get(mode, {}).get("fastest_peer")
+        }
+        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], 0.38, 1, color=colour, label=mode)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("time of PyTorch's fastest fused kernel / time of snugattn's own")
+    axes.set_title(machine_line(results["machine"]), fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=130)

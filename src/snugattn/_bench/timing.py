@@ -1,0 +1,83 @@
+"""Times contestants in turns (A B A B ...), because a cool card is faster than a warm one. In microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+Call = Callable[[], object]
+
+_DROPPED_TURNS = 2
+_TURN = 2e-3  # seconds that a turn should last, so that starting it costs nothing in comparison
+_MOST_CALLS = 20
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """Graphs cannot be captured on the default stream, and autograd stays on the stream where forward ran."""
+    with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+        yield
+        _wait(device)
+
+
+def _seconds(call: Call, count: int, device: torch.device) -> float:
+    _wait(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    _wait(device)
+    return (time.perf_counter() - start) / count
+
+
+def _calls_in_a_turn(call: Call, device: torch.device) -> int:
+    call()
+    seconds = _seconds(call, 1, device)
+    return _MOST_CALLS if seconds < _TURN / 3 else max(round(_TURN / seconds), 1)
+
+
+def wall_times(calls: Mapping[str, Call], device: torch.device, turns: int) -> dict[str, float]:
+    """Of eager calls, with the host's share."""
+    counts = {name: _calls_in_a_turn(call, device) for name, call in calls.items()}
+    rounds = [{name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(turns)]
+    return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in calls}
+
+
+def gpu_times(calls: Mapping[str, Call], device: torch.device, turns: int) -> dict[str, float]:
+    """Of CUDA graph replays."""
+    graphs = {}
+    for name, call in calls.items():
+        count, graph = _calls_in_a_turn(call, device), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            for _ in range(count):
+                call()
+        graphs[name] = graph, count
+    laps: dict[str, list[tuple[torch.cuda.Event, ...]]] = {name: [] for name in calls}
+    for _ in range(_DROPPED_TURNS + turns):
+        for name, (graph, _) in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            laps[name].append((start, end))
+    _wait(device)
+    return {
+        name: statistics.median(start.elapsed_time(end) for start, end in laps[name][_DROPPED_TURNS:]) * 1e3 / count
+        for name, (_, count) in graphs.items()
+    }
+
+
+def peak_bytes(call: Call, device: torch.device) -> int | None:
+    """Above what was allocated before, results included. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before

@@ -1,0 +1,65 @@
+"""Attention shapes of real models. Needs no torch."""
+
+from typing import NamedTuple
+
+
+class Workload(NamedTuple):
+    name: str
+    batches: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+    dtype: str
+    key_heads: int | None = None
+    causal: bool = False
+    trained_bias: bool = False  # (1, heads, queries, keys)
+    padding: bool = False  # a bool mask (batches, 1, 1, keys), with lengths spread evenly from an eighth to all
+    dropout: float = 0.0
+    forward_only: bool = False
+
+    @property
+    def shape(self) -> str:
+        grouped = f" ({self.key_heads})" if self.key_heads else ""
+        return f"{self.batches}, {self.heads}{grouped}, {self.queries}, {self.keys}, {self.head_size}"
+
+    @property
+    def is_vae(self) -> bool:
+        """PyTorch's fused kernels are so slow on these that they would inflate a mean."""
+        return self.name.startswith("vae")
+
+
+DENSE = (
+    Workload("sd15-self-4096", 4, 8, 4096, 4096, 40, "float16"),
+    Workload("sd15-self-1024", 4, 8, 1024, 1024, 80, "float16"),
+    Workload("sd15-self-256", 4, 8, 256, 256, 160, "float16"),
+    Workload("sd15-cross-4096", 4, 8, 4096, 77, 40, "float16"),
+    Workload("sd15-cross-1024", 4, 8, 1024, 77, 80, "float16"),
+    Workload("sd15-cross-256", 4, 8, 256, 77, 160, "float16"),
+    Workload("one-head-cross", 64, 1, 256, 77, 128, "float16"),
+    Workload("sd15-self-fp32", 1, 8, 4096, 4096, 40, "float32"),
+    Workload("sd15-mid-fp32", 4, 8, 1024, 1024, 80, "float32"),
+    Workload("vae-512px", 4, 1, 4096, 4096, 512, "bfloat16"),
+    Workload("vae-1024px", 1, 1, 16384, 16384, 512, "bfloat16"),
+    Workload("vae-fp32", 1, 1, 16384, 16384, 512, "float32"),
+    Workload("sdxl-self-4096", 2, 10, 4096, 4096, 64, "bfloat16"),
+    Workload("sdxl-self-1024", 2, 20, 1024, 1024, 64, "bfloat16"),
+    Workload("sdxl-cross-1024", 2, 20, 1024, 77, 64, "bfloat16"),
+    Workload("pixart-self", 2, 16, 4096, 4096, 72, "bfloat16"),
+    Workload("flux", 1, 24, 4608, 4608, 128, "bfloat16"),
+    Workload("llama-causal", 2, 32, 4096, 4096, 128, "bfloat16", key_heads=8, causal=True),
+    Workload("gemma-causal", 2, 8, 4096, 4096, 256, "bfloat16", key_heads=4, causal=True),
+    Workload("t5-bias-grad", 16, 12, 512, 512, 64, "bfloat16", trained_bias=True),
+    Workload("bert-padding", 32, 12, 512, 512, 64, "bfloat16", padding=True),
+    Workload("bert-dropout", 32, 12, 512, 512, 64, "bfloat16", dropout=0.1),
+    Workload("decode", 8, 32, 1, 8192, 128, "bfloat16", key_heads=8, forward_only=True),
+)
+
+# The six SD 1.5 shapes, at a size that a CPU can time.
+ON_CPU = tuple(workload._replace(batches=1, dtype="float32") for workload in DENSE[:6])
+
+
+def stable_diffusion(dtype: str) -> list[Workload]:
+    """One image's worth of every head size in SD 1.5, SDXL and their VAE."""
+    chosen = (*DENSE[:6], *(w for w in DENSE if w.name in ("sdxl-self-1024", "sdxl-cross-1024", "vae-512px")))
+    return [workload._replace(batches=1, dtype=dtype) for workload in chosen]

@@ -1,0 +1,32 @@
+from typing import Annotated
+
+import typer
+
+from .._bench import report, workloads
+from .common import FAULT, Json, dtype_name, print_json, show, using_torch, with_progress
+
+
+def check(
+    dtype: Annotated[
+        str | None, typer.Option(help="float16, bfloat16 or float32.", show_default="float16 on a GPU, else float32")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run Stable Diffusion's attention shapes forward and backward here, and compare them with float64."""
+    with using_torch():
+        from .._bench import measure
+
+        device = measure.best_device()
+        dtype = dtype_name(dtype or ("float16" if device.type == "cuda" else "float32"), tuple(measure.ERROR_LIMITS))
+        machine = measure.machine(device)
+        rows = [measure.verify(workload, device) for workload in with_progress(workloads.stable_diffusion(dtype))]
+    wrong = sum(not row["ok"] for row in rows)
+    results = {"machine": machine, "rows": rows, "ok": not wrong}
+    if as_json:
+        print_json(results)
+    else:
+        limit = f"a relative error of {rows[0]['error_limit']:g} against float64"
+        verdict = f"{wrong} of {len(rows)} results exceed {limit}." if wrong else f"Every result is within {limit}."
+        show(report.machine_line(machine), report.check_table(results), verdict)
+    if wrong:
+        raise typer.Exit(FAULT)

@@ -1,0 +1,21 @@
+"""How many calls each back end has served."""
+
+import threading
+
+_lock = threading.Lock()
+_served: dict[str, int] = {}
+
+
+def count(backend: str) -> None:
+    with _lock:
+        _served[backend] = _served.get(backend, 0) + 1
+
+
+def stats() -> dict[str, int]:
+    """A copy of {back end name: forward calls served in this process}.
+
+    Calls inside `torch.compile` and those that checkpointing repeats count. Replays of a CUDA graph run no Python,
+    so only the capture does.
+    """
+    with _lock:
+        return dict(_served)

@@ -1,0 +1,36 @@
+"""What dispatch chose and why, as users see it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    shared_bytes: int  # as the compiler reports it
+    _tile: str
+
+    def __str__(self) -> str:
+        return f"{self.name:<18} {self.shared_bytes:>7,} bytes of shared memory  {self._tile}"
+
+
+@dataclass(frozen=True, repr=False)
+class Decision:
+    """Which back end serves a call, with which of our kernels, and why those ahead of it declined."""
+
+    backend: str
+    kernels: tuple[Kernel, ...]
+    declined: dict[str, list[str]]
+    _device: str
+    _method: str
+
+    def __repr__(self) -> str:
+        lines = [f"On {self._device}", f"served by {self.backend}: {self._method}"]
+        lines += [f"  {kernel}" for kernel in self.kernels]
+        for backend, reasons in self.declined.items():
+            lines.append(f"declined by {backend}:")
+            lines += [f"  - {reason}" for reason in reasons]
+        return "\n".join(lines)
+
+
+class Unsupported(RuntimeError):
+    """A back end that was forced cannot serve the call. The message gives every reason."""

@@ -1,0 +1,107 @@
+"""The only reader of device properties."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+import torch
+
+from . import _cards
+
+PRETEND_VARIABLE = "SNUGATTN_PRETEND_GPU"
+
+
+class Device(NamedTuple):
+    """What planning needs to know. `host` is the card that runs the plan, when this one is only pretended."""
+
+    name: str
+    target: str  # "sm_86" or "gfx1100"; for anything else, torch's device type
+    shared_bytes: int = 0
+    processors: int = 1
+    ordinal: int | None = None  # None when no such GPU is here
+    host: Device | None = None
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.target.startswith("sm_")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.target.startswith("gfx")
+
+    @property
+    def capability(self) -> int:
+        """86 for sm_86; 0 for what is not NVIDIA's."""
+        return int(self.target[3:]) if self.is_nvidia else 0
+
+    def __str__(self) -> str:
+        if not self.shared_bytes:
+            return self.name
+        target = "" if self.name == self.target else f"{self.target}, "
+        pretence = f", pretended on {self.host.name}" if self.host else ""
+        return f"{self.name} ({target}{self.shared_bytes:,} bytes of shared memory per block){pretence}"
+
+
+def named(name: str, argument: str = "gpu") -> Device:
+    """A card that need not be here."""
+    if not isinstance(name, str):
+        raise TypeError(f"{argument} must be a name such as 'RTX 3060' or 'sm_86', got {type(name).__name__}")
+    try:
+        spelling, architecture = _cards.find(name)
+    except ValueError as error:
+        raise ValueError(f"{argument}: {error}") from None
+    return Device(spelling, architecture.target, architecture.shared_bytes)
+
+
+@functools.cache
+def _installed(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        target = properties.gcnArchName.split(":")[0]
+        reported = getattr(properties, "shared_memory_per_block", None)
+    else:
+        target = f"sm_{properties.major}{properties.minor}"
+        reported = getattr(properties, "shared_memory_per_block_optin", None)
+    known = _cards.ARCHITECTURES.get(target)
+    shared_bytes = reported or (known.shared_bytes if known else 48 * _cards.KIB)
+    return Device(properties.name, target, shared_bytes, properties.multi_processor_count, index)
+
+
+def pretended_name() -> str | None:
+    return os.environ.get(PRETEND_VARIABLE) or None
+
+
+def describe(device: torch.device) -> Device:
+    """The device to plan for when the tensors are on `device`. Meta tensors stand for this machine's best."""
+    pretended = pretended_name()
+    if device.type == "meta":
+        if torch.cuda.is_available():
+            return describe(torch.device("cuda", torch.cuda.current_device()))
+        return named(pretended, PRETEND_VARIABLE) if pretended else describe(torch.device("cpu"))
+    if device.type != "cuda":
+        return Device(device.type.upper(), device.type)
+    real = _installed(torch.cuda.current_device() if device.index is None else device.index)
+    if not pretended:
+        return real
+    card = named(pretended, PRETEND_VARIABLE)
+    return Device(
+        card.name, card.target, min(card.shared_bytes, real.shared_bytes), real.processors, real.ordinal, real
+    )
+
+
+@functools.cache
+def driver_version() -> str:
+    if torch.version.hip:
+        return f"ROCm {torch.version.hip}"
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(
+            ctypes.byref(version)
+        )
+    except OSError:
+        return "unknown"
+    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"

@@ -1,0 +1,97 @@
+"""(Problem, Device) -> the plan that serves it, keeping every refusal."""
+
+import os
+import threading
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from . import _devices
+from ._backends import tiled, torch_fused, triton
+from ._backends.base import Backend, Declined, Plan, Reason
+from ._decision import Decision, Unsupported
+from ._devices import Device
+from ._problem import Problem
+
+FORCE_VARIABLE = "SNUGATTN_BACKEND"
+_BACKENDS: dict[str, Backend] = {"triton": triton, "torch": torch_fused, "tiled": tiled}  # by preference
+_NAMES = ("hopper", *_BACKENDS)
+_MOST_ROUTES = 4096  # generation makes a new problem at every step
+
+
+class Route(NamedTuple):
+    backend: str
+    plan: Plan
+    output_strides: tuple[int, ...]
+
+
+_routes: dict[tuple[object, ...], Route] = {}
+_warned: set[str] = set()
+_lock = threading.RLock()
+
+
+def check_name(argument: str, backend: object) -> None:
+    if backend is not None and backend not in _NAMES:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, _NAMES))}, got {backend!r}")
+
+
+def _forced(backend: str | None) -> str | None:
+    return backend or os.environ.get(FORCE_VARIABLE) or None
+
+
+def _choose(
+    problem: Problem, device: Device, forced: str | None, to_run: bool
+) -> tuple[str, Plan, dict[str, list[Reason]]]:
+    check_name(FORCE_VARIABLE, forced)
+    if forced == "hopper":
+        raise Unsupported("the hopper back end is not part of this release; triton serves sm_90")
+    if problem.empty:
+        forced = "tiled"  # there is nothing to launch, so there is nothing to refuse
+    declined: dict[str, list[Reason]] = {}
+    for name in [forced] if forced else _BACKENDS:
+        backend = _BACKENDS[name]
+        reasons = backend.reasons(problem, device, forced is not None)
+        if not reasons:
+            try:
+                return name, backend.plan(problem, device, to_run), declined
+            except Declined as refusal:
+                reasons = refusal.reasons
+        declined[name] = reasons
+    lines = "".join(f"\n  - {reason}" for reasons in declined.values() for reason in reasons)
+    raise Unsupported(f"the {forced} back end cannot serve this call on {device.name}:{lines}")
+
+
+def _warn_once(message: str, cause: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"snugattn: {message}", RuntimeWarning, stacklevel=2)
+
+
+def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
+    """The plan for a call that is about to run. Its backward is compiled, fitted and checked as well."""
+    key = (problem, where, _forced(backend), _devices.pretended_name())
+    found = _routes.get(key)
+    if found is not None:
+        return found
+    with _lock:
+        name, plan, declined = _choose(problem, _devices.describe(where), _forced(backend), to_run=True)
+        found = Route(name, plan, problem.output_strides)
+        for notice in plan.notices:
+            _warn_once(str(notice), notice.remedy)
+        for other, reasons in declined.items():
+            if all(reason.remedy for reason in reasons):
+                causes = " ".join(f"{reason}." for reason in reasons)
+                _warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
+        if not any(reason.passing for reasons in declined.values() for reason in reasons):
+            if len(_routes) >= _MOST_ROUTES:
+                del _routes[next(iter(_routes))]
+            _routes[key] = found
+        return found
+
+
+def explain(problem: Problem, device: Device, backend: str | None) -> Decision:
+    with _lock:
+        name, plan, declined = _choose(problem, device, _forced(backend), to_run=False)
+    reasons = {other: [str(reason) for reason in reasons] for other, reasons in declined.items()}
+    return Decision(name, plan.kernels, reasons, str(device), plan.method)

@@ -1,0 +1,1 @@
+"""Ways to put snugattn under code that does not know about it."""

@@ -1,0 +1,36 @@
+"""Memory order. Works on symbolic sizes too, so that traced and real results agree."""
+
+from collections.abc import Sequence
+
+import torch
+
+
+def strides_like(shape: Sequence[int], model_shape: Sequence[int], model_strides: Sequence[int]) -> tuple[int, ...]:
+    """Dense strides for `shape`, with the axes in the model's memory order.
+
+    An axis of the model that has size 1 or is expanded has no order of its own, and keeps its place.
+    """
+    places = [axis for axis in range(len(shape)) if model_shape[axis] != 1 and model_strides[axis] != 0]
+    order = list(range(len(shape)))
+    for place, axis in zip(places, sorted(places, key=lambda axis: -model_strides[axis]), strict=True):
+        order[place] = axis
+    strides = [1] * len(shape)
+    step = 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)
+    return tuple(strides)
+
+
+def empty_like(model: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
+    shape = model.shape if shape is None else shape
+    return model.new_empty_strided(shape, strides_like(shape, model.shape, model.stride()))
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The same values with these strides, copied only if the memory differs."""
+    if tensor.stride() == strides:
+        return tensor
+    if all(size == 1 or has == wants for size, has, wants in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

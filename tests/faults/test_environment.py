@@ -1,0 +1,114 @@
+"""Broken toolchains and caches. The call is still right, and one warning names the remedy."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from snugattn._backends.triton import toolchain
+
+from support.children import finish, run_code, start
+
+# Without a GPU, CPU tensors are planned for as if they were on one. That reaches every step before a launch.
+CALLS = """
+import json, warnings, torch, snugattn
+from snugattn import _devices
+from support.sites import Site, operands
+assert not torch.cuda.is_initialized()
+device = {device!r}
+if device == "cpu":
+    _devices.describe = lambda _: _devices.Device("RX 7900", "gfx1100", 65536, 48, ordinal=0)
+with warnings.catch_warnings(record=True) as caught, torch.device(device):
+    warnings.simplefilter("always")
+    for length in (33, 33, 50):
+        inputs = operands(1, 2, length, length, 16, torch.float16)
+        Site(device, None).check(*inputs, needs=[])
+    declined = snugattn.explain(*inputs).declined
+ours = [str(warning.message) for warning in caught if "snugattn" in str(warning.message)]
+print(json.dumps(dict(warnings=ours, stats=snugattn.stats(), declined=declined)))
+"""
+
+
+def calls(device, **variables):
+    return json.loads(run_code(CALLS.format(device=device), **variables))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise ModuleNotFoundError('no triton', name='triton')", "Triton is not installed"),
+        ("raise OSError('libtriton.so: bad ELF')", "importing Triton failed .*bad ELF"),
+        ("__version__ = '3.2.0'", "needs Triton 3.4 or later, not 3.2.0"),
+        ("__version__ = '99.0.0'", "do not load on Triton 99.0.0"),
+    ],
+    ids=["absent", "broken", "too old", "too new"],
+)
+def test_without_a_usable_triton(device, tmp_path, source, cause):
+    (tmp_path / "triton.py").write_text(source)
+    found = calls(device, PYTHONPATH=tmp_path)
+    assert "triton" not in found["stats"]
+    (warning,) = found["warnings"]
+    assert re.search(f"{cause}.*(pip install|Install torch)", warning)
+    assert re.search(cause, found["declined"]["triton"][0])
+
+
+@pytest.mark.parametrize(
+    ("platform", "version", "advice"),
+    [
+        ("win32", "2.9.1+cu128", 'pip install "triton-windows==3.5.*"'),
+        ("linux", "2.11.0", 'pip install "triton==3.6.*"'),
+        ("linux", "2.6.0", "Install torch 2.8 or later"),
+    ],
+)
+def test_the_advice_names_the_matching_triton(monkeypatch, platform, version, advice):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(torch, "__version__", version)
+    assert advice in toolchain._install_advice("3.4")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["missing", "failing"])
+def test_without_a_c_compiler(tmp_path, compiler):
+    found = calls("cuda", CC=compiler, TRITON_CACHE_DIR=tmp_path)
+    assert found["stats"] == {"torch": 3}
+    (warning,) = found["warnings"]
+    assert "Install a C compiler" in warning
+
+
+@pytest.mark.gpu
+def test_a_read_only_home(tmp_path):
+    home = tmp_path / "a file, so that not even root can write under it"
+    home.touch()
+    found = calls("cuda", HOME=home, USERPROFILE=home, XDG_CACHE_HOME=None, TRITON_CACHE_DIR=None, TRITON_HOME=None)
+    assert found["stats"] == {"triton": 3}
+    (warning,) = found["warnings"]
+    assert "Set TRITON_CACHE_DIR to a writable folder" in warning
+
+
+@pytest.mark.gpu
+def test_eight_processes_share_a_cold_cache_that_is_then_damaged(tmp_path):
+    folders = {"TRITON_CACHE_DIR": tmp_path / "triton", "XDG_CACHE_HOME": tmp_path / "ours"}
+    children = [start("-c", CALLS.format(device="cuda"), **folders) for _ in range(8)]
+    for child in children:
+        assert json.loads(finish(child)[0]) == {"warnings": [], "stats": {"triton": 3}, "declined": {}}
+    for path in filter(Path.is_file, [*tmp_path.rglob("*.json"), *(tmp_path / "ours").rglob("*")]):
+        path.write_bytes(path.read_bytes()[:3])
+    found = calls("cuda", **folders)
+    assert found["stats"] == {"triton": 3}
+    assert len(found["warnings"]) == 1
+
+
+def test_importing_needs_no_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudart.so is missing')")
+    assert "RTX 3060" in finish(start("-m", "snugattn", "gpus", PYTHONPATH=tmp_path))[0]
+    _, errors = finish(start("-m", "snugattn", "check", PYTHONPATH=tmp_path), code=1)
+    assert errors == "error: snugattn needs torch 2.6 or later, but importing torch failed: libcudart.so is missing\n"
+
+
+def test_an_old_torch_is_named(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.1.2+cu118'")
+    _, errors = finish(start("-c", "import snugattn; snugattn.attention", PYTHONPATH=tmp_path), code=1)
+    assert "needs torch 2.6 or later, but torch 2.1.2+cu118 is installed" in errors

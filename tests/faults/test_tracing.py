@@ -1,0 +1,127 @@
+"""torch.compile, fake tensors and the registered operators."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import snugattn
+from snugattn import masks
+
+from support.children import run_code
+from support.sites import SITES, leaves, operands, served
+
+HALF = torch.float16
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def step(function, *inputs):
+    inputs = leaves(*inputs)
+    results = function(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    return [*results, *torch.autograd.grad(sum(result.float().square().sum() for result in results), inputs)]
+
+
+def on(device, tensors):
+    return [tensor.to(device) for tensor in tensors]
+
+
+@pytest.mark.parametrize("place", SITES)
+def test_dynamic_shapes_without_a_graph_break(place):
+    def attend(query, key, value):
+        return snugattn.attention(query, key, value, mask=masks.Causal(), backend=place.backend)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (64, 65, 1):
+        inputs = on(place.device, operands(2, 2, length, length, 64, HALF))
+        with served() as calls:
+            results = step(compiled, *inputs)
+        assert calls == {place.backend: 1}
+        torch.testing.assert_close(results, step(attend, *inputs))
+        assert results[0].transpose(1, 2).is_contiguous()
+
+
+def test_inductor_with_every_option(device):
+    def attend(query, key, value, bias):
+        return snugattn.attention(query, key, value, mask=masks.Causal() & visible, bias=bias, return_lse=True)
+
+    visible = torch.arange(33, device=device) != 5
+    inputs = on(device, (*operands(2, 4, 33, 33, 16, HALF, key_heads=2), torch.randn(33, 33)))
+    with served() as calls:
+        results = step(torch.compile(attend, fullgraph=True), *inputs)
+    assert calls.total() == 1
+    torch.testing.assert_close(results, step(attend, *inputs))
+
+
+def test_a_mask_may_be_combined_inside_a_compiled_function():
+    def attend(query, visible):
+        return snugattn.attention(query, query, query, mask=visible & masks.Causal() & visible.flip(0))
+
+    arguments = torch.randn(1, 2, 8, 4), torch.arange(8) != 5
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(*arguments), attend(*arguments))
+
+
+def test_the_patch_under_checkpointing_and_dropout(device):
+    def attend(*inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+
+    inputs = on(device, operands(1, 2, 70, 70, 8, HALF))
+    compiled = torch.compile(
+        lambda *x: checkpoint(attend, *x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    with snugattn.patch_torch():
+        torch.manual_seed(1)
+        expected = step(attend, *inputs)
+        torch.manual_seed(1)
+        with served() as calls:
+            results = step(compiled, *inputs)
+    assert calls.total() == 2
+    torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("place", SITES)
+@pytest.mark.parametrize("shape", [(2, 2, 9, 7), (2, 1, 1, 7)])
+def test_the_operators_declare_what_they_return(place, shape):
+    query, key, value = on(place.device, operands(*shape, 8, HALF, value_size=16))
+    inputs = leaves(query, key.mT.contiguous().mT, value.contiguous())
+    settings = (0.3, None, 0.0, False, [True, True, True, False], place.backend)
+    torch.library.opcheck(torch.ops.snugattn.forward, (*inputs, None, None, None, *settings))
+    inputs = [tensor.detach() for tensor in inputs]
+    output, _, statistics = torch.ops.snugattn.forward(*inputs, None, None, None, *settings)
+    arguments = (*inputs, None, None, None, output, statistics, torch.randn_like(output), None, *settings)
+    torch.library.opcheck(torch.ops.snugattn.backward, arguments)
+
+
+@pytest.mark.parametrize("place", SITES)
+@pytest.mark.parametrize("other", ["tiled", "torch"])
+def test_any_back_end_can_follow_anothers_forward(place, other, monkeypatch):
+    inputs = leaves(*on(place.device, operands(1, 2, 33, 33, 64, HALF)))
+    expected = place.check(*inputs, d_output=torch.ones_like(inputs[0]))
+    monkeypatch.setenv("SNUGATTN_BACKEND", other)
+    output = snugattn.attention(*inputs)
+    monkeypatch.setenv("SNUGATTN_BACKEND", place.backend)
+    for name, gradient in zip(("query", "key", "value"), torch.autograd.grad(output.sum(), inputs), strict=True):
+        torch.testing.assert_close(gradient, expected[name], atol=3e-3, rtol=0)
+
+
+def test_meta_tensors():
+    inputs = leaves(*on("meta", operands(2, 4, 9, 7, 8, value_size=5)))
+    with served() as calls:
+        output, lse = snugattn.attention(*inputs, return_lse=True, dropout=0.1)
+        (output.sum() + lse.sum()).backward()
+    assert (output.shape, lse.shape, inputs[1].grad.shape) == ((2, 4, 9, 5), (2, 4, 9), (2, 4, 7, 8))
+    assert not calls
+
+
+def test_the_first_use_may_be_inside_a_compiled_function():
+    code = """
+        import torch, snugattn
+        x = torch.randn(1, 2, 8, 4)
+        attend = lambda x: snugattn.attention(x, x, x, mask=snugattn.masks.Causal())
+        torch.compile(attend, fullgraph=True, backend="eager")(x)
+        print(snugattn.stats())
+    """
+    assert run_code(code).strip() == "{'torch': 1}"

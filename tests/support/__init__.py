@@ -1,0 +1,1 @@
+"""What the tests share. Nothing here uses the product's arithmetic."""

@@ -1,0 +1,101 @@
+"""The accuracy rule, and the reference that it compares with.
+
+Against float64, the L2 error of a result may be twice that of plain PyTorch operations in the same dtype, plus
+FLOOR x eps x the norm of the same formula taken on absolute values. Where the plain operations are not finite, only
+the floor applies.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+
+FLOOR = float(os.environ.get("C", 1.0))
+
+
+@dataclass
+class Definition:
+    """One call, spelt out with dense tensors."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    d_output: torch.Tensor
+    visible: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    scale: float | None = None
+    d_lse: torch.Tensor | None = None
+    dropout_factors: torch.Tensor | None = None
+
+    def __post_init__(self):
+        if self.scale is None:
+            self.scale = 1 / math.sqrt(max(self.query.shape[-1], 1))
+
+    def _per_query_head(self, tensor):
+        return tensor.repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
+
+    def _softmax(self, query, key, bias):
+        scores = query @ self._per_query_head(key).mT * self.scale
+        if bias is not None:
+            scores = scores + bias
+        if self.visible is not None:
+            scores = scores.masked_fill(~self.visible, -math.inf)
+        blind = (scores == -math.inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(blind, 0)
+        weights = scores.softmax(-1).masked_fill(blind, 0).to(query.dtype)
+        return weights, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+
+    def evaluate(self, dtype=None):
+        """The output, the log-sum-exp and every gradient, by autograd. Without a dtype, each input keeps its own."""
+        given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias}
+        leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items() if x is not None}
+        weights, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"))
+        if self.dropout_factors is not None:
+            weights = weights * self.dropout_factors.to(weights.dtype)
+        output = weights @ self._per_query_head(leaves["value"])
+        pairs = [(output, self.d_output)] + ([] if self.d_lse is None else [(lse, self.d_lse)])
+        gradients = torch.autograd.grad([y for y, _ in pairs], [*leaves.values()], [dy.to(y.dtype) for y, dy in pairs])
+        return {"output": output.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+    def magnitudes(self):
+        """The same formulas on absolute values: what rounding errors are proportional to."""
+        q, k, v, d_out = (x.detach().double() for x in (self.query, self.key, self.value, self.d_output))
+        bias = None if self.bias is None else self.bias.detach().double()
+        weights, lse = self._softmax(q, k, bias)
+        factors = 1 if self.dropout_factors is None else self.dropout_factors
+        q, k, v, d_out = q.abs(), self._per_query_head(k).abs(), self._per_query_head(v).abs(), d_out.abs()
+        d_weights = d_out @ v.mT * factors
+        offset = (weights * d_weights).sum(-1) + (0 if self.d_lse is None else self.d_lse.abs())
+        d_scores = weights * (d_weights + offset[..., None])
+
+        def per_key_head(tensor):
+            return tensor.unflatten(1, (self.key.shape[1], -1)).sum(2)
+
+        return {
+            "output": weights * factors @ v,
+            "lse": (weights * (q @ k.mT)).sum(-1) * abs(self.scale) + lse.abs().nan_to_num(posinf=0),
+            "query": d_scores @ k * abs(self.scale),
+            "key": per_key_head(d_scores.mT @ q) * abs(self.scale),
+            "value": per_key_head((weights * factors).mT @ d_out),
+            "bias": None if bias is None else d_scores.sum_to_size(bias.shape),
+        }
+
+
+def assert_accurate(definition, results):
+    """Holds each of the results, named as `Definition.evaluate` names them, to the rule."""
+    exact, plain, magnitudes = definition.evaluate(torch.float64), definition.evaluate(), definition.magnitudes()
+    for name, result in results.items():
+        assert result.shape == exact[name].shape, name
+        # The log-sum-exp of a row with no visible key is -inf, which must be matched exactly.
+        finite = exact[name].isfinite()
+        assert torch.equal(result[~finite].double(), exact[name][~finite]), name
+        error, plain_error = (float((x.detach().double() - exact[name])[finite].norm()) for x in (result, plain[name]))
+        eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
+        floor = FLOOR * eps * float(magnitudes[name].norm())
+        allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)
+        if os.environ.get("CLOG") and floor:
+            open(os.environ["CLOG"], "a").write(
+                f"{(error - allowed + floor) / floor * FLOOR:.3f} {name} {result.dtype} {os.environ.get('PYTEST_CURRENT_TEST')}\n"
+            )
+        assert error <= allowed, f"{name}: error {error:.3g}, but {allowed:.3g} is allowed (plain: {plain_error:.3g})"

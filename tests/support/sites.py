@@ -1,0 +1,121 @@
+"""The places where a test runs: each back end, on each device."""
+
+import importlib.util
+import re
+from collections import Counter
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import snugattn
+from snugattn import masks
+
+from .accuracy import Definition, assert_accurate
+
+# All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
+_MAY_DECLINE = {
+    "tiled": "(?!)",
+    "torch": "mask|bias|dropout|log-sum-exp|positive scale|no float64|batches or heads|32 bits|held to our tests",
+    "triton": "takes no float64|interpreter multiplies bfloat16",
+}
+
+needs_interpreter = pytest.mark.skipif(
+    torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
+    reason="Triton's interpreter is used only where Triton is installed and no GPU is visible",
+)
+
+
+@contextmanager
+def served():
+    """Yields a counter that ends up holding the calls that each back end served in the block."""
+    before, calls = Counter(snugattn.stats()), Counter()
+    yield calls
+    calls.update(Counter(snugattn.stats()) - before)
+
+
+def tokens(batches, heads, length, size, dtype=torch.float32):
+    """(B, H, L, D) in the memory order that models have."""
+    return torch.randn(batches, length, heads, size).to(dtype).transpose(1, 2)
+
+
+def operands(batches, heads, queries, keys, size, dtype=torch.float32, *, key_heads=None, value_size=None):
+    key_heads = key_heads or heads
+    return (
+        tokens(batches, heads, queries, size, dtype),
+        tokens(batches, key_heads, keys, size, dtype),
+        tokens(batches, key_heads, keys, value_size or size, dtype),
+    )
+
+
+def leaves(*tensors):
+    """The same memory, needing gradients."""
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def causal_table(queries, keys, align, device):
+    last_seen = torch.arange(queries, device=device)[:, None] + (keys - queries if align == "bottom_right" else 0)
+    return torch.arange(keys, device=device) <= last_seen
+
+
+class Site(NamedTuple):
+    device: str
+    backend: str | None
+
+    @property
+    def interpreted(self):
+        return self == ("cpu", "triton")
+
+    def attention(self, query, key, value, **options):
+        with served() as calls:
+            forced, refusal = self.backend, ""
+            try:
+                result = snugattn.attention(query, key, value, backend=forced, **options)
+            except snugattn.Unsupported as error:
+                forced, refusal = None, str(error)
+                result = snugattn.attention(query, key, value, **options)
+        assert all(re.search(_MAY_DECLINE[self.backend], reason) for reason in refusal.split("\n  - ")[1:]), refusal
+        assert calls.total() == 1
+        if forced and 0 not in (*query.shape[:3], key.shape[2]):
+            assert calls == {forced: 1}
+        return result
+
+    def run(self, query, key, value, *, d_output=None, d_lse=None, needs=("query", "key", "value", "bias"), **options):
+        """The output, the log-sum-exp if it has a gradient, and the gradients that are needed, by name."""
+        given = {"query": query, "key": key, "value": value, "bias": options.pop("bias", None)}
+        inputs = {name: x.detach().requires_grad_(name in needs) for name, x in given.items() if x is not None}
+        found = self.attention(**inputs, return_lse=d_lse is not None, **options)
+        results = {"output": found} if d_lse is None else dict(zip(("output", "lse"), found, strict=True))
+        assert results["output"].dtype == query.dtype
+        wanted = {name: x for name, x in inputs.items() if x.requires_grad}
+        if wanted:
+            incoming = [torch.ones_like(results["output"]) if d_output is None else d_output, d_lse][: len(results)]
+            gradients = torch.autograd.grad([*results.values()], [*wanted.values()], incoming)
+            results |= dict(zip(wanted, gradients, strict=True))
+        return {name: result.detach() for name, result in results.items()}
+
+    def check(self, query, key, value, *, causal=None, mask=None, d_output=None, **options):
+        """Runs a call forward and backward, holds it to the accuracy rule, and returns its results."""
+        if d_output is None:
+            d_output = torch.randn(*query.shape[:3], value.shape[3], device=query.device).to(query.dtype)
+        visible = mask
+        if causal:
+            table = causal_table(query.shape[2], key.shape[2], causal, query.device)
+            visible = table if mask is None else table & mask
+            mask = masks.Causal(causal) if mask is None else masks.Causal(causal) & mask
+        results = self.run(query, key, value, mask=mask, d_output=d_output, **options)
+        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse")}
+        assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results)
+        return results
+
+
+SITES = [
+    pytest.param(Site("cpu", "tiled"), id="cpu-tiled"),
+    pytest.param(Site("cpu", "torch"), id="cpu-torch"),
+    pytest.param(Site("cpu", "triton"), id="interpreter", marks=needs_interpreter),
+    *(
+        pytest.param(Site("cuda", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
+        for name in ("tiled", "torch", "triton")
+    ),
+]

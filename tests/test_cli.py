@@ -1,0 +1,140 @@
+"""The commands, and the measurements behind them."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from snugattn._backends import tiled
+from snugattn._bench import measure, workloads
+from snugattn._bench.workloads import Workload
+from snugattn._cli import app
+
+from support.children import finish, start
+
+SMALL = (
+    Workload("small", 2, 4, 70, 77, 64, "float16"),
+    Workload("vae-small", 1, 1, 64, 64, 264, "float32"),
+    Workload("grouped", 2, 4, 64, 64, 64, "float16", key_heads=2, causal=True, forward_only=True),
+    Workload("padded", 2, 2, 64, 64, 64, "float16", padding=True),
+    Workload("biased", 2, 2, 64, 64, 64, "float16", trained_bias=True),
+)
+
+
+def invoke(*arguments, code=0):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.fixture
+def small_workloads(monkeypatch, device):
+    monkeypatch.setattr(measure, "best_device", lambda: torch.device(device))
+    for name in ("DENSE", "ON_CPU"):
+        monkeypatch.setattr(workloads, name, SMALL)
+    monkeypatch.setattr(workloads, "stable_diffusion", lambda dtype: [SMALL[0]._replace(dtype=dtype)])
+
+
+def test_check_as_a_user_runs_it(device):
+    variables = {} if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
+    results = json.loads(finish(start("-m", "snugattn", "check", "--json", **variables))[0])
+    assert results["ok"]
+    assert {row["shape"].split()[-1] for row in results["rows"]} == {"40", "80", "160", "64", "512"}
+    for row in results["rows"]:
+        assert row["backend"] == ("triton" if device == "cuda" else "torch")
+        assert 0 < row["error"] < row["error_limit"] / 3
+        assert min(row["microseconds"], row["pytorch_microseconds"]) > 0
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_check_fails_on_one_wrong_gradient(small_workloads, monkeypatch, factor):
+    monkeypatch.setenv("SNUGATTN_BACKEND", "tiled")
+    assert "Every result is within" in invoke("check").stdout
+    backward = tiled.Tiled.backward
+
+    def wrong(self, saved):
+        gradients = backward(self, saved)
+        gradients.key[:, 0] *= factor
+        return gradients
+
+    monkeypatch.setattr(tiled.Tiled, "backward", wrong)
+    assert "WRONG" in invoke("check", code=1).stdout
+    assert json.loads(invoke("check", "--json", code=1).stdout)["ok"] is False
+
+
+def test_bench(small_workloads, tmp_path):
+    chart = tmp_path / "chart.png"
+    results = json.loads(invoke("bench", "--json", "--turns", "1", "--chart", str(chart)).stdout)
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    rows = {row["name"]: row for row in results["rows"]}
+    assert [*rows] == [workload.name for workload in SMALL]
+    assert "training" not in rows["grouped"]
+    assert "plain" in rows["vae-small"]["training"]["contestants"]
+    for row in rows.values():
+        race = row.get("training", row["forward"])
+        assert all(0 < found["error"] < 2e-3 for found in race["contestants"].values())
+        times = {name: found["microseconds"] for name, found in race["contestants"].items()}
+        peers = [time for name, time in times.items() if name in ("cudnn", "flash", "efficient")]
+        assert race["ratio"]["own"] == (min(peers) / times[row["backend"]["own"]] if peers else None)
+    text = invoke("bench", "sm*", "grouped", "--turns", "1").stdout
+    assert ["small" in text, "grouped" in text, "padded" in text, "median" in text] == [True, True, False, True]
+
+
+def test_means_leave_out_the_vae_rows():
+    def row(ratio, in_means=True):
+        return {"in_means": in_means, "forward": {"fastest_peer": "flash", "ratio": {"own": ratio, "default": 1.0}}}
+
+    found = measure.summary([row(1.0), row(1.0), row(8.0), row(100.0, in_means=False)])
+    assert found["forward"]["own"] == pytest.approx({"mean": 2.0, "median": 1.0})
+    assert "training" not in found
+
+
+@pytest.mark.fit
+def test_explain_for_a_card_that_is_not_here():
+    pytest.importorskip("triton")
+    arguments = ["-m", "snugattn", "explain", "--head-size", "160", "--training", "--gpu", "RTX 3060", "--json"]
+    decision = json.loads(finish(start(*arguments))[0])
+    assert (decision["backend"], decision["declined"]) == ("triton", {})
+    assert 0 < {kernel["name"]: kernel["shared_bytes"] for kernel in decision["kernels"]}["backward dQ dK dV"] <= 101376
+
+
+def test_explain_with_every_option():
+    options = [
+        "--causal",
+        "--mask",
+        "--bias",
+        "--dropout",
+        "0.1",
+        "--key-heads",
+        "2",
+        "--keys",
+        "77",
+        "--dtype",
+        "bf16",
+    ]
+    text = invoke("explain", "--gpu", "1080ti", *options).stdout
+    assert all(word in text for word in ("served by tiled", "mask", "bias", "dropout", "bfloat16"))
+
+
+def test_gpus():
+    assert all(card in invoke("gpus").stdout for card in ("GTX 970", "RTX 5090", "H200", "MI300X"))
+    (found,) = json.loads(invoke("gpus", "3060", "--json").stdout)
+    assert (found["target"], found["shared_bytes"], found["backend"]) == ("sm_86", 101376, "triton")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gpus", "RTX 3065"], "Did you mean"),
+        (["explain", "--gpu", "Voodoo 2"], "not a known card"),
+        (["explain", "--dtype", "int8"], "--dtype must be one of"),
+        (["explain", "--key-heads", "3"], "divides the query's 8"),
+        (["check", "--dtype", "float64"], "--dtype must be one of"),
+        (["bench", "nothing"], "no row matches 'nothing'"),
+        (["bench", "--chart", "chart.txt"], "--chart must end in"),
+        (["bench", "--chart", "nowhere/chart.png"], "a folder that exists"),
+    ],
+)
+def test_bad_usage(arguments, message):
+    assert message in invoke(*arguments, code=2).stderr

@@ -1,0 +1,132 @@
+"""Who serves a call, and what users are told about it."""
+
+import pytest
+import torch
+
+import snugattn
+from snugattn import _cards, _dispatch
+
+from support.sites import operands, served
+
+
+@pytest.fixture(autouse=True)
+def no_pretence(monkeypatch):
+    monkeypatch.delenv("SNUGATTN_PRETEND_GPU", raising=False)
+
+
+def meta(size=64, dtype=torch.float16):
+    return [torch.empty(2, 8, 256, size, dtype=dtype, device="meta", requires_grad=True)] * 3
+
+
+@pytest.mark.parametrize("card", ["sm_61", "sm_75", "GTX 1080 Ti", "RTX 2060"])
+@pytest.mark.parametrize(
+    ("dtype", "backend"),
+    [(torch.float16, "torch"), (torch.float32, "torch"), (torch.bfloat16, "tiled"), (torch.float64, "tiled")],
+)
+def test_old_cards_get_a_plan_in_every_dtype(card, dtype, backend):
+    decision = snugattn.explain(*meta(dtype=dtype), gpu=card)
+    assert (decision.backend, decision.kernels) == (backend, ())
+    assert any("no tensor-core code" in reason for reason in decision.declined["triton"])
+    assert ("torch" in decision.declined) == (backend == "tiled")
+
+
+def test_a_decision_keeps_every_refusal_and_prints_them():
+    decision = snugattn.explain(*meta(512, torch.bfloat16), gpu="1080ti", dropout=0.1)
+    assert isinstance(decision, snugattn.Decision)
+    assert str(decision).splitlines() == [
+        "On GTX 1080 Ti (sm_61, 49,152 bytes of shared memory per block)",
+        "served by tiled: matrix products over blocks of queries, with float32 operands and float32 scores",
+        "declined by triton:",
+        "  - Triton has no tensor-core code for sm_61",
+        "declined by torch:",
+        "  - its kernels have a dropout pattern of their own",
+        "  - its kernel has no bfloat16 on sm_61",
+        "  - tiled is faster at head size 512, above 256",
+    ]
+
+
+def test_explain_runs_nothing_and_agrees_with_the_call(device):
+    with torch.device(device):
+        inputs = operands(1, 2, 33, 33, 64, torch.float16)
+    with served() as calls:
+        decision = snugattn.explain(*inputs)
+    assert not calls
+    with served() as calls:
+        snugattn.attention(*inputs)
+    assert calls == {decision.backend: 1} == {"triton" if device == "cuda" else "torch": 1}
+
+
+def test_a_pretended_card_is_planned_for(monkeypatch):
+    monkeypatch.setenv("SNUGATTN_PRETEND_GPU", "T4")
+    assert "T4 (sm_75, 65,536 bytes" in str(snugattn.explain(*meta()))
+
+
+def test_forcing_a_back_end(monkeypatch):
+    inputs = operands(1, 2, 8, 8, 8)
+    monkeypatch.setenv("SNUGATTN_BACKEND", "tiled")
+    with served() as calls:
+        snugattn.attention(*inputs)
+        snugattn.attention(*inputs, backend="torch")
+    assert calls == {"tiled": 1, "torch": 1}
+    with pytest.raises(snugattn.Unsupported, match=r"(?s)torch back end cannot.*dropout.*positive scale, not -1"):
+        snugattn.attention(*inputs, backend="torch", dropout=0.5, scale=-1)
+    with pytest.raises(snugattn.Unsupported, match="hopper"):
+        snugattn.attention(*inputs, backend="hopper")
+
+
+def test_backward_is_settled_before_forward_runs():
+    query, key, value = operands(1, 2, 8, 8, 8)
+    snugattn.attention(query, key, value, backend="torch", return_lse=True)
+    with served() as calls, pytest.raises(snugattn.Unsupported, match="no gradient for the log-sum-exp"):
+        snugattn.attention(query.requires_grad_(), key, value, backend="torch", return_lse=True)
+    assert not calls
+
+
+def test_stats_is_a_copy():
+    snugattn.attention(*operands(1, 1, 2, 2, 2))
+    snugattn.stats().clear()
+    assert snugattn.stats()
+
+
+def test_the_cache_of_plans_is_bounded(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_routes", {})
+    monkeypatch.setattr(_dispatch, "_MOST_ROUTES", 5)
+    for keys in range(1, 20):
+        snugattn.attention(*operands(1, 1, 1, keys, 2))
+    assert len(_dispatch._routes) == 5
+
+
+@pytest.mark.parametrize(
+    ("typed", "card", "target"),
+    [
+        ("1080ti", "GTX 1080 Ti", "sm_61"),
+        ("NVIDIA GeForce RTX 3060 Laptop GPU", "RTX 3060", "sm_86"),
+        ("rtx4070 ti SUPER", "RTX 4070 Ti Super", "sm_89"),
+        ("NVIDIA A100-SXM4-80GB", "A100", "sm_80"),
+        ("NVIDIA A10G", "A10", "sm_86"),
+        ("RTX A4000", "RTX A4000", "sm_86"),
+        ("Quadro RTX 6000", "Quadro RTX 6000", "sm_75"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada", "sm_89"),
+        ("Tesla T4", "T4", "sm_75"),
+        ("AMD Radeon RX 7900 XTX", "RX 7900 XTX", "gfx1100"),
+        ("sm86", "sm_86", "sm_86"),
+        ("sm_90a", "sm_90", "sm_90"),
+        ("12.0", "sm_120", "sm_120"),
+        ("GFX90A", "gfx90a", "gfx90a"),
+    ],
+)
+def test_cards_are_found_as_people_type_them(typed, card, target):
+    found, architecture = _cards.find(typed)
+    assert (found, architecture.target) == (card, target)
+
+
+def test_every_card_finds_itself():
+    for architecture in _cards.ARCHITECTURES.values():
+        assert [_cards.find(card) for card in architecture.cards] == [
+            (card, architecture) for card in architecture.cards
+        ]
+
+
+def test_the_public_names():
+    assert [name for name in dir(snugattn) if not name.startswith("_")] == sorted(snugattn.__all__)
+    assert all(getattr(snugattn, name) for name in snugattn.__all__)

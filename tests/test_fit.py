@@ -1,0 +1,93 @@
+"""The fit tier: planned kernels compile for cards that are not here, and fit them."""
+
+import importlib.util
+import json
+
+import pytest
+
+from support.children import run_code
+
+pytestmark = [pytest.mark.fit, pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")]
+
+LIMITS = {
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "gfx942": 64,
+    "gfx1100": 64,
+}
+
+PLAN = """
+    import json, warnings, torch, snugattn
+    from snugattn import masks
+
+    def plan(gpu, size, dtype, queries=4096, keys=4096, key_heads=8, everything=False, **options):
+        def empty(*shape, dtype=getattr(torch, dtype)):
+            return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+        if everything:
+            mask = masks.Causal() & empty(queries, keys, dtype=torch.bool)
+            options = dict(mask=mask, bias=empty(8, queries, keys), dropout=0.1, return_lse=True)
+        inputs = empty(2, 8, queries, size), empty(2, key_heads, keys, size), empty(2, key_heads, keys, size)
+        decision = snugattn.explain(*inputs, gpu=gpu, **options)
+        return decision.backend, {kernel.name: kernel.shared_bytes for kernel in decision.kernels}, str(decision)
+"""
+
+CASES = """[
+    plan(gpu, 40, "float16"),
+    plan(gpu, 80, "float16"),
+    plan(gpu, 160, "float16"),
+    plan(gpu, 128, "bfloat16", 256, 77),
+    plan(gpu, 256, "bfloat16", key_heads=2, mask=masks.Causal()),
+    plan(gpu, 4, "float32", mask=masks.Causal()),
+    plan(gpu, 64, "bfloat16", everything=True),
+    plan(gpu, 512, "bfloat16"),
+    plan(gpu, 160, "float32"),
+]"""
+
+
+def planned(expression, gpu, setup="", **variables):
+    return json.loads(
+        run_code(f"{PLAN}\n    gpu = {gpu!r}\n    {setup}\n    print(json.dumps({expression}))", **variables)
+    )
+
+
+@pytest.mark.parametrize("target", LIMITS)
+def test_forward_and_backward_fit(target):
+    for backend, kernels, text in planned(" ".join(CASES.split()), target):
+        assert backend == "triton", text
+        assert {name.split()[0] for name in kernels} == {"forward", "backward"}
+        assert 0 < max(kernels.values()) <= LIMITS[target] * 1024, text
+
+
+def test_tiles_step_down_and_the_last_refusal_has_its_numbers():
+    shrink = "from snugattn._cards import ARCHITECTURES as known; "
+    shrink += "limit = lambda n: known.update(sm_86=known['sm_86']._replace(shared_bytes=n))"
+    call = "limit(n) or plan(gpu, 80, 'float16')"
+    roomy, tight, none = planned(f"[{call} for n in (101376, 25000, 1000)]", "sm_86", shrink)
+    assert tight[0] == "triton"
+    assert max(tight[1].values()) <= 25000 < max(roomy[1].values())
+    assert none[0] == "torch"
+    assert "16 x 16 tiles, 4 warps, 1 stages needs" in none[2]
+    assert "bytes of shared memory, and the card has 1,000" in none[2]
+
+
+def test_a_later_process_finds_every_kernel_whatever_it_plans_first(tmp_path):
+    calls = ["plan(gpu, 16, 'float16', 64, 64)", "plan(gpu, 512, 'float16')"]
+    first = planned(f"[{', '.join(calls)}]", "sm_86", TRITON_CACHE_DIR=tmp_path)
+    forbid = "import triton; triton.compile = None"
+    assert planned(f"[{', '.join(calls[::-1])}]", "sm_86", forbid, TRITON_CACHE_DIR=tmp_path) == first[::-1]
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+def test_a_cache_that_is_of_no_use_is_ignored(tmp_path, trouble):
+    call, folder = "plan(gpu, 512, 'float16')", tmp_path / "cache"
+    expected = planned(call, "sm_86", TRITON_CACHE_DIR=folder)
+    for path in folder.rglob("*.json"):
+        path.write_text("{")
+    assert (
+        planned(call, "sm_86", TRITON_CACHE_DIR=folder if trouble == "damaged" else path / "under a file") == expected
+    )
