@@ -32,7 +32,7 @@ class _Mask:
     ) -> _Mask:
         """torch.compile hands any `&` with a tensor in it to torch, which asks here."""
         if function not in _CONJUNCTIONS:
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         first, second = args
         return first.__and__(second) if isinstance(first, _Mask) else second.__and__(first)  # type: ignore[no-any-return]
 

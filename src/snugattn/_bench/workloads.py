@@ -55,8 +55,8 @@ DENSE = (
     Workload("decode", 8, 32, 1, 8192, 128, "bfloat16", key_heads=8, forward_only=True),
 )
 
-# The six SD 1.5 shapes, at a size that a CPU can time.
-ON_CPU = tuple(workload._replace(batches=1, dtype="float32") for workload in DENSE[:6])
+# A CPU would take too long over the rest.
+ON_CPU = tuple(workload._replace(dtype="float32") for workload in DENSE[:6])
 
 
 def stable_diffusion(dtype: str) -> list[Workload]:

@@ -31,9 +31,12 @@ def _lowering(device: Device) -> dict[str, str]:
     return {"arch": f"sm{device.capability if runs else 80}"}
 
 
-def _precision(build: Build, device: Device) -> str:
-    # Never Triton's default, which for float32 is TF32 whatever PyTorch's setting.
-    return "split" if build.variant.dtype == torch.float32 and (device.host or device).is_nvidia else "ieee"
+def _dialect(device: Device) -> signature.Dialect:
+    host = device.host or device
+    if device.is_amd or host.is_amd:
+        # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
+        return signature.Dialect(split_floats=False, wide_terms=False)
+    return signature.Dialect(early_launch=device.target == host.target == "sm_90")
 
 
 def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -47,7 +50,7 @@ class Interpreted:
 
     def __init__(self, build: Build) -> None:
         self.build = build
-        self._specs = signature.specs_of(build, "ieee", early_launch=False)
+        self._specs = signature.specs_of(build, signature.Dialect())
 
     def launch(self, programs: int, *arguments: Any) -> None:
         signature.FUNCTIONS[self.build.role][(programs,)](*arguments, *self._specs)
@@ -57,14 +60,13 @@ class Compiled:
     def __init__(self, build: Build, device: Device) -> None:
         self.build = build
         self._device = device
-        lowering = _lowering(device)
-        early_launch = device.target == "sm_90" and not lowering and (device.host or device).is_nvidia
-        self._specs = signature.specs_of(build, _precision(build, device), early_launch)
+        dialect = _dialect(device)
+        self._specs = signature.specs_of(build, dialect)
         options = {"num_warps": build.tile.warps, "num_stages": build.tile.stages, "enable_fp_fusion": True}
-        if early_launch:
+        if dialect.early_launch:
             options["launch_pdl"] = True
         source = signature.source(build, self._specs)
-        self._kernel = compile_kernel(source, _target(device.host or device), options | lowering)
+        self._kernel = compile_kernel(source, _target(device.host or device), options | _lowering(device))
         self.shared_bytes: int = self._kernel.metadata.shared
         self.digest = hashlib.sha256(self._kernel.kernel).hexdigest()
 

@@ -6,7 +6,7 @@ that is not here, and keeps a length that happens to be 1 or a multiple of 16 fr
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -47,6 +47,14 @@ _POINTERS = {
 }
 
 
+class Dialect(NamedTuple):
+    """What the kernels do differently from one maker's cards to another's. The defaults are NVIDIA's."""
+
+    split_floats: bool = True
+    wide_terms: bool = True
+    early_launch: bool = False
+
+
 @dataclass(frozen=True)
 class _Scalar:
     type: str
@@ -78,19 +86,21 @@ def _table_form(kind: TableKind | None) -> TableForm:
     )
 
 
-def _spec(variant: Variant, tile: Tile, precision: str, early_launch: bool) -> Spec:
+def _spec(variant: Variant, tile: Tile, dialect: Dialect) -> Spec:
     qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
     return Spec(
         block_q=tl.constexpr(tile.queries),
         block_k=tl.constexpr(tile.keys),
         one_loop=tl.constexpr(tile.one_loop),
         edge_stages=tl.constexpr(tile.stages if tile.one_loop else 1),
-        early_launch=tl.constexpr(early_launch),
+        wide_terms=tl.constexpr(dialect.wide_terms),
+        early_launch=tl.constexpr(dialect.early_launch),
         qk=qk,
         v=v,
         mask=_table_form(variant.mask),
         bias=_table_form(variant.bias),
-        precision=tl.constexpr(precision),
+        # Never Triton's default, which for float32 is TF32 whatever PyTorch's setting.
+        precision=tl.constexpr("split" if dialect.split_floats and variant.dtype == torch.float32 else "ieee"),
         folded=tl.constexpr(variant.folded),
         causal=tl.constexpr(variant.causal),
         grouped=tl.constexpr(variant.grouped),
@@ -99,10 +109,10 @@ def _spec(variant: Variant, tile: Tile, precision: str, early_launch: bool) -> S
     )
 
 
-def specs_of(build: Build, precision: str, early_launch: bool) -> tuple[Spec, ...]:
+def specs_of(build: Build, dialect: Dialect) -> tuple[Spec, ...]:
     """The kernel's last arguments."""
     tiles = (build.tile, build.tile.of_key_pass()) if build.tile.key_pass else (build.tile,)
-    return tuple(_spec(build.variant, tile, precision, early_launch) for tile in tiles)
+    return tuple(_spec(build.variant, tile, dialect) for tile in tiles)
 
 
 def _parameters(variant: Variant) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def _tile(operands: Operands, scoring: Scoring, sizes: Sizes, at: Place, spec: S
 
     queries = first_query + tl.arange(0, spec.block_q)
     keys = first_key + tl.arange(0, spec.block_k)[None, :]
-    terms = read_terms(terms_at(operands.terms, sizes, sequence, at.head), queries, sequence, 1, True, True)
+    terms = read_terms(terms_at(operands.terms, sizes, sequence, at.head), queries, sequence, 1, True, spec)
     scorer = scorer_at(scoring, sizes, sequence, at.head, spec)
     scores = score(pair_products(q, k, spec), scorer, queries[:, None], keys, True, spec)
     weights = below_peak(scores, terms.base, scorer, spec) * terms.share

@@ -46,7 +46,7 @@ def _tile(d_k: tl.tuple, d_v: tl.tuple, work: Work, start: tl.tensor, edge: tl.c
     queries = start + tl.arange(0, spec.block_q)
     q = load(work.query, start, spec.block_q, spec.qk, edge)
     d_out = load(work.d_output, start, spec.block_q, spec.v, edge)
-    terms = read_terms(work.terms, queries, work.scorer.sequence, 0, edge, edge or not spec.folded)
+    terms = read_terms(work.terms, queries, work.scorer.sequence, 0, edge, spec)
     products = pair_products(work.k, q, spec)
     d_weights = dropped(pair_products(work.v, d_out, spec), work.scorer, queries[None, :], work.keys, spec)
     # In an inner tile a key past the end may overflow, but only into its own rows of dK and dV, which are not stored.

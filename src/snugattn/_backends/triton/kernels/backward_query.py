@@ -57,7 +57,7 @@ def query_gradient(
 ) -> None:
     sequence, head, key_head, first_query = query_program(program, sizes, spec)
     queries = first_query + tl.arange(0, spec.block_q)
-    terms = read_terms(terms_at(operands.terms, sizes, sequence, head), queries, sequence, 1, True, True)
+    terms = read_terms(terms_at(operands.terms, sizes, sequence, head), queries, sequence, 1, True, spec)
     work = Work(
         load(matrix(operands.query, sequence.batch, head, sequence.queries), first_query, spec.block_q, spec.qk, True),
         load(

@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     bias: TableForm
     one_loop: tl.constexpr  # every tile of keys is an edge tile; see bounds.py
     edge_stages: tl.constexpr
+    wide_terms: tl.constexpr  # see terms.py
     early_launch: tl.constexpr  # see ordering.py
     precision: tl.constexpr  # how products are taken; see views.py
     folded: tl.constexpr  # the scale is folded into the exponent; see scores.py

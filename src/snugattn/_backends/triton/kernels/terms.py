@@ -53,28 +53,38 @@ def _pointers(terms: tl.tensor, queries: tl.tensor, count: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def read_terms(
-    terms: tl.tensor,
-    queries: tl.tensor,
-    sequence: Sequence,
-    key_axis: tl.constexpr,
-    edge: tl.constexpr,
-    with_share: tl.constexpr,
-) -> Terms:
-    """The terms, with an axis for the keys. A query past the end gets an infinite base, so that its weights are 0."""
-    pointers = _pointers(terms, queries, WIDTH if with_share else 2)
-    inside = queries < sequence.queries
+def _load(pointers: tl.tensor, inside: tl.tensor, edge: tl.constexpr) -> tl.tensor:
     if edge:
-        stored = tl.load(pointers, mask=inside[:, None], other=0.0)
+        values = tl.load(pointers, mask=inside, other=0.0)
     else:
-        stored = tl.load(pointers)
-    if with_share:
+        values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def read_terms(
+    terms: tl.tensor, queries: tl.tensor, sequence: Sequence, key_axis: tl.constexpr, edge: tl.constexpr, spec: Spec
+) -> Terms:
+    """The terms, with an axis for the keys.
+
+    A query past the end gets an infinite base, so that its weights are 0. The inner tiles of a folded kernel get a
+    share of 1, and their caller looks at the drift.
+    """
+    with_share: tl.constexpr = edge or not spec.folded
+    inside = queries < sequence.queries
+    share = tl.full(queries.shape, 1.0, tl.float32)
+    if key_axis == 1 or not spec.wide_terms:
+        base = _load(terms + queries * WIDTH, inside, edge)
+        offset = _load(terms + queries * WIDTH + 1, inside, edge)
+        if with_share:
+            share = _load(terms + queries * WIDTH + 2, inside, edge)
+    elif with_share:
+        stored = _load(_pointers(terms, queries, WIDTH), inside[:, None], edge)
         even, odd = tl.split(tl.reshape(stored, (queries.shape[0], 2, 2)))
         base, share = tl.split(even)
         offset, _drift = tl.split(odd)
     else:
-        base, offset = tl.split(stored)
-        share = tl.full(base.shape, 1.0, tl.float32)
+        base, offset = tl.split(_load(_pointers(terms, queries, 2), inside[:, None], edge))
     if edge:
         base = tl.where(inside, base, float("inf"))
     return Terms(tl.expand_dims(base, key_axis), tl.expand_dims(offset, key_axis), tl.expand_dims(share, key_axis))
