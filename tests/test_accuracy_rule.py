@@ -8,15 +8,16 @@ import torch
 from support.accuracy import Definition, assert_accurate
 from support.sites import operands, tokens
 
-DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+# In bfloat16 the floor under dQ and dK is wider than these faults, so there the output and dV have to show them.
+RESULTS = [(dtype, name) for dtype in (torch.float16, torch.float32) for name in ("output", "query", "key", "value")]
+RESULTS += [(torch.bfloat16, "output"), (torch.bfloat16, "value")]
 
 
 def rounded_results(definition, dtype):
     return {name: result.to(dtype) for name, result in definition.evaluate(torch.float64).items()}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["output", "query", "key", "value"])
+@pytest.mark.parametrize(("dtype", "name"), RESULTS)
 @pytest.mark.parametrize("fault", [{"visible": torch.arange(77) != 76}, {"scale": 1.05 / 4}], ids=["key", "scale"])
 def test_one_dropped_key_and_a_scale_five_percent_off_are_rejected(fault, name, dtype):
     right = Definition(*operands(1, 2, 64, 77, 16, dtype), tokens(1, 2, 64, 16, dtype))

@@ -27,14 +27,12 @@ class _Mask:
     __rand__ = __and__
 
     @classmethod
-    def __torch_function__(
-        cls, function: object, types: object, args: tuple[_Any, ...] = (), kwargs: object = None
-    ) -> _Mask:
+    def __torch_function__(cls, function: object, types: object, args: _Any = (), kwargs: object = None) -> _Any:
         """torch.compile hands any `&` with a tensor in it to torch, which asks here."""
         if function not in _CONJUNCTIONS:
             return NotImplemented
         first, second = args
-        return first.__and__(second) if isinstance(first, _Mask) else second.__and__(first)  # type: ignore[no-any-return]
+        return first.__and__(second) if isinstance(first, _Mask) else second.__and__(first)
 
 
 class _All(_Mask):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import snugattn
 from snugattn import masks
 
 from support.accuracy import Definition, assert_accurate
@@ -70,6 +71,13 @@ def test_each_call_has_a_new_pattern_and_a_seed_repeats_them(site):
     first, second = two_patterns()
     assert not torch.equal(first, second)
     assert all(map(torch.equal, (first, second), two_patterns()))
+
+
+def test_a_refused_call_draws_nothing():
+    inputs, state = operands(1, 1, 4, 4, 8), torch.get_rng_state()
+    with pytest.raises(snugattn.Unsupported):
+        snugattn.attention(*inputs, dropout=0.5, backend="torch")
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_the_pattern_has_no_structure():

@@ -50,6 +50,10 @@ def test_mask_and_bias_layouts(site, layout):
     site.check(*operands(2, 2, 19, 80, 8, HALF), mask=mask, bias=bias)
 
 
+def test_a_bias_gradient_for_one_query(site):
+    site.check(*operands(2, 2, 1, 80, 8, HALF), bias=torch.randn(2, 1, 80).half())
+
+
 def test_a_mask_is_not_copied_to_full_size(site):
     heads, length = (2, 256) if site.interpreted else (64, 2048 if site.device == "cuda" else 512)
     inputs, mask = operands(1, heads, length, length, 8, HALF), some_mask(length, length).mT

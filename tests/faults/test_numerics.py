@@ -116,6 +116,13 @@ def test_large_values_in_forward(site):
     assert_values(site.attention(zeros[:, :, :1], zeros, filled(4096, 60000, HALF)), 60000)
 
 
+@pytest.mark.parametrize(("dtype", "number"), [(HALF, 31), (HALF, 333), (torch.bfloat16, 200), (torch.bfloat16, 1000)])
+def test_a_row_with_one_huge_score_returns_its_value_exactly(site, dtype, number):
+    key, value = filled(70, number / 2, dtype), torch.randn(1, 1, 70, 64).to(dtype)
+    key[:, :, 5] = number
+    assert torch.equal(site.attention(filled(1, number, dtype), key, value), value[:, :, 5:6])
+
+
 def test_large_values_with_a_wide_head(site):
     same = filled(2, 200, HALF, size=512)
     assert_values(site.attention(same, same, same), 200)

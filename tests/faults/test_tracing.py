@@ -68,18 +68,15 @@ def test_the_patch_under_checkpointing_and_dropout(device):
     def attend(*inputs):
         return torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.3)
 
-    inputs = on(device, operands(1, 2, 70, 70, 8, HALF))
+    zeros, identity = torch.zeros(1, 2, 16, 16, device=device), torch.eye(16, device=device).repeat(1, 2, 1, 1)
     compiled = torch.compile(
         lambda *x: checkpoint(attend, *x, use_reentrant=False), fullgraph=True, backend="aot_eager"
     )
-    with snugattn.patch_torch():
-        torch.manual_seed(1)
-        expected = step(attend, *inputs)
-        torch.manual_seed(1)
-        with served() as calls:
-            results = step(compiled, *inputs)
+    with snugattn.patch_torch(), served() as calls:
+        weights, _, _, d_value = step(compiled, zeros, zeros, identity)
     assert calls.total() == 2
-    torch.testing.assert_close(results, expected)
+    assert 0.2 < (weights == 0).float().mean() < 0.4
+    torch.testing.assert_close(d_value, weights.mT @ (2 * weights))  # so backward dropped the same ones
 
 
 @pytest.mark.parametrize("place", SITES)

@@ -6,12 +6,12 @@ the floor applies.
 """
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
 
-FLOOR = float(os.environ.get("C", 1.0))
+# The most that an honest result was seen to need is 0.52, in float64, where the plain operations are the reference.
+FLOOR = 0.75
 
 
 @dataclass
@@ -94,8 +94,4 @@ def assert_accurate(definition, results):
         eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
         floor = FLOOR * eps * float(magnitudes[name].norm())
         allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)
-        if os.environ.get("CLOG") and floor:
-            open(os.environ["CLOG"], "a").write(
-                f"{(error - allowed + floor) / floor * FLOOR:.3f} {name} {result.dtype} {os.environ.get('PYTEST_CURRENT_TEST')}\n"
-            )
         assert error <= allowed, f"{name}: error {error:.3g}, but {allowed:.3g} is allowed (plain: {plain_error:.3g})"

@@ -10,7 +10,9 @@ import torch
 Call = Callable[[], object]
 
 _DROPPED_TURNS = 2
-_TURN = 2e-3  # seconds that a turn should last, so that starting it costs nothing in comparison
+# Seconds that a turn should last, so that starting it costs nothing in comparison.
+_EAGER_TURN = 2e-2
+_REPLAYED_TURN = 2e-3
 _MOST_CALLS = 20
 
 
@@ -36,28 +38,37 @@ def _seconds(call: Call, count: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _calls_in_a_turn(call: Call, device: torch.device) -> int:
+def _calls_in_a_turn(call: Call, turn: float, device: torch.device) -> int:
     call()
-    seconds = _seconds(call, 1, device)
-    return _MOST_CALLS if seconds < _TURN / 3 else max(round(_TURN / seconds), 1)
+    return min(max(round(turn / _seconds(call, 1, device)), 1), _MOST_CALLS)
 
 
 def wall_times(calls: Mapping[str, Call], device: torch.device, turns: int) -> dict[str, float]:
     """Of eager calls, with the host's share."""
-    counts = {name: _calls_in_a_turn(call, device) for name, call in calls.items()}
+    counts = {name: _calls_in_a_turn(call, _EAGER_TURN, device) for name, call in calls.items()}
     rounds = [{name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(turns)]
     return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in calls}
 
 
+def _captured(call: Call, count: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for _ in range(count):
+            call()
+    finally:
+        graph.capture_end()
+    return graph
+
+
 def gpu_times(calls: Mapping[str, Call], device: torch.device, turns: int) -> dict[str, float]:
-    """Of CUDA graph replays."""
+    """Of CUDA graph replays. Each call must have run once."""
+    torch.cuda.empty_cache()  # a capture cannot reclaim memory
     graphs = {}
     for name, call in calls.items():
-        count, graph = _calls_in_a_turn(call, device), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            for _ in range(count):
-                call()
-        graphs[name] = graph, count
+        once = _captured(call, 1)
+        count = _calls_in_a_turn(once.replay, _REPLAYED_TURN, device)
+        graphs[name] = once if count == 1 else _captured(call, count), count
     laps: dict[str, list[tuple[torch.cuda.Event, ...]]] = {name: [] for name in calls}
     for _ in range(_DROPPED_TURNS + turns):
         for name, (graph, _) in graphs.items():

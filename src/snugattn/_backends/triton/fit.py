@@ -87,16 +87,20 @@ def _fit(problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Re
     return {role: program for role, (program, _) in found.items() if program is not None}, faults
 
 
-def _load(programs: list[Compiled]) -> bool:
+def _load_one(program: Compiled) -> None:
+    program.load()
+    _loaded.add(program)
+
+
+def _load(programs: list[Compiled], capturing: bool) -> bool:
     """False if the kernels must be compiled again, because the cache held damaged code."""
     global _load_failure
     if _load_failure is not None:
         raise Declined(_load_failure)
     try:
-        for program in programs:
-            if program not in _loaded:
-                program.load()
-                _loaded.add(program)
+        # Each may run the C compiler, so they load side by side. But a capture forbids much to other threads.
+        with ThreadPoolExecutor(len(programs)) as pool:
+            list((map if capturing else pool.map)(_load_one, programs))
     except Exception as error:
         if isinstance(error, (subprocess.CalledProcessError, FileNotFoundError)) or "compiler" in str(error):
             _load_failure = toolchain.build_failure(error)
@@ -120,11 +124,12 @@ def _ready(problem: Problem, device: Device, programs: dict[Role, Program]) -> b
     if not compiled or (not unchecked and _loaded.issuperset(compiled.values())):
         return True
     with torch.cuda.device(device.ordinal):
-        if unchecked and torch.cuda.is_current_stream_capturing():
-            cause = "its kernels cannot have their first-use check while a CUDA graph is captured"
-            raise Declined(Reason(cause, "Make the same call once before capturing it", passing=True))
-        if not _load(list(compiled.values())):
-            return False
+        capturing = torch.cuda.is_current_stream_capturing()
+    if unchecked and capturing:
+        cause = "its kernels cannot have their first-use check while a CUDA graph is captured"
+        raise Declined(Reason(cause, "Make the same call once before capturing it", passing=True))
+    if not _load(list(compiled.values()), capturing):
+        return False
     if not unchecked:
         return True
     outcomes = first_use.check(problem, device, compiled)

@@ -113,8 +113,8 @@ class Launcher(Plan):
 
     def _bias_pass(self, arguments: Operands, scoring: Scoring, bias: Tensor) -> Tensor:
         program = self.programs[Role.D_BIAS]
-        shape, dtype = d_bias_form(self.problem)
-        result = bias.new_empty(shape, dtype=dtype)
+        shape = d_bias_form(self.problem)[0]
+        result = bias.new_empty(shape, dtype=program.build.variant.d_bias_dtype)
         tile = program.build.tile
         count = math.prod(shape[:2]) * _tiles(shape[2], tile.queries) * _tiles(shape[3], tile.keys)
         program.launch(count, arguments, BiasGradient(result, *shape), scoring, self.sizes)

@@ -80,8 +80,9 @@ class Compiled:
         return None
 
     def load(self) -> None:
-        """Builds the launcher and puts the code on the current device."""
-        self._kernel[(1, 1, 1)]
+        """Builds the launcher and puts the code on the device."""
+        with torch.cuda.device(self._device.ordinal):
+            self._kernel[(1, 1, 1)]
 
     def launch(self, programs: int, *arguments: Any) -> None:
         self._kernel[(programs, 1, 1)](*arguments, *self._specs)

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ OLDEST_INTERPRETER = "3.4"
 _TRITON_OF_TORCH = {8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8", 15: "3.9", 16: "3.9"}
 _CACHE_VARIABLE = "TRITON_CACHE_DIR"
 
+_cache_lock = threading.Lock()
 _cache_notice: Reason | None = None
 
 
@@ -103,17 +105,18 @@ def leave_cache(trouble: str, remedy: str) -> bool:
     global _cache_notice
     import triton
 
-    if _cache_notice is not None:
-        return False
-    try:
-        folder = tempfile.mkdtemp(prefix="snugattn-")
-    except OSError:
-        return False
-    atexit.register(_remove, folder, os.getpid())
-    cause = f"Triton's cache, {triton.knobs.cache.dir}, {trouble}, so kernels are compiled anew in every process"
-    _cache_notice = Reason(cause, remedy)
-    triton.knobs.cache.dir = folder
-    return True
+    with _cache_lock:  # kernels are compiled side by side
+        if _cache_notice is not None:
+            return False
+        try:
+            folder = tempfile.mkdtemp(prefix="snugattn-")
+        except OSError:
+            return False
+        atexit.register(_remove, folder, os.getpid())
+        cause = f"Triton's cache, {triton.knobs.cache.dir}, {trouble}, so kernels are compiled anew in every process"
+        _cache_notice = Reason(cause, remedy)
+        triton.knobs.cache.dir = folder
+        return True
 
 
 def notices() -> tuple[Reason, ...]:

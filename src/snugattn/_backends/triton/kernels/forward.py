@@ -10,7 +10,7 @@ from .dropout import kept
 from .ordering import wait_for_inputs
 from .scores import Scorer, Scoring, score, scorer_at
 from .sequences import Sizes, query_program
-from .softmax import Running, absorb, reciprocal, save, start_rows, statistics_at
+from .softmax import Running, absorb, output_share, save, start_rows, statistics_at
 from .spec import Spec
 from .views import Matrix, View, add_weighted, load, matrix, pair_products, scaled, store, zeros
 
@@ -65,7 +65,7 @@ def attention_forward(
         scorer_at(scoring, sizes, sequence, head, spec),
     )
     running, total = _walk_keys(work, first_query, spec)
-    share = reciprocal(running.total)
+    share = output_share(running, work.scorer, output.pointer.dtype.element_ty, spec)
     if spec.dropout:
         share = share * scoring.dropout.gain
     target = matrix(output, sequence.batch, head, sequence.queries)

@@ -100,11 +100,10 @@ def dropped(values: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: tl.tens
 
 
 @triton.jit
-def row_peak(scores: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
-    peak = tl.max(scores, 1)
+def as_peak(top_score: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
     if spec.folded:
-        peak = peak * (scorer.scale * LOG2_E)
-    return peak
+        top_score = top_score * (scorer.scale * LOG2_E)
+    return top_score
 
 
 @triton.jit

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .scores import LN_2, LOG2_E, Scorer, below_peak, row_peak
+from .scores import LN_2, LOG2_E, Scorer, as_peak, below_peak
 from .sequences import Sequence, Sizes, head_number
 from .spec import Spec
 
 
 class Running(NamedTuple):
-    peak: tl.tensor  # -inf until the row has seen a key
+    top_score: tl.tensor  # -inf until the row has seen a key
+    peak: tl.tensor
     total: tl.tensor  # of exp(score - peak)
 
 
@@ -29,7 +30,8 @@ class Statistics(NamedTuple):
 
 @triton.jit
 def start_rows(count: tl.constexpr) -> Running:
-    return Running(tl.full((count,), -float("inf"), tl.float32), tl.full((count,), 0.0, tl.float32))
+    lowest = tl.full((count,), -float("inf"), tl.float32)
+    return Running(lowest, lowest, tl.full((count,), 0.0, tl.float32))
 
 
 @triton.jit
@@ -41,17 +43,30 @@ def finite(peak: tl.tensor) -> tl.tensor:
 @triton.jit
 def absorb(running: Running, scores: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tuple:
     """(the new state, this tile's unnormalised weights, the factor by which earlier weights shrink)."""
-    peak = tl.maximum(running.peak, row_peak(scores, scorer, spec))
+    top_score = tl.maximum(running.top_score, tl.max(scores, 1))
+    peak = as_peak(top_score, scorer, spec)
     base = finite(peak)
     weights = below_peak(scores, base[:, None], scorer, spec)
     decay = tl.exp2((running.peak - base) * (1.0 if spec.folded else LOG2_E))
-    return Running(peak, running.total * decay + tl.sum(weights, 1)), weights, decay
+    return Running(top_score, peak, running.total * decay + tl.sum(weights, 1)), weights, decay
 
 
 @triton.jit
 def reciprocal(total: tl.tensor) -> tl.tensor:
     """1 / total, but finite for a row with no visible key, whose weights are all 0 anyway."""
     return 1.0 / tl.where(total == 0.0, 1.0, total)
+
+
+@triton.jit
+def output_share(running: Running, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tensor:
+    """What turns the sum of weighted values, whose weights were rounded to `dtype`, into the output."""
+    share = reciprocal(running.total)
+    if spec.folded:
+        # A folded peak is rounded, so with scores in the thousands the top weight is not quite 1, and `dtype` rounds
+        # it. Such a row is all top weight. Undoing that rounding makes it return its value exactly.
+        top_weight = below_peak(finite(running.top_score), finite(running.peak), scorer, spec)
+        share = share * (top_weight / top_weight.to(dtype).to(tl.float32))
+    return share
 
 
 @triton.jit
