@@ -9,6 +9,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import snugattn
 from snugattn import masks
 
+from support.memory import peak_bytes
 from support.sites import leaves, served
 
 STOCK = functional.scaled_dot_product_attention
@@ -108,6 +109,13 @@ def test_bad_arguments(change, error, message):
     arguments = {"query": normal(2, 2, 5, 8), "key": normal(2, 2, 7, 8), "value": normal(2, 2, 7, 8)} | change
     with pytest.raises(error, match=message):
         snugattn.scaled_dot_product_attention(**arguments)
+
+
+def test_autocast_does_not_fill_in_an_expanded_mask():
+    query, mask = torch.randn(1, 1, 4096, 8), torch.randn(4096).expand(4096, 4096)
+    with torch.autocast("cpu"):
+        peak = peak_bytes(lambda: snugattn.scaled_dot_product_attention(query, query, query, mask), "cpu")
+    assert peak < mask.numel()
 
 
 def test_the_patch_acts_at_once_and_a_block_undoes_it():

@@ -21,6 +21,13 @@ def _causal_object(attn_mask: object) -> Causal | None:
     return Causal("bottom_right" if attn_mask.variant == module.CausalVariant.LOWER_RIGHT else "top_left")
 
 
+def _compact(table: torch.Tensor) -> torch.Tensor:
+    """With its expanded axes back at size 1, or a cast would give it the scores' full size."""
+    if table.requires_grad or 0 not in table.stride():
+        return table
+    return table[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in table.stride())]
+
+
 def _match_heads(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -118,6 +125,6 @@ def scaled_dot_product_attention(
                 raise TypeError(f"attn_mask must be a bool or float tensor, got {table.dtype}")
             _validate.same_device("attn_mask", table, query)
             scores = (*operands[0].shape[missing:-1], key.shape[-2])
-            table = autocast(_validate.broadcast("attn_mask", table, scores))[(None,) * missing]
+            table = autocast(_compact(_validate.broadcast("attn_mask", table, scores)))[(None,) * missing]
     output = _attend(operands, table, causal, scale, _validate.probability("dropout_p", dropout_p))
     return output[(0,) * missing] if missing else output
