@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -26,6 +27,33 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """It patches Triton's language anew at each call of a helper, which is 40% of its time. Once a launch is enough."""
+    if HAS_GPU or importlib.util.find_spec("triton") is None:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+    launch = interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
 
 
 @pytest.fixture(autouse=True)

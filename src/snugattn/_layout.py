@@ -1,6 +1,7 @@
 """Memory order. Works on symbolic sizes too, so that traced and real results agree."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ def strides_like(shape: Sequence[int], model_shape: Sequence[int], model_strides
     for place, axis in zip(places, sorted(places, key=lambda axis: -model_strides[axis]), strict=True):
         order[place] = axis
     strides = [1] * len(shape)
-    step = 1
+    step: Any = 1  # an int, or a symbolic one
     for axis in reversed(order):
         strides[axis] = step
         step = step * torch.sym_max(shape[axis], 1)

@@ -50,6 +50,12 @@ def test_mask_and_bias_layouts(site, layout):
     site.check(*operands(2, 2, 19, 80, 8, HALF), mask=mask, bias=bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_a_bias_narrower_than_the_query(site, dtype):
+    results = site.check(*operands(1, 2, 19, 33, 8, dtype), bias=torch.randn(19, 33).bfloat16())
+    assert results["bias"].dtype == torch.bfloat16
+
+
 def test_a_bias_gradient_for_one_query(site):
     site.check(*operands(2, 2, 1, 80, 8, HALF), bias=torch.randn(2, 1, 80).half())
 

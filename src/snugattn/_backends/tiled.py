@@ -6,7 +6,8 @@ Blocks have a fixed number of elements, or one row if that is more: memory is li
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,10 +21,13 @@ from . import dropout
 from .base import WIDEST_FUSED_HEAD, Gradients, Plan, Reason, Saved
 
 # Scores in a block. A CPU wants them in its cache (measured on an EPYC 7003). A GPU wants products that fill it
-# (H100), and backward keeps twice as many blocks alive as forward does.
-_CPU_BLOCK = 1 << 20
+# (H200), and backward keeps twice as many blocks alive as forward does.
+_CPU_BLOCK = 1 << 20  # for each thread
+_MOST_THREADS = 16
 _GPU_FORWARD_BLOCK = 1 << 25
 _GPU_BACKWARD_BLOCK = 1 << 24
+
+_Room = Callable[[tuple[int, ...]], Tensor]
 
 
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
@@ -99,10 +103,11 @@ class Tiled(Plan):
         p = self.problem
         if p.empty:
             return
-        elements = _CPU_BLOCK if self.on_cpu else elements
+        # Threads that each take a head are faster than threads that share one product.
+        elements, threads = (_CPU_BLOCK, min(torch.get_num_threads(), _MOST_THREADS)) if self.on_cpu else (elements, 1)
         per_query = p.group * max(p.keys, p.widest_head)
         queries = min(max(elements // per_query, 1), p.queries)
-        count = max(elements // max(queries * per_query, p.keys * p.widest_head), 1)
+        count = max(elements // max(queries * per_query, p.keys * p.widest_head), 1) * threads
         for batches in _slices(p.batches, max(count // p.key_heads, 1)):
             for key_heads in _slices(p.key_heads, count):
                 heads = slice(key_heads.start * p.group, key_heads.stop * p.group)
@@ -125,13 +130,16 @@ class Tiled(Plan):
     def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return like.new_empty(shape, dtype=dtype)
 
-    def _products(self, left: Tensor, right: Tensor, scale: float) -> Tensor:
-        products = self._new_block(left, (*left.shape[:2], right.shape[1]), self.score_dtype)
-        return _multiply(products, left, right.mT, scale)
+    def _room(self, like: Tensor) -> _Room:
+        """Memory for one block at a time. A CPU gets the same again, because new memory faults on every page."""
+        return functools.lru_cache(int(self.on_cpu))(lambda shape: self._new_block(like, shape, self.score_dtype))
 
-    def _scores(self, inputs: Inputs, block: Block, q: Tensor, k: Tensor) -> Tensor:
+    def _products(self, room: _Room, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        return _multiply(room((*left.shape[:2], right.shape[1])), left, right.mT, scale)
+
+    def _scores(self, room: _Room, inputs: Inputs, block: Block, q: Tensor, k: Tensor) -> Tensor:
         p = self.problem
-        scores = self._products(q, k, p.options.scale).view(block.shape)
+        scores = self._products(room, q, k, p.options.scale).view(block.shape)
         if inputs.bias is not None:
             scores += block.of(inputs.bias)
         if inputs.mask is not None:
@@ -186,17 +194,20 @@ class Tiled(Plan):
             output.zero_()
             if statistics is not None:
                 statistics[0] = -torch.inf
+        room = self._room(output)
         with _without_autocast(output):
             for heads, blocks in self._walk(_GPU_FORWARD_BLOCK):
                 key, value = self._keys_and_values(inputs, heads)
                 for block in blocks:
-                    rows = self._attend(inputs, block, key[:, block.keys], value[:, block.keys], statistics)
+                    rows = self._attend(room, inputs, block, key[:, block.keys], value[:, block.keys], statistics)
                     output[block.rows] = rows.view(*block.shape[:3], -1)
         return output, statistics
 
-    def _attend(self, inputs: Inputs, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
+    def _attend(
+        self, room: _Room, inputs: Inputs, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None
+    ) -> Tensor:
         q = self._per_key_head(inputs.query[block.rows], len(k))
-        weights = self._softmax(self._scores(inputs, block, q, k), block, statistics)
+        weights = self._softmax(self._scores(room, inputs, block, q, k), block, statistics)
         if inputs.seed is not None:
             weights.masked_fill_(self._dropped(inputs.seed, block), 0.0)
         rows = v.new_empty((*q.shape[:2], v.shape[2]))
@@ -213,6 +224,7 @@ class Tiled(Plan):
             d_bias = inputs.bias.new_zeros(inputs.bias.shape, dtype=self.score_dtype if summed else None)
         if p.empty:
             d_query, d_key, d_value = (x if x is None else x.zero_() for x in (d_query, d_key, d_value))
+        rooms = self._room(inputs.query), self._room(inputs.query)
         with _without_autocast(inputs.query):
             for heads, blocks in self._walk(_GPU_BACKWARD_BLOCK):
                 key, value = self._keys_and_values(inputs, heads)
@@ -221,23 +233,25 @@ class Tiled(Plan):
                     for target, x in ((d_key, key), (d_value, value))
                 )
                 for block in blocks:
-                    self._add_gradients(saved, block, key, value, Gradients(d_query, d_k, d_v, d_bias))
+                    self._add_gradients(rooms, saved, block, key, value, Gradients(d_query, d_k, d_v, d_bias))
                 for target, total in ((d_key, d_k), (d_value, d_v)):
                     if target is not None and total is not None:
                         share = target[heads.batches, heads.key_heads]
                         share.copy_(total.view(share.shape))
         return Gradients(d_query, d_key, d_value, None if d_bias is None or p.bias is None else d_bias.to(p.bias.dtype))
 
-    def _add_gradients(self, saved: Saved, block: Block, key: Tensor, value: Tensor, totals: Gradients) -> None:
+    def _add_gradients(
+        self, rooms: tuple[_Room, _Room], saved: Saved, block: Block, key: Tensor, value: Tensor, totals: Gradients
+    ) -> None:
         inputs, scale, gain = saved.inputs, self.problem.options.scale, dropout.gain(self.problem.options.dropout)
         count, k, v = len(key), key[:, block.keys], value[:, block.keys]
         q = self._per_key_head(inputs.query[block.rows], count)
         d_out = self._per_key_head(saved.d_output[block.rows], count)
-        d_weights = self._products(d_out, v, gain).view(block.shape)
+        d_weights = self._products(rooms[0], d_out, v, gain).view(block.shape)
         dropped = None if inputs.seed is None else self._dropped(inputs.seed, block)
         if dropped is not None:
             d_weights.masked_fill_(dropped, 0.0)
-        weights, d_scores = self._softmax_gradient(saved, block, self._scores(inputs, block, q, k), d_weights)
+        weights, d_scores = self._softmax_gradient(saved, block, self._scores(rooms[1], inputs, block, q, k), d_weights)
         if totals.value is not None:
             if dropped is not None:
                 weights.masked_fill_(dropped, 0.0)

@@ -69,7 +69,8 @@ class Case:
             if w.causal:
                 scores = scores.masked_fill(positions[: w.keys] > rows[:, None], -math.inf)
             output = scores.softmax(-1) @ v
-            torch.autograd.backward(output, self.d_output[batch, heads, rows].double())
+            with torch.autograd.set_multithreading_enabled(False):  # cuBLAS warns if it is first in autograd's thread
+                torch.autograd.backward(output, self.d_output[batch, heads, rows].double())
             outputs.append(output.detach())
         return [torch.cat(outputs, 1), *(x.grad for x in (q, k, v) if x.grad is not None)]
 

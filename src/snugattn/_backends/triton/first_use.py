@@ -108,19 +108,20 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
     small = Problem.of(moved, options, needs)
     gradients = (d_output.to(where), None if lse_gradient is None else lse_gradient.to(where))
 
-    def agrees(found: dict[str, Tensor], names: tuple[str, ...]) -> bool:
+    def agrees(found: dict[str, Tensor], name: str) -> bool:
         # The products around a softmax kernel are PyTorch's, and may have been allowed any precision.
-        tolerance = _TOLERANCES[torch.bfloat16 if Role.SOFTMAX in programs else problem.dtype]
-        return all(
-            bool((found[name] - right[name]).abs().max() <= tolerance * right[name].abs().max()) for name in names
-        )
+        dtypes = [torch.bfloat16 if Role.SOFTMAX in programs else problem.dtype]
+        if name == "bias" and problem.bias is not None:
+            dtypes.append(problem.bias.dtype)
+        tolerance = max(_TOLERANCES[dtype] for dtype in dtypes)
+        return bool((found[name] - right[name]).abs().max() <= tolerance * right[name].abs().max())
 
     plan = Wide(small, device, programs) if Role.SOFTMAX in programs else Launcher(small, programs, 1)
     found = _results(plan, moved, *gradients, problem.training)
     outcomes = {}
     for role in (role for role in _WRITES if role in programs):
         split = _results(Launcher(small, programs, 3), moved, *gradients, True) if role is Role.SUM else None
-        outcomes[role] = agrees(split or found, _WRITES[role])
+        outcomes[role] = all(agrees(split or found, name) for name in _WRITES[role])
         if not outcomes[role]:
             return outcomes  # later kernels read what this one wrote
     # The row terms are seen only through the gradients. If they are at fault, no tile of those kernels will pass.

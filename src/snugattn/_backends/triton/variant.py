@@ -85,7 +85,8 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         shapes = [(self.queries, self.keys), *([self.key_pass] if self.key_pass else [])]
-        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles, {self.warps} warps, {self.stages} stages"
+        stages = "1 stage" if self.stages == 1 else f"{self.stages} stages"
+        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles, {self.warps} warps, {stages}"
 
     def of_key_pass(self) -> Tile:
         assert self.key_pass is not None
