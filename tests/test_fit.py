@@ -75,7 +75,7 @@ def test_tiles_step_down_and_the_last_refusal_has_its_numbers():
     assert tight[0] == "triton"
     assert max(tight[1].values()) <= 25000 < max(roomy[1].values())
     assert none[0] == "torch"
-    assert "16 x 16 tiles, 4 warps, 1 stages needs" in none[2]
+    assert "16 x 16 tiles, 4 warps, 1 stage needs" in none[2]
     assert "bytes of shared memory, and the card has 1,000" in none[2]
 
 
