@@ -13,6 +13,15 @@ class Architecture(NamedTuple):
     oldest_triton: str | None  # that compiles for its matrix units; None if no release does
     cards: tuple[str, ...]
 
+    @property
+    def fallback(self) -> str:
+        """The back end that serves an ordinary float16 call when ours cannot."""
+        return "torch" if self.target.startswith("sm_") else "tiled"
+
+    @property
+    def backend(self) -> str:
+        return "triton" if self.oldest_triton else self.fallback
+
 
 def _series(prefix: str, models: str) -> tuple[str, ...]:
     return tuple(f"{prefix} {model}" for model in models.split(", "))

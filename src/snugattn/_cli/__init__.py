@@ -7,11 +7,12 @@ import typer
 from .._version import __version__
 from .bench import bench
 from .check import check
+from .doctor import doctor
 from .explain import explain
 from .gpus import gpus
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, explain, bench, gpus):
+for command in (check, doctor, explain, bench, gpus):
     app.command()(command)
 
 

@@ -4,35 +4,56 @@ import typer
 from rich import box
 from rich.table import Table
 
-from .. import _cards
+from .. import _cards, _releases
+from .._releases import dotted
+from .._requirements import OLDEST_TORCH
 from .common import BAD_USAGE, Json, fail, print_json, show
 
 
-def _backend(architecture: _cards.Architecture) -> str:
-    """That serves an ordinary float16 call."""
-    if architecture.oldest_triton:
-        return "triton"
-    return "torch" if architecture.target.startswith("sm_") else "tiled"
+def _builds(architecture: _cards.Architecture) -> list[dict[str, str | None]]:
+    return [
+        {
+            "build": build.tag,
+            "first_torch": dotted(build.first),
+            "last_torch": dotted(build.last),
+            "oldest_driver": _releases.oldest_driver(build.cuda, "linux"),
+        }
+        for build in _releases.builds_for(architecture.target, OLDEST_TORCH)
+    ]
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def _builds_table(architecture: _cards.Architecture) -> Table | str:
+    if not (builds := _builds(architecture)):
+        maker = "a ROCm build of PyTorch" if architecture.target.startswith("gfx") else "NVIDIA's own build of PyTorch"
+        return f"It needs {maker}."
+    table = _table("PyTorch build", "torch", "oldest driver on Linux")
+    for build in builds:
+        releases = dict.fromkeys(str(build[end]) for end in ("first_torch", "last_torch"))
+        table.add_row(build["build"], " to ".join(releases), build["oldest_driver"])
+    return table
 
 
 def gpus(
     name: Annotated[str | None, typer.Argument(help="One card or target, such as 1080ti.", show_default="all")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the known cards, with their shared memory and the back end that serves them."""
+    """List the known cards, with their shared memory, their back end and the PyTorch builds that support them."""
     try:
         chosen = list(_cards.ARCHITECTURES.values()) if name is None else [_cards.find(name)[1]]
     except ValueError as error:
         fail(error, BAD_USAGE)
     if as_json:
-        print_json(
-            [
-                {"target": a.target, "shared_bytes": a.shared_bytes, "backend": _backend(a), "cards": a.cards}
-                for a in chosen
-            ]
-        )
+        facts = ("target", "shared_bytes", "backend", "cards")
+        print_json([{fact: getattr(a, fact) for fact in facts} | {"torch_builds": _builds(a)} for a in chosen])
         return
-    table = Table("target", "shared memory", "back end", "cards", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = _table("target", "shared memory", "back end", "PyTorch builds", "cards")
     for found in chosen:
-        table.add_row(found.target, f"{found.shared_bytes // _cards.KIB} KiB", _backend(found), ", ".join(found.cards))
-    show(table)
+        tags = " ".join(str(build["build"]) for build in _builds(found)) or ("ROCm" if "gfx" in found.target else "-")
+        table.add_row(
+            found.target, f"{found.shared_bytes // _cards.KIB} KiB", found.backend, tags, ", ".join(found.cards)
+        )
+    show(table, "`snugattn gpus CARD` gives each build's releases." if name is None else _builds_table(chosen[0]))

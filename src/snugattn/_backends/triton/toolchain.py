@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
+from ... import _releases
 from ..._devices import Device
 from ..base import Reason
 
 OLDEST_INTERPRETER = "3.4"
-_TRITON_OF_TORCH = {8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8", 15: "3.9", 16: "3.9"}
 _CACHE_VARIABLE = "TRITON_CACHE_DIR"
 
 _cache_lock = threading.Lock()
@@ -28,11 +28,9 @@ def interpreting() -> bool:
 
 
 def _install_advice(oldest: str) -> str:
-    matching = _TRITON_OF_TORCH.get(Version(torch.__version__).minor)
-    package = "triton-windows" if sys.platform == "win32" else "triton"
+    matching, package = _releases.triton_of(torch.__version__), _releases.triton_package(sys.platform)
     if matching is None or Version(matching) < Version(oldest):
-        enough = min(minor for minor, version in _TRITON_OF_TORCH.items() if Version(version) >= Version(oldest))
-        return f"Install torch 2.{enough} or later, with the {package} that matches it"
+        return f"Install torch {_releases.oldest_torch_with(oldest)} or later, with the {package} that matches it"
     return f'Run: pip install "{package}=={matching}.*"'
 
 

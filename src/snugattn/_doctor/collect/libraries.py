@@ -1,0 +1,69 @@
+"""Native libraries as facts: their GPU code, and whether the installed torch has what they ask of it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import binaries
+from ..errors import Damaged
+from ..snapshot import Library
+
+_RUNTIME = re.compile(r"libcudart[-.\w]*\.so\.(\d\d)\b|cudart64_(\d\d)")
+_PYTHON = re.compile(r"\.(?:cpython-|cp)3(\d{1,2})[a-z]*-|^python3(\d{1,2})\.dll$")
+_TORCH_CORE = ("libtorch_cpu.so", "torch_cpu.dll")
+_WITHOUT_LIBRARIES = {"__pycache__", "include", ".git", "node_modules"}
+
+
+class Scanned(NamedTuple):
+    library: Library
+    links: binaries.Links
+
+    @property
+    def python(self) -> str | None:
+        """The only version that can import it, if there is one."""
+        found = next(filter(None, map(_PYTHON.search, (self.library.path, *self.links.needs))), None)
+        return found and f"3.{found[1] or found[2]}"
+
+
+def scan(file: Path, path: str) -> Scanned | None:
+    """None if it is no library. `path` is how it is shown."""
+    with file.open("rb") as opened:
+        contents = binaries.read(opened, path.rpartition("/")[2])
+    if contents is None:
+        return None
+    runtime = next(filter(None, map(_RUNTIME.match, contents.links.needs)), None)
+    cuda = runtime and (runtime[1] or runtime[2])
+    return Scanned(Library(path, *contents.code, cuda, uses_torch=bool(contents.links.imports)), contents.links)
+
+
+def _native_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(set(folders) - _WITHOUT_LIBRARIES)
+        yield from (Path(parent, name) for name in sorted(names) if binaries.NATIVE_NAME.search(name))
+
+
+def under(top: Path) -> Iterator[Scanned]:
+    """Of a top-level package or module."""
+    seen = set()
+    for file in _native_files(top) if top.is_dir() else [top] * bool(binaries.NATIVE_NAME.search(top.name)):
+        path = file.relative_to(top.parent).as_posix()
+        try:
+            if file.is_file() and (real := file.resolve()) not in seen:
+                seen.add(real)
+                yield from filter(None, [scan(file, path)])
+        except Damaged as error:
+            yield Scanned(Library(path, damage=str(error)), binaries.Links())
+        except OSError as error:
+            yield Scanned(Library(path, damage=f"it cannot be read ({error.strerror})"), binaries.Links())
+
+
+def link(wanting: Iterable[Scanned], offering: list[Scanned]) -> None:
+    """Counts the symbols of torch that nothing offers. That needs torch's own libraries, in the same format."""
+    cores = {found.library.path.rpartition("/")[2] for found in offering if found.links.exports} & {*_TORCH_CORE}
+    offered = frozenset().union(*(found.links.exports for found in offering))
+    for library, links in wanting:
+        on_windows = any(name.lower().endswith(".dll") for name in links.needs)
+        if _TORCH_CORE[on_windows] in cores and (missing := links.imports - offered):
+            library.missing, library.first_missing = len(missing), min(missing).decode(errors="replace")[:300]

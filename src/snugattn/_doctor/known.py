@@ -1,0 +1,37 @@
+"""What the doctor knows of packages, by their canonical names."""
+
+import re
+
+ATTENTION = ("xformers", "flash-attn", "flash-attn-3", "sageattention")
+COMPANIONS = ("torchvision", "torchaudio")  # released together with torch
+TRITONS = ("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm")
+# These bring GPU code of their own. The clients bring none: what fails in them is an operation of torch's.
+EXTENSIONS = (*ATTENTION, *COMPANIONS, "apex", "bitsandbytes", "deepspeed", "flashinfer", "mmcv", "mslk", "vllm")
+CLIENTS = (
+    *("accelerate", "diffusers", "einops", "kornia", "lightning", "open-clip", "peft", "pytorch-lightning"),
+    *("sentence-transformers", "timm", "transformers", "trl"),
+)
+# A mix-up in one of these is a fault. In any other package it is only noted.
+WATCHED = ("torch", "snugattn", "numpy", *TRITONS, *EXTENSIONS, *CLIENTS)
+
+_MODULES = {"flash-attn-3": "flash_attn_interface", **dict.fromkeys(TRITONS, "triton")}
+_OTHER_NAMES = {
+    "pytorch": "torch",  # conda's
+    "torchtriton": "triton",
+    "functorch": "torch",
+    "flash-attention": "flash-attn",  # its source folder
+    "flash-attn-2-cuda": "flash-attn",
+    "flash-attn-cuda": "flash-attn",
+    "flash-attn-3-cuda": "flash-attn-3",
+    "flash-attn-interface": "flash-attn-3",
+}
+
+
+def canonical(name: str) -> str:
+    """Of a distribution or a top-level module. The result is safe to put in a command."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower())[:100].strip("-") or "unnamed"
+    return _OTHER_NAMES.get(plain, plain)
+
+
+def module(package: str) -> str:
+    return _MODULES.get(package, package.replace("-", "_"))

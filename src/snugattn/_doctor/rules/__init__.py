@@ -1,0 +1,76 @@
+"""Snapshot -> findings. Pure, so that any broken install can be tested from a value."""
+
+from collections.abc import Iterator
+
+from ..snapshot import Snapshot
+from . import blame, coverage, errors, packages, platform, trials
+from .finding import Finding, Fix
+from .remedies import Remedies
+
+# What the files show that would account for an error, besides a finding of the same code.
+_MISMATCHES = ("shadowed", "damaged", "other-python", "other-torch", "other-cuda")
+_ACCOUNTED_FOR_BY = {
+    "no-code": ("part-no-code",),
+    "no-operator": ("no-code",),
+    "trial-error": (*_MISMATCHES, "no-code"),
+    "trial-crash": (*_MISMATCHES, "no-code"),
+    **dict.fromkeys(("no-attention", "other-torch", "other-cuda", "torch-libraries"), _MISMATCHES),
+}
+
+
+def _gaps(snapshot: Snapshot, remedies: Remedies, explained: bool) -> Iterator[Finding]:
+    """What could not be judged."""
+
+    def gap(title: str, evidence: list[str], *fixes: Fix) -> Finding:
+        return Finding("not-enough", None, title, evidence, "The evidence is not enough to say more.", [*fixes], False)
+
+    name_it = Fix("Name the card, which nvidia-smi -L shows", ['snugattn doctor ... --gpu "RTX 3060"'])
+    if unknown := [card.name for card in snapshot.cards if card.target is None]:
+        yield gap("A card's architecture is not known, so its code was not checked", unknown, name_it)
+    if (
+        snapshot.source == "binary"
+        and not snapshot.cards
+        and any(coverage.targets(p.libraries) for p in snapshot.packages)
+    ):
+        yield gap("No card was found, so the GPU code was not checked", [], name_it)
+    if snapshot.source != "text" or explained:
+        return
+    if snapshot.failures:
+        yield gap(
+            "This error is not one that the doctor knows", blame.evidence(snapshot.failures[-1]), remedies.examine()
+        )
+        return
+    lacking = {"the card": snapshot.cards, "torch's build": snapshot.torch, "the driver": snapshot.driver.version}
+    evidence = [f"it does not show {', '.join(what for what, found in lacking.items() if not found)}"] * (
+        not all(lacking.values())
+    )
+    collect = Fix("Pass the error together with the output of", [f"{remedies.python} -m torch.utils.collect_env"])
+    yield gap(
+        "The text has no error, and cannot show what extensions were built for", evidence, remedies.examine(), collect
+    )
+
+
+def _joined(observed: list[Finding], read: list[Finding]) -> list[Finding]:
+    """What went wrong comes first, as the finding from the files that accounts for it if there is one."""
+    leading: list[Finding] = []
+    for seen in observed:
+        codes = (seen.code, *_ACCOUNTED_FOR_BY.get(seen.code, ()))
+        same = next((x for x in (*read, *leading) if x.package == seen.package and x.code in codes), seen)
+        same.evidence = list(dict.fromkeys(same.evidence + seen.evidence))
+        same.fault |= seen.fault
+        leading += [same] * all(same is not x for x in leading)
+    named = [finding for finding in leading if finding.code != "not-enough"]
+    rest = [finding for finding in (*read, *leading) if all(finding is not x for x in named)]
+    return named + rest
+
+
+def diagnose(snapshot: Snapshot, python: str | None = None) -> list[Finding]:
+    """The likeliest cause first, and notes last. `python` is the program that the commands should name."""
+    remedies = Remedies(snapshot, python)
+    read = [finding for rules in (platform, coverage, packages) for finding in rules.findings(snapshot, remedies)]
+    explained = (errors.explain(errors.Case(snapshot, remedies, failure, None)) for failure in snapshot.failures)
+    observed = [*filter(None, explained), *trials.findings(snapshot, remedies)]
+    read.sort(key=lambda finding: finding.code == "torch-too-old")  # it stops nothing but snugattn
+    found = _joined(observed, read)
+    found += _gaps(snapshot, remedies, bool(observed) or any(finding.fault for finding in read))
+    return sorted(found, key=lambda finding: not finding.fault)

@@ -1,0 +1,18 @@
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Fix(Struct):
+    what: str
+    commands: list[str]
+
+
+class Finding(Struct):
+    code: str  # stable, and a row of the troubleshooting page
+    package: str | None  # at fault
+    title: str
+    evidence: list[str]
+    cause: str
+    fixes: list[Fix]  # any one will do; the best comes first
+    fault: bool = True  # otherwise a note

@@ -1,0 +1,94 @@
+"""PyTorch's published builds for x86-64, with the drivers and the Tritons that they need. Needs no torch.
+
+From torch 2.6 on, the default builds' targets were read from the wheels, and the others' come from PyTorch's release
+notes. Older rows are as commonly reported: they help to read a pasted report, and are never recommended.
+"""
+
+import re
+from typing import NamedTuple
+
+from . import _targets
+
+Release = tuple[int, ...]
+
+
+def release(version: str | None, parts: int = 2) -> Release:
+    """The leading numbers of any version, such as (2, 8) of "2.8.0a0+git1". Empty if it has none."""
+    found = re.match(r"v?([0-9]{1,9}(?:\.[0-9]{1,9})*)", version or "")
+    return tuple(map(int, found[1].split(".")[:parts])) if found else ()
+
+
+def dotted(numbers: Release) -> str:
+    return ".".join(map(str, numbers))
+
+
+class Build(NamedTuple):
+    cuda: str
+    first: Release  # of torch
+    last: Release
+    targets: tuple[str, ...]
+
+    @property
+    def tag(self) -> str:
+        return "cu" + self.cuda.replace(".", "")
+
+    def supports(self, card: str) -> bool:
+        return bool(_targets.usable(self.targets, card))
+
+
+_FROM_TURING = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
+_TO_AMPERE = ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86")
+_TO_HOPPER = (*_TO_AMPERE, "sm_90")
+
+BUILDS = (
+    Build("11.3", (1, 10), (1, 12), ("sm_37", *_TO_AMPERE)),
+    Build("11.6", (1, 12), (1, 13), ("sm_37", *_TO_AMPERE)),
+    Build("11.7", (1, 13), (2, 0), ("sm_37", *_TO_AMPERE)),
+    Build("11.8", (2, 0), (2, 7), ("sm_37", *_TO_HOPPER)),
+    Build("12.1", (2, 1), (2, 5), _TO_HOPPER),
+    Build("12.4", (2, 4), (2, 6), _TO_HOPPER),
+    Build("12.6", (2, 6), (2, 14), _TO_HOPPER),
+    Build("12.8", (2, 7), (2, 7), _FROM_TURING),
+    Build("12.8", (2, 8), (2, 10), ("sm_70", *_FROM_TURING)),
+    Build("12.8", (2, 11), (2, 11), _FROM_TURING),
+    Build("13.0", (2, 9), (2, 14), _FROM_TURING),
+    Build("13.2", (2, 12), (2, 16), _FROM_TURING),
+)
+
+# By CUDA's major version, on Linux and on Windows. Any driver of that major version runs all of its minor ones.
+_OLDEST_DRIVERS = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580", "580")}
+
+_TRITONS = {6: "3.2", 7: "3.3", 8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8"}
+_TRITONS |= {15: "3.9", 16: "3.9"}
+
+
+def build_of(torch: str, cuda: str | None) -> Build | None:
+    return next((b for b in BUILDS if release(b.cuda) == release(cuda) and b.first <= release(torch) <= b.last), None)
+
+
+def builds_for(card: str, since: str) -> list[Build]:
+    """That have code for the card, cut to the torch releases from `since` on, with neighbouring rows joined."""
+    found: dict[str, Build] = {}
+    for build in BUILDS:
+        if build.supports(card) and build.last >= release(since):
+            first = found[build.cuda].first if build.cuda in found else max(build.first, release(since))
+            found[build.cuda] = build._replace(first=first)
+    return list(found.values())
+
+
+def oldest_driver(cuda: str | None, system: str | None) -> str | None:
+    drivers = _OLDEST_DRIVERS.get(sum(release(cuda, 1)))
+    return None if drivers is None else drivers[system == "win32"]
+
+
+def triton_of(torch: str) -> str | None:
+    numbers = release(torch)
+    return _TRITONS.get(numbers[-1]) if numbers[:-1] == (2,) else None
+
+
+def oldest_torch_with(triton: str) -> str:
+    return f"2.{min(minor for minor, version in _TRITONS.items() if release(version) >= release(triton))}"
+
+
+def triton_package(system: str | None) -> str:
+    return "triton-windows" if system == "win32" else "triton"
