@@ -1,6 +1,7 @@
 """The commands, and the measurements behind them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -138,3 +139,21 @@ def test_gpus():
 )
 def test_bad_usage(arguments, message):
     assert message in invoke(*arguments, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("card", "builds"),
+    [
+        ("1080ti", ["cu118 2.6 2.7 450.80.02", "cu124 2.6 2.6 525.60.13", "cu126 2.6 2.14 525.60.13"]),
+        ("RTX 5090", ["cu128 2.7 2.11 570", "cu130 2.9 2.14 580", "cu132 2.12 2.16 580"]),
+        ("MI300X", []),
+    ],
+)
+def test_which_pytorch_builds_support_a_card(card, builds):
+    (found,) = json.loads(invoke("gpus", card, "--json").stdout)
+    assert [" ".join(build.values()) for build in found["torch_builds"]] == builds
+    assert (builds[-1][:5] if builds else "ROCm") in invoke("gpus", card).stdout
+
+
+def test_volta_lost_the_cuda_12_8_build_with_torch_2_11():
+    assert re.search(r"cu128 +2.8 to 2.10", invoke("gpus", "V100").stdout)

@@ -57,6 +57,7 @@ BUILDS = (
 
 # By CUDA's major version, on Linux and on Windows. Any driver of that major version runs all of its minor ones.
 _OLDEST_DRIVERS = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580", "580")}
+_BLACKWELL_DRIVER = "570"  # the first that knows those cards
 
 _TRITONS = {6: "3.2", 7: "3.3", 8: "3.4", 9: "3.5", 10: "3.6", 11: "3.6", 12: "3.7", 13: "3.7", 14: "3.8"}
 _TRITONS |= {15: "3.9", 16: "3.9"}
@@ -76,9 +77,12 @@ def builds_for(card: str, since: str) -> list[Build]:
     return list(found.values())
 
 
-def oldest_driver(cuda: str | None, system: str | None) -> str | None:
+def oldest_driver(cuda: str | None, system: str | None, card: str = "") -> str | None:
     drivers = _OLDEST_DRIVERS.get(sum(release(cuda, 1)))
-    return None if drivers is None else drivers[system == "win32"]
+    if drivers is None:
+        return None
+    blackwell = _targets.runs("compute_100", card)
+    return max(drivers[system == "win32"], _BLACKWELL_DRIVER if blackwell else "", key=release)
 
 
 def triton_of(torch: str) -> str | None:

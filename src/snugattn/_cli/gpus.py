@@ -16,7 +16,7 @@ def _builds(architecture: _cards.Architecture) -> list[dict[str, str | None]]:
             "build": build.tag,
             "first_torch": dotted(build.first),
             "last_torch": dotted(build.last),
-            "oldest_driver": _releases.oldest_driver(build.cuda, "linux"),
+            "oldest_driver": _releases.oldest_driver(build.cuda, "linux", architecture.target),
         }
         for build in _releases.builds_for(architecture.target, OLDEST_TORCH)
     ]

@@ -59,9 +59,7 @@ def cards(text: str) -> list[Card]:
             if (name := mention["name"].strip()) not in found:
                 found[name] = card(name, mention.groupdict().get("capability") or "")
     if not any(one.target for one in found.values()) and (
-        capability := first(
-            text, r"your GPU has capability \((\d+, \d)\)", rf"^gpu\.compute_capability: {_CAPABILITY}"
-        )
+        capability := first(text, r"your GPU has capability \((\d+, \d)\)", rf"^gpu\.compute_capability: {_CAPABILITY}")
     ):
         return [card(f"a card of capability {capability.replace(', ', '.')}", capability.replace(", ", "."))]
     # nvidia-smi cuts long names short.

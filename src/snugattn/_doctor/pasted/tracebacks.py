@@ -1,6 +1,7 @@
 """Errors and their frames, as Python, rich, IPython and faulthandler print them."""
 
 import re
+from collections.abc import Iterator
 
 from .. import known
 from ..snapshot import Failure, Frame
@@ -8,8 +9,9 @@ from .text import cleaned
 
 _FRAMES = (
     re.compile(r"File [\"'](?P<path>[^\"']{1,500})[\"'], line \d+(?:,? in (?P<function>\S+))?"),
-    re.compile(r"^(?:File )?(?P<path>.{1,500}?\.py)(?::\d+,?)? in (?P<function>[\w.<>]+)"),
+    re.compile(r"^(?:File )?(?P<path>.{1,500}?\.py)(?::\d+,? ?| )in ?(?P<function>[\w.<>]+)"),
 )
+_PATH_FIRST = re.compile(r"/|[A-Za-z]:\\|File [\"']")
 _START = re.compile(r"Traceback \(most recent call last\)|most recent call first")
 # A raised exception, or a message that native code prints before it exits. Lines of source code match neither.
 _ERROR = re.compile(
@@ -49,6 +51,18 @@ def _frame(line: str) -> Frame | None:
     return found and Frame(*locate(found["path"]), found["function"] or "")
 
 
+def _unwrapped(lines: list[str]) -> Iterator[str]:
+    """rich and Windows' consoles break a long path anywhere."""
+    index = 0
+    while index < len(lines):
+        counts = (1, 2, 3) if _PATH_FIRST.match(lines[index]) else ()
+        pieces = [lines[index : index + count] for count in counts]
+        whole = (x for x in pieces if not any(map(_PATH_FIRST.match, x[1:])) and _frame("".join(x)))
+        taken = next(whole, lines[index : index + 1])
+        yield "".join(taken)
+        index += len(taken)
+
+
 def _message(lines: list[str], start: int) -> str:
     """With the lines that belong to it: xformers' reasons, or the rest of one that a console has wrapped."""
     most = _MOST_LINES if "No operator found" in lines[start] else 2
@@ -64,7 +78,7 @@ def _message(lines: list[str], start: int) -> str:
 
 def failures(text: str) -> list[Failure]:
     """Of cleaned text. An error that a log repeats counts once, with its longest trace."""
-    lines = [_RANK.sub("", line).strip() for line in text.splitlines()]
+    lines = list(_unwrapped([_RANK.sub("", line).strip() for line in text.splitlines()]))
     found: dict[str, Failure] = {}
     frames: list[Frame] = []
     for index, line in enumerate(lines):

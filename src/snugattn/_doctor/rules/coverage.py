@@ -149,6 +149,7 @@ def findings(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
         about_torch = list(_torch(snapshot, remedies, card)) if torch_counts else []
         yield from about_torch
         for package in snapshot.in_use:
-            if not (about_torch and _comes_with_torch(package.name)):
+            follows_torch = _comes_with_torch(package.name) or any(_VARIANT.search(x.path) for x in package.libraries)
+            if not (about_torch and follows_torch):  # else the fix for torch is theirs too
                 yield from _package(snapshot, remedies, package, card)
                 yield from _ptx(snapshot, remedies, package, card)

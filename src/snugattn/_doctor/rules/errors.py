@@ -115,9 +115,7 @@ def _no_operator(case: Case) -> Finding:
     cause = "Each of its kernels refused this dtype, head size or mask on this card."
     fixes = case.remedies.other_attention("xformers")
     if any("device=cpu" in line for line in reasons):
-        cause = (
-            "The tensors are on the CPU, where xformers has no attention. Move the model to the GPU."
-        )
+        cause = "The tensors are on the CPU, where xformers has no attention. Move the model to the GPU."
         fixes = [*case.remedies.without("xformers"), case.remedies.examine()]
     return case.finding(
         "no-operator", "xformers", "xformers has no kernel for this call", cause, fixes, *shape, *reasons[:6]
@@ -141,8 +139,8 @@ def _does_not_link(case: Case) -> Finding:
         return case.unclear("A native library does not load", "It was built for other versions than those installed.")
     if package == "torch" or package.startswith("nvidia"):
         cause = (
-            "It found another version of one of its libraries than it was built with. Another package may have replaced "
-            "it, or LD_LIBRARY_PATH leads to another CUDA or MKL."
+            "It found another version of one of its libraries than it was built with. Another package may have "
+            "replaced it, or LD_LIBRARY_PATH leads to another CUDA or MKL."
         )
         return case.finding(
             "torch-libraries", "torch", "torch does not load", cause, [case.remedies.reinstall("torch")]

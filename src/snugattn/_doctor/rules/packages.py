@@ -20,7 +20,10 @@ def _matters(snapshot: Snapshot, package: Package) -> bool:
 
 
 def _reinstall(package: Package, remedies: Remedies) -> Fix:
-    return remedies.rebuild(package.name) if package.record == "none" else remedies.reinstall(package.name)
+    if package.record == "none":
+        return remedies.rebuild(package.name)
+    tied_to_torch = package.needs.torch is not None
+    return remedies.matching(package.name)[0] if tied_to_torch else remedies.reinstall(package.name)
 
 
 def _damaged(snapshot: Snapshot, remedies: Remedies, package: Package) -> Iterator[Finding]:
@@ -51,36 +54,28 @@ def _other_torch(snapshot: Snapshot, remedies: Remedies, package: Package) -> It
         return
     users = [library for library in package.libraries if library.uses_torch]
     broken = [library for library in users if library.missing]
-    symbols = [f"{x.path} wants {x.missing} symbols that this torch lacks, such as {x.first_missing}" for x in broken]
-    pinned_elsewhere = not satisfies(torch.version, needs.torch)
+    pin = (
+        [] if satisfies(torch.version, needs.torch) else [f"it needs torch {needs.torch}, and this is {torch.version}"]
+    )
+    cuda = []
     if release(needs.cuda) and (torch.cpu_only or release(torch.cuda, 1) not in ((), release(needs.cuda, 1))):
-        yield Finding(
-            "other-cuda",
-            package.name,
-            f"{package} was built for another CUDA",
-            [
-                f"it was built for CUDA {needs.cuda}, and torch for {'no GPU' if torch.cpu_only else torch.cuda}",
-                *symbols[:_MOST_SHOWN] * (not pinned_elsewhere),
-            ],
-            "An extension loads only beside a torch with the same major version of CUDA.",
-            remedies.torch() if torch.cpu_only and snapshot.cards else remedies.matching(package.name),
-        )
-        if not pinned_elsewhere:
-            return
-    if pinned_elsewhere or broken:
-        pin = [f"it needs torch {needs.torch}, and {torch.version} is installed"] * pinned_elsewhere
-        # Bug-fix releases of torch mostly keep their symbols, and some packages ship spare libraries.
-        other_series = pinned_elsewhere and release((needs.torch or "").lstrip("=")) != release(torch.version)
-        yield Finding(
-            "other-torch",
-            package.name,
-            f"{package} was built for another torch",
-            pin + symbols[:_MOST_SHOWN],
-            'torch\'s C++ interface changes with each release. Importing such an extension fails with '
-            '"undefined symbol" or "DLL load failed", or it silently loads without its kernels.',
-            remedies.matching(package.name),
-            fault=other_series or 2 * len(broken) >= max(len(users), 1),
-        )
+        cuda = [f"it was built for CUDA {needs.cuda}, and torch for {'no GPU' if torch.cpu_only else torch.cuda}"]
+    if not (pin or cuda or broken):
+        return
+    symbols = [f"{x.path} wants {x.missing} symbols that this torch lacks, such as {x.first_missing}" for x in broken]
+    other = "CUDA" if cuda and not pin else "torch"
+    # Bug-fix releases of torch mostly keep their symbols, and some packages ship spare libraries.
+    other_series = pin and release((needs.torch or "").lstrip("=")) != release(torch.version)
+    yield Finding(
+        f"other-{other.lower()}",
+        package.name,
+        f"{package} was built for another {other}",
+        pin + cuda + symbols[:_MOST_SHOWN],
+        'An extension is tied to the torch and the CUDA that it was built with. Beside others it fails with "undefined '
+        'symbol" or "DLL load failed", or silently loads without its kernels.',
+        remedies.torch() if cuda and torch.cpu_only and snapshot.cards else remedies.matching(package.name),
+        fault=bool(cuda or other_series) or 2 * len(broken) >= max(len(users), 1),
+    )
 
 
 def _shadowed(snapshot: Snapshot, remedies: Remedies, package: Package) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from ..._releases import release
 from ..._requirements import OLDEST_TORCH
 from .. import known
 from ..snapshot import Card, Snapshot
+from . import coverage
 from .finding import Finding, Fix
 from .remedies import Remedies, driver_runs
 
@@ -91,6 +92,8 @@ def expected_backend(snapshot: Snapshot, card: Card | None) -> str | None:
         return None
     if card is None:
         return "torch"
+    if (code := coverage.of_torch(snapshot, card.target or "")) and not code[0]:
+        return None
     architecture = _cards.ARCHITECTURES.get(card.target or "")
     builds = toolchain is None or (toolchain.compiler and toolchain.headers)
     return (
