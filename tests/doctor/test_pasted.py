@@ -160,6 +160,7 @@ def test_the_facts_of_collect_env():
         ("RuntimeError: operator torchvision::nms does not exist", "other-torch", "torchvision"),
         (traceback("AssertionError: Torch not compiled with CUDA enabled", "/a/run.py"), "torch-without-gpu", "torch"),
         ("RuntimeError: The NVIDIA driver on your system is too old (found version 11040).", "driver-too-old", None),
+        ("AttributeError: it is unavailable because mslk could not be imported", "no-attention", "xformers"),
         ("RuntimeError: Failed to find C compiler.", "no-compiler", "triton"),
         ("PyTorch version: 2.8.0\nCUDA used to build PyTorch: None\nGPU 0: Tesla T4", "torch-without-gpu", "torch"),
         (

@@ -114,7 +114,8 @@ def _package(snapshot: Snapshot, remedies: Remedies, package: Package, card: str
     elif lacking and not nvidias:
         cause = "That does no harm if those kernels are meant for other cards. Calling one of them here fails."
         title = f"Part of {package} has no code for {name}"
-        fixes = [] if package.name == "torch" else fixes_for_card(package.name, remedies)
+        whole_library = package.name != "torch" and not all(share.enough for share in lacking)
+        fixes = fixes_for_card(package.name, remedies) if whole_library else []
         yield Finding("part-no-code", package.name, title, evidence, cause, fixes, fault=False)
 
 

@@ -196,7 +196,7 @@ _KNOWN: dict[str, Callable[[Case], Finding]] = {
     r"driver on your system is too old|driver version is insufficient|unsupported toolchain": _old_driver,
     r"Torch not compiled with CUDA": _cpu_only,
     r"Failed to find C compiler|Python\.h: No such file": _no_compiler,
-    r"(has no attribute|cannot import name) 'memory_efficient_attention'": _no_attention,
+    r"(has no attribute|cannot import name) 'memory_efficient_attention'|mslk could not be imported": _no_attention,
     r"out of memory": _out_of_memory,
 }
 
