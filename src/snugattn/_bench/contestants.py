@@ -50,6 +50,8 @@ def stock(case: Case) -> Tensor:
     """PyTorch's attention, with its own choice of kernel."""
     w = case.workload
     table = case.mask if case.bias is None else case.bias
+    if table is not None and not torch.is_grad_enabled():
+        table = table.detach()  # cuDNN refuses a bias that requires a gradient, even when none is computed
     return _stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
 
 
