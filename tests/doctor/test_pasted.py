@@ -161,6 +161,7 @@ def test_the_facts_of_collect_env():
         (traceback("AssertionError: Torch not compiled with CUDA enabled", "/a/run.py"), "torch-without-gpu", "torch"),
         ("RuntimeError: The NVIDIA driver on your system is too old (found version 11040).", "driver-too-old", None),
         ("AttributeError: it is unavailable because mslk could not be imported", "no-attention", "xformers"),
+        (traceback("RuntimeError: CUDA error: invalid argument", "diffusers/attention.py"), "launch-refused", "torch"),
         ("RuntimeError: Failed to find C compiler.", "no-compiler", "triton"),
         ("PyTorch version: 2.8.0\nCUDA used to build PyTorch: None\nGPU 0: Tesla T4", "torch-without-gpu", "torch"),
         (
@@ -183,6 +184,7 @@ def test_who_is_blamed(text, code, package):
     "text",
     [
         "it does not work",
+        "diffusers==0.9.0\ndiffusers 0.7.0 worked before",
         traceback("KeyError: 'unet'", "/a/run.py"),
         "| 0  NVIDIA GeForce ...  Off  | 00000000:01:00.0 |",
         "PyTorch version: 2.8.0+cu128\nGPU 0: NVIDIA GeForce RTX 3060\nNvidia driver version: 535.104.05",

@@ -32,7 +32,7 @@ def _entries(folder: Path) -> list[Path]:
     return []
 
 
-@dataclass
+@dataclass(eq=False)
 class _Found:
     package: Package
     folder: Path

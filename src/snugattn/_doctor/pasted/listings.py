@@ -10,7 +10,7 @@ from . import facts
 from .facts import VERSION, first
 
 _NAME = r"(?P<name>[A-Za-z][\w.-]{0,60})"
-_CONDA_ROW = re.compile(rf"^(?:\[conda\] )?{_NAME} (?P<version>{VERSION}) (?P<build>\w[\w.]*)(?: \S+)?$", re.MULTILINE)
+_CONDA_ROW = re.compile(rf"^(?:\[conda\] )?{_NAME} (?P<version>{VERSION}) [a-z_]*\d[\w.]*(?: \S+)?$", re.MULTILINE)
 _PIP_ROW = re.compile(rf"^(?:\[pip3?\] )?{_NAME}(?:==| )(?P<version>{VERSION})(?: (?:/|[A-Z]:\\).*)?$", re.MULTILINE)
 _BUILT_FOR = rf"built for:\s+PyTorch ({VERSION}) with CUDA (\w+) \(you have ({VERSION})\)"
 _MOST_PACKAGES = 200

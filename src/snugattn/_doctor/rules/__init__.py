@@ -41,9 +41,7 @@ def _gaps(snapshot: Snapshot, remedies: Remedies, explained: bool) -> Iterator[F
         )
         return
     lacking = {"the card": snapshot.cards, "torch's build": snapshot.torch, "the driver": snapshot.driver.version}
-    evidence = [f"it does not show {', '.join(what for what, found in lacking.items() if not found)}"] * (
-        not all(lacking.values())
-    )
+    evidence = [f"it does not show {what}" for what, found in lacking.items() if not found]
     collect = Fix("Pass the error together with the output of", [f"{remedies.python} -m torch.utils.collect_env"])
     yield gap(
         "The text has no error, and cannot show what extensions were built for", evidence, remedies.examine(), collect

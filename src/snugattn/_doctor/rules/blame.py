@@ -43,6 +43,12 @@ def deepest(failure: Failure) -> str | None:
     return in_message(failure) or next((frame.package for frame in relevant(failure)), None)
 
 
+def kernel_owner(failure: Failure) -> str | None:
+    """Of a compiled kernel. Where no extension was called, it is torch's."""
+    package = deepest(failure)
+    return package if brings_kernels(package) or package == "snugattn" or not relevant(failure) else "torch"
+
+
 def evidence(failure: Failure) -> list[str]:
     where = [f"in {frame.file}, {frame.function}".rstrip(", ") for frame in relevant(failure)[:1]]
     return [failure.message.partition("\n")[0][:400], *where]

@@ -68,8 +68,8 @@ def _shared_memory(case: Case) -> list[str]:
     return [f"{card} allows {found.shared_bytes:,} bytes for each block" for card, found in known_cards if found]
 
 
-def _too_large(case: Case, code: str, title: str, cause: str) -> Finding:
-    package = case.tried or blame.deepest(case.failure)
+def _too_large(case: Case, code: str, owner: str | None, title: str, cause: str) -> Finding:
+    package = case.tried or owner
     fixes = case.remedies.other_attention(package)
     return case.finding(code, package, title.format(package or "your program"), cause, fixes, *_shared_memory(case))
 
@@ -81,10 +81,15 @@ def _invalid_argument(case: Case) -> Finding:
             "Most likely its tiles need more shared memory than the card has, or its grid has more than 65,535 blocks "
             "on an axis. Smaller blocks, fewer stages or a smaller batch avoid that."
         )
-        return _too_large(case, "launch-refused", "The card refused a Triton kernel of {}", cause)
+        return _too_large(
+            case, "launch-refused", blame.deepest(failure), "The card refused a Triton kernel of {}", cause
+        )
     places = " ".join(f"{frame.file} {frame.function}" for frame in blame.relevant(failure)[:3]).lower()
     if not case.tried and not re.search("attention|attn|fmha|xformers", places + failure.message):
-        return case.unclear("A kernel's launch was refused", "No attention library is among the deepest frames.")
+        why = "No attention library is among the deepest frames."
+        if any(frame.function == "backward" for frame in failure.frames):
+            why += " In backward, the usual cause is an attention kernel too large for the card."
+        return case.unclear("A kernel's launch was refused", why)
     if "configuration" in failure.message:
         cause = "Most likely batches x heads is above 65,535, the most blocks that a grid has on its later axes."
     else:
@@ -92,7 +97,8 @@ def _invalid_argument(case: Case) -> Finding:
             "Most likely its kernel for this head size needs more shared memory than the card has. Consumer cards "
             "have 99 KiB or less, and backward needs more than forward, so inference works and training fails."
         )
-    return _too_large(case, "launch-refused", "The card refused an attention kernel of {}", cause)
+    title = "The card refused an attention kernel of {}"
+    return _too_large(case, "launch-refused", blame.kernel_owner(failure), title, cause)
 
 
 def _out_of_resources(case: Case) -> Finding:
@@ -101,7 +107,8 @@ def _out_of_resources(case: Case) -> Finding:
         r"resource: ([a-z ]{1,40}), Required: (\d{1,9}), Hardware limit: (\d{1,9})", case.failure.message
     ):
         cause = f"It needs {int(found[2]):,} of {found[1]}, and the card has {int(found[3]):,}. {cause}"
-    return _too_large(case, "out-of-resources", "A Triton kernel of {} does not fit the card", cause)
+    title = "A Triton kernel of {} does not fit the card"
+    return _too_large(case, "out-of-resources", blame.deepest(case.failure), title, cause)
 
 
 def _no_operator(case: Case) -> Finding:
@@ -123,7 +130,7 @@ def _no_operator(case: Case) -> Finding:
 
 
 def _strides(case: Case) -> Finding:
-    package = case.tried or blame.deepest_extension(case.failure) or blame.deepest(case.failure)
+    package = case.tried or blame.kernel_owner(case.failure)
     cause = (
         "It assumes one memory layout for its inputs or their gradients, and got another. Calling .contiguous() on the "
         "query, key and value may help. The message may ask for a report to PyTorch whoever raised it."

@@ -10,7 +10,7 @@ from .. import known
 from ..snapshot import Snapshot
 from .finding import Fix
 
-_LAST_FOR_OLD_PYTHONS: dict[_releases.Release, _releases.Release] = {(3, 9): (2, 8)}
+_LAST_FOR_OLD_PYTHONS: dict[_releases.Release, _releases.Release] = {(3, 7): (1, 13), (3, 8): (2, 4), (3, 9): (2, 8)}
 
 
 def driver_runs(snapshot: Snapshot, cuda: str | None) -> bool:
@@ -41,14 +41,13 @@ class Remedies:
             return [f'set "{variable}={value}"', command]
         return [f"{variable}={shlex.quote(value)} {command}"]
 
-    def _from_torchs_index(self, what: str, tag: str, series: str | None, *others: str) -> Fix:
+    def _from_torchs_index(self, what: str, tag: str, series: str | None, *others: str, whole: bool = False) -> Fix:
         """uv knows where each build is published. The companions must come from the same one."""
         names = ["torch", *dict.fromkeys(x for x in (*others, *known.COMPANIONS) if x in others or self._has(x))]
         wanted = " ".join([f'"torch=={series}.*"' if series else "torch", *names[1:]])
-        again = " ".join(f"--reinstall-package {name}" for name in names)
-        return Fix(
-            what, [self.pip("install uv"), f"{self.python} -m uv pip install {wanted} --torch-backend {tag} {again}"]
-        )
+        again = "--reinstall" if whole else " ".join(f"--reinstall-package {name}" for name in names)
+        install = f"{self.python} -m uv pip install {wanted} --torch-backend {tag} {again}"
+        return Fix(what, [self.pip("install uv"), install])
 
     def _has(self, name: str) -> bool:
         return self.snapshot.package(name) is not None
@@ -67,7 +66,7 @@ class Remedies:
             if max(build.first, release(OLDEST_TORCH)) <= series <= build.last and all(map(build.supports, cards))
         ]
         if not choices:
-            what = "No current build of torch covers this. Use a card that one covers, or build torch from source"
+            what = "No current build of torch covers these cards on this Python. Change one of them, or build torch"
             return [Fix(what, [f"snugattn gpus {next(iter(cards))}"])]
         runs, _, series, cuda, tag = max(choices)
         what = f"Install torch {dotted(series)} for CUDA {dotted(cuda)}, which has code for {' and '.join(cards)}"
@@ -90,9 +89,8 @@ class Remedies:
     def reinstall(self, name: str) -> Fix:
         if name == "torch" or name.startswith("nvidia-"):
             series, tag = self._same_torch()
-            fix = self._from_torchs_index("Install torch again, with the libraries that it pins", tag, series)
-            fix.commands[-1] = re.sub(r"( --reinstall-package \S+)+", " --reinstall", fix.commands[-1])
-            return fix
+            what = "Install torch again, with the libraries that it pins"
+            return self._from_torchs_index(what, tag, series, whole=True)
         return Fix(f"Install {name} again", [self.pip(f"install --force-reinstall --no-deps --no-cache-dir {name}")])
 
     def matching(self, name: str) -> list[Fix]:
