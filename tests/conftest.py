@@ -12,6 +12,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for its children
 
 pytest.register_assert_rewrite("support")
 
