@@ -27,6 +27,10 @@ class Python(Struct):
     machine: str | None = None
     executable: str | None = None
 
+    @property
+    def on_arm(self) -> bool:
+        return self.machine in ("aarch64", "arm64")
+
 
 class Card(Struct):
     name: str

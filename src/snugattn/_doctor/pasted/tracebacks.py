@@ -82,13 +82,13 @@ def failures(text: str) -> list[Failure]:
     found: dict[str, Failure] = {}
     frames: list[Frame] = []
     for index, line in enumerate(lines):
+        error, telling = _ERROR.match(line), _ANYWHERE.search(line)
         if _START.search(line):
             frames = []
-        elif _ERROR.match(line) or _ANYWHERE.search(line):
-            if len(found) < _MOST_FAILURES or _ANYWHERE.search(line):
-                key = (_ERROR.sub(r"\1", line) if _ERROR.match(line) else line)[:200]
-                if len(found) < 2 * _MOST_FAILURES and (key not in found or len(frames) > len(found[key].frames)):
-                    found[key] = Failure(_message(lines, index), frames[-_MOST_FRAMES:])
+        elif error or telling:
+            key, room = (error[1] if error else line)[:200], _MOST_FAILURES * (2 if telling else 1)
+            if len(found) < room and (key not in found or len(frames) > len(found[key].frames)):
+                found[key] = Failure(_message(lines, index), frames[-_MOST_FRAMES:])
             frames = []
         elif frame := _frame(line):
             frames.append(frame)

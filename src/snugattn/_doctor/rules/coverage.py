@@ -70,7 +70,7 @@ def of_torch(snapshot: Snapshot, card: str) -> tuple[bool, str] | None:
     build = torch and _releases.build_of(torch.version, torch.cuda)
     # The table is of Linux on x86-64. On Windows, 2.7 for CUDA 12.8 has the older cards too.
     differs = snapshot.python.system == "win32" and build and (build.cuda, build.last) == ("12.8", (2, 7))
-    if not torch or not build or differs or snapshot.python.machine in ("aarch64", "arm64"):
+    if not torch or not build or differs or snapshot.python.on_arm:
         return None
     published = f"the published torch {dotted(release(torch.version))} for CUDA {build.cuda}"
     return build.supports(card), f"{published} has {' '.join(build.targets)}"

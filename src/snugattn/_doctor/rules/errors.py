@@ -174,8 +174,7 @@ def _cpu_only(case: Case) -> Finding:
 
 
 def _no_compiler(case: Case) -> Finding:
-    title, cause = "Triton cannot build its launcher", "Triton builds a small C module at first use."
-    return case.finding("no-compiler", "triton", title, cause, platform.compiler_fixes(case.remedies))
+    return platform.no_compiler("triton", blame.evidence(case.failure), case.remedies)
 
 
 def _no_attention(case: Case) -> Finding:

@@ -92,7 +92,7 @@ def _shadowed(snapshot: Snapshot, remedies: Remedies, package: Package) -> Itera
 
 
 def no_attention(name: str, evidence: list[str], remedies: Remedies) -> Finding:
-    fixes = [*remedies.without(name), remedies.matching(name)[0]]
+    fixes = remedies.other_attention(name)
     if any("mslk" in line for line in evidence):
         fixes.insert(0, Fix("Install mslk", [remedies.pip("install mslk")]))
     cause = "Programs see that it imports and switch it on. Their first attention call then fails."

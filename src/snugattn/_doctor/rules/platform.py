@@ -96,22 +96,23 @@ def expected_backend(snapshot: Snapshot, card: Card | None) -> str | None:
         return None
     architecture = _cards.ARCHITECTURES.get(card.target or "")
     builds = toolchain is None or (toolchain.compiler and toolchain.headers)
-    return (
-        "tiled"
-        if architecture is None
-        else "triton"
-        if builds and _triton_suffices(snapshot, card)
-        else architecture.fallback
-    )
+    if architecture is None:
+        return "tiled"
+    return "triton" if builds and _triton_suffices(snapshot, card) else architecture.fallback
 
 
-def compiler_fixes(remedies: Remedies) -> list[Fix]:
+def _compiler_fixes(remedies: Remedies) -> list[Fix]:
     if remedies.on_windows:
         what = "Use a full Python, or copy the include and libs folders of one beside an embedded Python. Then"
         return [Fix(what, [remedies.pip("install --force-reinstall triton-windows")])]
     series = _releases.dotted(release(remedies.snapshot.python.version)) or "3"
     what = "Install a C compiler and Python's headers, or point CC at a compiler. On Debian and Ubuntu"
     return [Fix(what, [f"sudo apt install gcc python{series}-dev"])]
+
+
+def no_compiler(name: str, evidence: list[str], remedies: Remedies) -> Finding:
+    cause = "Triton builds a small C module at first use. Without it no Triton kernel runs."
+    return Finding("no-compiler", name, "Triton cannot build its launcher", evidence, cause, _compiler_fixes(remedies))
 
 
 def _triton(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
@@ -142,10 +143,7 @@ def _triton(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
         return
     lacking = {"no C compiler was found": toolchain.compiler, "Python.h was not found": toolchain.headers}
     if evidence := [words for words, found in lacking.items() if not found]:
-        cause = "Triton builds a small C module at first use. Without it no Triton kernel runs."
-        yield Finding(
-            "no-compiler", name, "Triton cannot build its launcher", evidence, cause, compiler_fixes(remedies)
-        )
+        yield no_compiler(name, evidence, remedies)
     if not toolchain.cache_writable:
         fix = Fix("Name a writable folder", remedies.setting("TRITON_CACHE_DIR", "FOLDER", remedies.doctor))
         cause = "snugattn then compiles anew in every process, and other users of Triton fail."

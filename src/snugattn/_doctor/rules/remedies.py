@@ -55,7 +55,7 @@ class Remedies:
     def torch(self) -> list[Fix]:
         """A build for these cards and this driver, of the same release if there is one."""
         snapshot, cards = self.snapshot, self.snapshot.nvidia_cards
-        if not cards or snapshot.python.machine in ("aarch64", "arm64"):
+        if not cards or snapshot.python.on_arm:
             return [self._from_torchs_index("Install the build of torch that suits this machine", "auto", None)]
         newest = _LAST_FOR_OLD_PYTHONS.get(release(snapshot.python.version), (99,))
         installed = release(snapshot.torch.version if snapshot.torch else None)
