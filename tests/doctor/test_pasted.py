@@ -201,6 +201,13 @@ def test_too_little_evidence_is_said_with_what_to_run(text):
     assert found["findings"][-1]["fixes"][0]["commands"] == ["snugattn doctor"]
 
 
+@pytest.mark.parametrize("other", ["torch==2.7.1", "[conda] pytorch 2.7.1 py3.11_cuda12.6_0 pytorch"])
+def test_a_fix_installs_uv_before_it_uses_it(other):
+    *_, first, second = diagnosed(f"torch==2.8.0\n{other}")["findings"][0]["fixes"][0]["commands"]
+    assert first == "python -m pip install uv"
+    assert second.startswith("python -m uv pip install torch")
+
+
 def test_a_card_can_be_named_beside_the_text():
     assert faults(report("--from", "-", "--gpu", "1080ti", text="torch==2.8.0+cu128")) == [("no-code", "torch")]
 

@@ -107,9 +107,8 @@ def _no_attention(snapshot: Snapshot, remedies: Remedies, package: Package) -> I
 def _twice(name: str, copies: list[Package], remedies: Remedies) -> Iterator[Finding]:
     pips = [copy for copy in copies if copy.record == "pip"]
     condas = [copy for copy in copies if copy.record == "conda"]
-    uninstall, install = remedies.pip(f"uninstall {name}"), remedies.pip(f"install {name}")
-    if name == "torch":
-        install = remedies.torch()[0].commands[-1]
+    uninstall = remedies.pip(f"uninstall {name}")
+    install = remedies.torch()[0].commands if name == "torch" else [remedies.pip(f"install {name}")]
     if len({copy.version for copy in pips}) > 1:
         together = len({copy.location for copy in pips}) < len(pips)
         yield Finding(
@@ -120,7 +119,7 @@ def _twice(name: str, copies: list[Package], remedies: Remedies) -> Iterator[Fin
             "Their files may be mixed, and tools disagree about the version."
             if together
             else "Python uses the first, so a change to the other has no effect.",
-            [Fix("Uninstall it until pip finds none, then install it once", [uninstall, uninstall, install])],
+            [Fix("Uninstall it until pip finds none, then install it once", [uninstall, uninstall, *install])],
             fault=together or name in known.WATCHED,
         )
     if pips and condas and all(_numbers(pips[0]) != _numbers(conda) for conda in condas):
@@ -131,7 +130,7 @@ def _twice(name: str, copies: list[Package], remedies: Remedies) -> Iterator[Fin
             f"pip and conda disagree about {name}",
             [f"pip has {pips[0].version}", f"conda has {condas[0].version}"],
             "One was installed over the other, or they are looking at different environments.",
-            [Fix("Remove both, then install it with one of them", [remove, uninstall, install])],
+            [Fix("Remove both, then install it with one of them", [remove, uninstall, *install])],
             fault=name in known.WATCHED,
         )
 
