@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import os
 
@@ -33,7 +34,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def quicker_interpreter():
-    """It patches Triton's language anew at each call of a helper, which is 40% of its time. Once a launch is enough."""
+    """It patches Triton's language anew at each call of a helper, which is 40% of its time. Once a launch is enough.
+
+    It also works out whether each integer operation overflowed, and then ignores the answer.
+    """
     if HAS_GPU or importlib.util.find_spec("triton") is None:
         yield
         return
@@ -53,6 +57,8 @@ def quicker_interpreter():
         return launch(*arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
+        builder = interpreter.interpreter_builder
+        monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield

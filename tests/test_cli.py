@@ -8,9 +8,11 @@ import torch
 from typer.testing import CliRunner
 
 from snugattn._backends import tiled
-from snugattn._bench import measure, workloads
+from snugattn._bench import measure, patterns, workloads
 from snugattn._bench.workloads import Workload
 from snugattn._cli import app
+from snugattn._masks.base import resolve
+from snugattn._visibility import dense_rows
 
 from support.children import finish, start
 
@@ -34,6 +36,7 @@ def small_workloads(monkeypatch, device):
     monkeypatch.setattr(measure, "best_device", lambda: torch.device(device))
     for name in ("DENSE", "ON_CPU"):
         monkeypatch.setattr(workloads, name, SMALL)
+    monkeypatch.setattr(workloads, "SPARSE", ())
     monkeypatch.setattr(workloads, "stable_diffusion", lambda dtype: [SMALL[0]._replace(dtype=dtype)])
 
 
@@ -80,6 +83,32 @@ def test_bench(small_workloads, tmp_path):
         assert race["ratio"]["own"] == (min(peers) / times[row["backend"]["own"]] if peers else None)
     text = invoke("bench", "sm*", "grouped", "--turns", "1").stdout
     assert ["small" in text, "grouped" in text, "padded" in text, "median" in text] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("workload", "share"),
+    [*zip(workloads.SPARSE, (0.117, 0.114, 0.104, 0.052), strict=True)],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_the_peers_get_the_pattern_that_we_get(workload, share):
+    pattern, rows = patterns.pattern_of(workload, torch.device("cpu")), torch.arange(0, workload.queries, 31)
+    visible = pattern.rule(rows[:, None], torch.arange(workload.keys))
+    ours = dense_rows(
+        resolve(pattern.mask, (1, 1, workload.queries, workload.keys), None), rows, workload.queries, workload.keys
+    )
+    assert torch.equal(ours[0, 0], visible)
+    assert visible.float().mean() == pytest.approx(share, abs=0.005)
+
+
+@pytest.mark.gpu
+def test_a_sparse_row():
+    race = measure.race(
+        Workload("few", 1, 2, 512, 512, 64, "float16", documents=(16, 300), forward_only=True),
+        torch.device("cuda", 0),
+        1,
+    )["forward"]
+    assert {"triton", "flex", "flex-default"} <= race["contestants"].keys()
+    assert all(0 < found["error"] < 2e-3 for found in race["contestants"].values())
 
 
 def test_means_leave_out_the_vae_rows():

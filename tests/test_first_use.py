@@ -12,6 +12,7 @@ from snugattn._backends.triton import first_use, planner, verdicts
 from snugattn._backends.triton.program import Compiled, Interpreted
 from snugattn._backends.triton.variant import Role, Tile
 from snugattn._problem import Inputs, Needs, Options, Problem
+from snugattn._visibility import Band
 
 from support.sites import Site, needs_interpreter, operands, served
 
@@ -30,10 +31,10 @@ class WritesNothing(Interpreted):
 )
 def test_the_kernel_at_fault_is_named(size, broken):
     inputs = Inputs(*operands(1, 2, 99, 99, size, HALF, key_heads=1), torch.zeros(1, 1, 99, 99))
-    problem = Problem.of(inputs, Options(0.1, "bottom_right", 0.1, True), Needs(True, True, True, True))
+    problem = Problem.of(inputs, Options(0.1, 0.1, None, True, Band(end_right=0)), Needs(True, True, True, True))
     cpu = _devices.describe(torch.device("cpu"))
     programs = {}
-    for role in planner.roles(problem):
+    for role in planner.roles(problem, cpu):
         build = next(planner.candidates(role, problem, cpu))
         small = Tile(16, 16, 4, 1, (16, 16) if role is Role.BACKWARD else None)  # keeps the interpreter's work short
         programs[role] = (WritesNothing if role is broken else Interpreted)(build._replace(tile=small))

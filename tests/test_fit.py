@@ -24,14 +24,19 @@ PLAN = """
     import json, warnings, torch, snugattn
     from snugattn import masks
 
-    def plan(gpu, size, dtype, queries=4096, keys=4096, key_heads=8, everything=False, **options):
-        def empty(*shape, dtype=getattr(torch, dtype)):
-            return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+    def blocks(size):
+        return masks.BlockSparse(torch.ones(-(-4096 // size), -(-4096 // size), dtype=torch.bool), size)
 
+    def plan(gpu, size, dtype, queries=4096, keys=4096, key_heads=8, everything=False, training=True, **options):
+        def empty(*shape, dtype=getattr(torch, dtype)):
+            return torch.empty(shape, dtype=dtype, device="meta", requires_grad=training and dtype.is_floating_point)
+
+        batches = 1 if everything else 2
         if everything:
-            mask = masks.Causal() & empty(queries, keys, dtype=torch.bool)
+            mask = masks.Window(99, 0) & masks.Packed([0, 9, queries]) & empty(queries, keys, dtype=torch.bool) & blocks(200)
             options = dict(mask=mask, bias=empty(8, queries, keys), dropout=0.1, return_lse=True)
-        inputs = empty(2, 8, queries, size), empty(2, key_heads, keys, size), empty(2, key_heads, keys, size)
+            options |= dict(softcap=9.0, alibi=empty(8).detach(), sinks=empty(8))
+        inputs = [empty(batches, *axes, size) for axes in ((8, queries), (key_heads, keys), (key_heads, keys))]
         decision = snugattn.explain(*inputs, gpu=gpu, **options)
         return decision.backend, {kernel.name: kernel.shared_bytes for kernel in decision.kernels}, str(decision)
 """
@@ -49,6 +54,7 @@ FURTHER_CASES = [
     "plan(gpu, 256, 'bfloat16', key_heads=2, mask=masks.Causal())",
     "plan(gpu, 64, 'bfloat16', everything=True)",
     "plan(gpu, 160, 'float32')",
+    "plan(gpu, 128, 'bfloat16', 1, key_heads=2, mask=masks.KeyLengths([9, 99]), training=False)",
 ]
 
 
@@ -61,17 +67,29 @@ def planned(expression, gpu, setup="", **variables):
 @pytest.mark.parametrize("target", LIMITS)
 def test_forward_and_backward_fit(target):
     cases = CASES if target in ("sm_80", "sm_89", "sm_120") else CASES + FURTHER_CASES
-    for backend, kernels, text in planned(f"[{', '.join(cases)}]", target):
+    for case, (backend, kernels, text) in zip(cases, planned(f"[{', '.join(cases)}]", target), strict=True):
         assert backend == "triton", text
-        assert {name.split()[0] for name in kernels} == {"forward", "backward"}
+        assert {name.split()[0] for name in kernels} == {"forward", *["backward"] * ("training=False" not in case)}
         assert 0 < max(kernels.values()) <= LIMITS[target] * 1024, text
 
 
+LIMIT = "from snugattn._cards import ARCHITECTURES as known; "
+LIMIT += "limit = lambda n: known.update(sm_86=known['sm_86']._replace(shared_bytes=n))"
+
+
+def test_float32_causal_blocks_of_128_fit_99_and_64_kib():
+    limits = [kib * 1024 for kib in (99, 64) for _ in range(6)]
+    call = "limit(kib * 1024) or plan(gpu, size, 'float32', mask=blocks(128) & masks.Causal(), dropout=dropout)"
+    found = planned(f"[{call} for kib in (99, 64) for size in (4, 32, 128) for dropout in (0.0, 0.1)]", "sm_86", LIMIT)
+    for limit, (backend, kernels, text) in zip(limits, found, strict=True):
+        assert backend == "triton", text
+        assert 0 < kernels["forward"] <= limit
+        assert 0 < kernels["backward dQ dK dV"] <= limit
+
+
 def test_tiles_step_down_and_the_last_refusal_has_its_numbers():
-    shrink = "from snugattn._cards import ARCHITECTURES as known; "
-    shrink += "limit = lambda n: known.update(sm_86=known['sm_86']._replace(shared_bytes=n))"
     call = "limit(n) or plan(gpu, 80, 'float16')"
-    roomy, tight, none = planned(f"[{call} for n in (101376, 25000, 1000)]", "sm_86", shrink)
+    roomy, tight, none = planned(f"[{call} for n in (101376, 25000, 1000)]", "sm_86", LIMIT)
     assert tight[0] == "triton"
     assert max(tight[1].values()) <= 25000 < max(roomy[1].values())
     assert none[0] == "torch"

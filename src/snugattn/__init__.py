@@ -15,6 +15,7 @@ __all__ = [
     "attention",
     "explain",
     "masks",
+    "merge",
     "patch_torch",
     "scaled_dot_product_attention",
     "stats",
@@ -25,6 +26,7 @@ _HOMES = {
     "Unsupported": "._decision",
     "attention": "._api",
     "explain": "._api",
+    "merge": "._merge",
     "patch_torch": "._integrations.patch",
     "scaled_dot_product_attention": "._sdpa",
     "stats": "._counts",
@@ -36,6 +38,7 @@ if _TYPE_CHECKING:
     from ._counts import stats
     from ._decision import Decision, Unsupported
     from ._integrations.patch import patch_torch
+    from ._merge import merge
     from ._sdpa import scaled_dot_product_attention
 
 

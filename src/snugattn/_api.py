@@ -9,8 +9,11 @@ from torch.nn.functional import pad
 
 from . import _autograd, _devices, _dispatch, _validate
 from ._decision import Decision
+from ._masks.base import Mask, check_suits, resolve
 from ._problem import Inputs, Options, Problem
-from .masks import Causal, _Mask
+from ._visibility import Visibility
+
+_EVERYTHING = Visibility()
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,27 +25,12 @@ def autocast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
 
 
-def _split_mask(mask: object, query: torch.Tensor, scores: tuple[int, ...]) -> tuple[str | None, torch.Tensor | None]:
-    """(the causal alignment, the bool tensor), either of which may be None."""
-    if not isinstance(mask, (_Mask, torch.Tensor)):
+def _visibility(mask: object, scores: tuple[int, ...], device: torch.device) -> Visibility:
+    if not isinstance(mask, (Mask, torch.Tensor)):
         raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {type(mask).__name__}")
-    causal = table = None
-    for term in mask._terms() if isinstance(mask, _Mask) else (mask,):
-        if isinstance(term, Causal):
-            if causal is None or causal == term.align:
-                causal = term.align
-            else:
-                causal = "top_left" if scores[2] <= scores[3] else "bottom_right"  # the one that hides more
-            continue
-        term = _validate.tensor("mask", term)
-        if term.dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, got {term.dtype}; pass a float tensor to add as bias=")
-        _validate.same_device("mask", term, query)
-        term = _validate.broadcast("mask", term, scores)
-        table = term if table is None else table & term
-    if causal == "bottom_right" and scores[2] == 1:
-        causal = None  # the last query sees every key
-    return causal, table
+    visibility = resolve(mask, scores, device)
+    check_suits(visibility, scores, device)
+    return visibility
 
 
 def _normalise(
@@ -50,10 +38,13 @@ def _normalise(
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    mask: _Mask | torch.Tensor | None = None,
+    mask: Mask | torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     return_lse: bool = False,
 ) -> tuple[Inputs, Options]:
     query = autocast(_validate.tensor("query", query))
@@ -61,21 +52,26 @@ def _normalise(
     value = autocast(_validate.tensor("value", value))
     _validate.operands(query, key, value)
     scores = (*query.shape[:3], key.shape[2])
-    causal, table = (None, None) if mask is None else _split_mask(mask, query, scores)
+    band, lengths, packing, masks, blocks = _EVERYTHING if mask is None else _visibility(mask, scores, query.device)
     if bias is not None:
-        if _validate.tensor("bias", bias).dtype not in _validate.DTYPES:
-            raise TypeError(f"bias must be a float tensor, got {bias.dtype}; pass a bool tensor as mask=")
-        _validate.same_device("bias", bias, query)
+        _validate.same_device("bias", _validate.floats("bias", bias, "; pass a bool tensor as mask="), query.device)
         bias = _validate.broadcast("bias", bias, scores)
+    sinks = None if sinks is None else _validate.sinks(sinks, query)
+    alibi = None if alibi is None else _validate.alibi(alibi, query)
     options = Options(
-        _validate.scale(scale, query.shape[3]), causal, _validate.probability("dropout", dropout), bool(return_lse)
+        _validate.scale(scale, query.shape[3]),
+        _validate.probability("dropout", dropout),
+        None if softcap is None else _validate.softcap(softcap),
+        bool(return_lse),
+        band,
+        blocks,
     )
     # A feature of zeros changes no result, and spares every back end the heads of size 0.
     if query.shape[3] == 0:
         query, key = pad(query, (0, 1)), pad(key, (0, 1))
     if value.shape[3] == 0:
         value = pad(value, (0, 1))
-    return Inputs(query, key, value, bias, table), options
+    return Inputs(query, key, value, bias, sinks, alibi, lengths, packing, None, masks), options
 
 
 @overload
@@ -84,10 +80,13 @@ def attention(
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    mask: _Mask | torch.Tensor | None = ...,
+    mask: Mask | torch.Tensor | None = ...,
     bias: torch.Tensor | None = ...,
     scale: float | None = ...,
     dropout: float = ...,
+    softcap: float | None = ...,
+    alibi: torch.Tensor | None = ...,
+    sinks: torch.Tensor | None = ...,
     return_lse: Literal[False] = ...,
     backend: str | None = ...,
 ) -> torch.Tensor: ...
@@ -99,10 +98,13 @@ def attention(
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    mask: _Mask | torch.Tensor | None = ...,
+    mask: Mask | torch.Tensor | None = ...,
     bias: torch.Tensor | None = ...,
     scale: float | None = ...,
     dropout: float = ...,
+    softcap: float | None = ...,
+    alibi: torch.Tensor | None = ...,
+    sinks: torch.Tensor | None = ...,
     return_lse: Literal[True],
     backend: str | None = ...,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
@@ -113,10 +115,13 @@ def attention(
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    mask: _Mask | torch.Tensor | None = None,
+    mask: Mask | torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -130,14 +135,28 @@ def attention(
         bias: a float tensor that broadcasts to (B, H, Lq, Lk). It may require a gradient.
         scale: 1 / sqrt(D) by default.
         dropout: the probability of dropping a weight.
+        softcap: the scaled products become softcap * tanh(products / softcap), before any bias.
+        alibi: (H,) or (B, H) slopes. Adds -slope * |i + Lk - Lq - j| to the score of query i and key j.
+        sinks: (H,) logits. Each joins its head's denominator as a key with no value. They may require a gradient.
         return_lse: also return the differentiable natural log-sum-exp of the scores, (B, H, Lq).
         backend: "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
 
     Returns:
-        (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf.
+        (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf,
+        or of its sink.
     """
     inputs, options = _normalise(
-        query, key, value, mask=mask, bias=bias, scale=scale, dropout=dropout, return_lse=return_lse
+        query,
+        key,
+        value,
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        dropout=dropout,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        return_lse=return_lse,
     )
     _dispatch.check_name("backend", backend)
     output, lse = _autograd.attend(inputs, options, backend)

@@ -16,34 +16,44 @@ from . import _counts, _dispatch, _layout, _torch_internals
 from ._backends import dropout
 from ._backends.base import Gradients, Saved
 from ._problem import Inputs, Needs, Options, Problem, statistics_dtype
+from ._visibility import Band
 
 _NO_NEEDS = Needs()
+_NEED_COUNT = len(Needs._fields)
 
 
 def needs_of(inputs: Inputs) -> Needs:
     if not torch.is_grad_enabled():
         return _NO_NEEDS
-    query, key, value, bias = inputs[:4]
-    return Needs(query.requires_grad, key.requires_grad, value.requires_grad, bias is not None and bias.requires_grad)
+    return _requiring(inputs)
+
+
+def _requiring(tensors: Sequence[Any]) -> Needs:
+    return Needs(*[tensor is not None and tensor.requires_grad for tensor in tensors[:_NEED_COUNT]])
 
 
 def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tensor, Tensor | None]:
     """(output, log-sum-exp or None)."""
     needs = needs_of(inputs)
-    if torch.compiler.is_compiling() or _torch_internals.is_traced(inputs):
-        output, lse, _ = _forward_operator(*_seeded(inputs, options), *options, list(needs), backend)
+    if torch.compiler.is_compiling() or _torch_internals.is_traced(inputs.flat()):
+        output, lse, _ = _forward_operator(*_listed(_seeded(inputs, options)), *_listed(options), list(needs), backend)
         return output, lse if options.return_lse else None
     route = _route(inputs, options, needs, backend)  # first, so that a refusal leaves the generator alone
     inputs = _seeded(inputs, options)
     if any(needs) or _torch_internals.is_transformed():
-        output, lse = _Attention.apply(*inputs, route, options, needs, backend)  # type: ignore[no-untyped-call]
+        output, lse = _Attention.apply(*inputs.flat(), route, options, needs, backend)  # type: ignore[no-untyped-call]
         return output, lse
     output, statistics = _forward(route, inputs, options.return_lse)
     return output, _lse(statistics) if options.return_lse else None
 
 
 def _seeded(inputs: Inputs, options: Options) -> Inputs:
-    return Inputs(*inputs[:5], dropout.draw_seed(inputs.query.device)) if options.dropout else inputs
+    return inputs._replace(seed=dropout.draw_seed(inputs.query.device)) if options.dropout else inputs
+
+
+def _listed(fields: Sequence[Any]) -> list[Any]:
+    """As an operator takes them."""
+    return [list(field) if isinstance(field, tuple) else field for field in fields]
 
 
 def _route(inputs: Inputs, options: Options, needs: Needs, backend: str | None) -> _dispatch.Route:
@@ -66,20 +76,20 @@ def _lse(statistics: Tensor | None) -> Tensor:
 
 
 def _traced_backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> list[Tensor | None]:
-    found = iter(_backward_operator(*saved.inputs, *saved[1:], *options, list(needs), backend))
+    found = iter(_backward_operator(*_listed(saved.inputs), *saved[1:], *_listed(options), list(needs), backend))
     return [next(found) if needed else None for needed in needs]
 
 
 def _restore(ctx: Any, d_output: Tensor, d_lse: Tensor | None) -> Saved:
     *inputs, output, statistics = ctx.saved_tensors
-    return Saved(Inputs(*inputs), output, statistics, d_output, d_lse if ctx.options.return_lse else None)
+    return Saved(Inputs.of(inputs), output, statistics, d_output, d_lse if ctx.options.return_lse else None)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         *inputs, route, ctx.options, ctx.needs, ctx.backend = arguments
-        output, statistics = _forward(route, Inputs(*inputs), True)
+        output, statistics = _forward(route, Inputs.of(inputs), True)
         ctx.save_for_backward(*inputs, output, statistics)
         return output, _lse(statistics) if ctx.options.return_lse else None
 
@@ -92,15 +102,25 @@ class _Attention(torch.autograd.Function):
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? mask, Tensor? seed"
-_SETTINGS = "float scale, str? causal, float dropout, bool return_lse, bool[] needs, str? backend"
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? lengths, "
+    "Tensor? packing, Tensor? seed, Tensor[] masks"
+)
+_SETTINGS = (
+    "float scale, float dropout, float? softcap, bool return_lse, SymInt[] band, SymInt[] blocks, bool[] needs, "
+    "str? backend"
+)
 _INPUT_COUNT = len(Inputs._fields)
 _SETTING_COUNT = len(Options._fields) + 2
 
 
 def _settings(arguments: Sequence[Any]) -> tuple[Options, Needs, str | None]:
-    *options, needs, backend = arguments[-_SETTING_COUNT:]
-    return Options(*options), Needs(*needs), backend
+    *options, band, blocks, needs, backend = arguments[-_SETTING_COUNT:]
+    return Options._make((*options, Band(*band), tuple(blocks))), Needs(*needs), backend
+
+
+def _inputs(arguments: Sequence[Any]) -> Inputs:
+    return Inputs.of((*arguments[: _INPUT_COUNT - 1], *arguments[_INPUT_COUNT - 1]))
 
 
 @torch.library.custom_op(
@@ -109,7 +129,7 @@ def _settings(arguments: Sequence[Any]) -> tuple[Options, Needs, str | None]:
 def _forward_operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """(output, log-sum-exp, statistics). The second is empty unless it was asked for."""
     options, needs, backend = _settings(arguments)
-    inputs = Inputs(*arguments[:_INPUT_COUNT])
+    inputs = _inputs(arguments)
     output, statistics = _forward(_route(inputs, options, needs, backend), inputs, True)
     assert statistics is not None
     return output, _lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
@@ -132,7 +152,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward_operator(*arguments: Any) -> list[Tensor]:
     """The gradients that are needed, each in its input's memory order."""
     options, needs, backend = _settings(arguments)
-    inputs = Inputs(*arguments[:_INPUT_COUNT])
+    inputs = _inputs(arguments)
     gradients = _backward(Saved(inputs, *arguments[_INPUT_COUNT:-_SETTING_COUNT]), options, needs, backend)
     return [
         _layout.with_strides(gradient, _layout.strides_like(tensor.shape, tensor.shape, tensor.stride()))
@@ -148,14 +168,16 @@ def _(*arguments: Any) -> list[Tensor]:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.options, _, ctx.backend = _settings(inputs)
-    ctx.needs = Needs(*(tensor is not None and tensor.requires_grad for tensor in inputs[: len(Needs._fields)]))
-    ctx.save_for_backward(*inputs[:_INPUT_COUNT], output[0], output[2])
+    ctx.needs = _requiring(inputs)
+    ctx.save_for_backward(*_inputs(inputs).flat(), output[0], output[2])
     ctx.mark_non_differentiable(output[2])
 
 
 def _differentiate(ctx: Any, d_output: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
     gradients = _traced_backward(_restore(ctx, d_output, d_lse), ctx.options, ctx.needs, ctx.backend)
-    return *gradients, *[None] * (_INPUT_COUNT - len(gradients) + _SETTING_COUNT)
+    # An argument that autograd took for a list of tensors, as it does an empty one, needs a list back.
+    rest = ctx.needs_input_grad[len(gradients) :]
+    return *gradients, *[[None] * len(needed) if isinstance(needed, list) else None for needed in rest]
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:

@@ -24,6 +24,7 @@ class Device(NamedTuple):
     processors: int = 1
     ordinal: int | None = None  # None when no such GPU is here
     host: Device | None = None
+    cache_bytes: int = 0  # of its L2
 
     @property
     def is_nvidia(self) -> bool:
@@ -68,7 +69,8 @@ def _installed(index: int) -> Device:
         reported = getattr(properties, "shared_memory_per_block_optin", None)
     known = _cards.ARCHITECTURES.get(target)
     shared_bytes = reported or (known.shared_bytes if known else 48 * _cards.KIB)
-    return Device(properties.name, target, shared_bytes, properties.multi_processor_count, index)
+    cache_bytes = getattr(properties, "L2_cache_size", 0)
+    return Device(properties.name, target, shared_bytes, properties.multi_processor_count, index, None, cache_bytes)
 
 
 def pretended_name() -> str | None:
@@ -88,8 +90,8 @@ def describe(device: torch.device) -> Device:
     if not pretended:
         return real
     card = named(pretended, PRETEND_VARIABLE)
-    return Device(
-        card.name, card.target, min(card.shared_bytes, real.shared_bytes), real.processors, real.ordinal, real
+    return real._replace(
+        name=card.name, target=card.target, shared_bytes=min(card.shared_bytes, real.shared_bytes), host=real
     )
 
 

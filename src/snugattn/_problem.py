@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ._layout import strides_like
+from ._visibility import OPEN, Band
 
 
 class Inputs(NamedTuple):
-    """Validated tensors. The mask and the bias have four axes, each of size 1 or the scores' own."""
+    """Validated tensors, with those that may need a gradient first.
+
+    The bias has four axes, each of size 1 or the scores' own. The lengths, the packing and the masks are those of a
+    `Visibility`. All but a mask with blocks of 1 may be on the host.
+    """
 
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     bias: torch.Tensor | None = None
-    mask: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # (H,)
+    alibi: torch.Tensor | None = None  # (B or 1, H)
+    lengths: torch.Tensor | None = None
+    packing: torch.Tensor | None = None
     seed: torch.Tensor | None = None  # of dropout
+    masks: tuple[torch.Tensor, ...] = ()
+
+    def flat(self) -> tuple[torch.Tensor | None, ...]:
+        return (*self[:-1], *self.masks)
+
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> Inputs:
+        single = len(cls._fields) - 1
+        return cls._make((*flat[:single], tuple(flat[single:])))
 
 
 class Options(NamedTuple):
     scale: float
-    causal: str | None = None  # "top_left" or "bottom_right"
     dropout: float = 0.0
+    softcap: float | None = None
     return_lse: bool = False
+    band: Band = OPEN
+    blocks: tuple[int, ...] = ()  # of the masks
 
 
 class Needs(NamedTuple):
@@ -34,6 +54,7 @@ class Needs(NamedTuple):
     key: bool = False
     value: bool = False
     bias: bool = False
+    sinks: bool = False
 
 
 class Layout(NamedTuple):
@@ -59,9 +80,7 @@ def _layout(tensor: torch.Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def _table_layout(table: torch.Tensor | None) -> TableLayout | None:
-    if table is None:
-        return None
+def _table_layout(table: torch.Tensor) -> TableLayout:
     strides = tuple(0 if size == 1 else stride for size, stride in zip(table.shape, table.stride(), strict=True))
     return TableLayout(table.shape, strides, table.dtype, table.data_ptr() % 16 == 0)
 
@@ -71,15 +90,29 @@ class Problem(NamedTuple):
     key: Layout
     value: Layout
     bias: TableLayout | None
-    mask: TableLayout | None
+    masks: tuple[TableLayout, ...]
+    sinks: bool
+    alibi: bool
+    lengths: bool
+    packed: int  # how many sequences the packing has, or 0
     options: Options
     needs: Needs
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, needs: Needs) -> Problem:
-        query, key, value, bias, mask, _ = inputs
+        query, key, value, bias, sinks, alibi, lengths, packing, _, masks = inputs
         return cls(
-            _layout(query), _layout(key), _layout(value), _table_layout(bias), _table_layout(mask), options, needs
+            _layout(query),
+            _layout(key),
+            _layout(value),
+            None if bias is None else _table_layout(bias),
+            tuple(map(_table_layout, masks)),
+            sinks is not None,
+            alibi is not None,
+            lengths is not None,
+            0 if packing is None else packing.shape[1] - 1,
+            options,
+            needs,
         )
 
     @property
@@ -132,9 +165,20 @@ class Problem(NamedTuple):
         return self.query.dense_strides(self.output_shape)
 
     @property
-    def diagonal(self) -> int:
-        """Under a causal mask, query i sees the keys up to i + diagonal."""
-        return self.keys - self.queries if self.options.causal == "bottom_right" else 0
+    def ragged(self) -> bool:
+        """Whether sequences have lengths of their own."""
+        return self.lengths or self.packed > 0
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The band's, unless the problem is ragged."""
+        return self.options.band.limits(slice(0, self.queries), slice(0, self.keys))
+
+    @property
+    def keys_in_band(self) -> int:
+        """The most that one query sees."""
+        band = self.options.band
+        return min(band.left + band.right + 1, band.end_left + band.end_right + 1, self.keys)
 
     @property
     def training(self) -> bool:

@@ -9,7 +9,8 @@ import torch
 
 from . import _validate
 from ._api import attention, autocast
-from .masks import Causal, _Mask
+from ._masks.bands import Causal
+from ._masks.base import Mask
 
 
 def _causal_object(attn_mask: object) -> Causal | None:
@@ -66,7 +67,7 @@ def _match_batches(*operands: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _attend(
-    operands: list[torch.Tensor], table: torch.Tensor | None, causal: _Mask | None, scale: float | None, dropout: float
+    operands: list[torch.Tensor], table: torch.Tensor | None, causal: Mask | None, scale: float | None, dropout: float
 ) -> torch.Tensor:
     """Attention over one or more batch axes."""
     query, key, value = operands
@@ -113,7 +114,7 @@ def scaled_dot_product_attention(
     )
     operands = _match_batches(*_match_heads(query, key, value, enable_gqa))
 
-    causal: _Mask | None = Causal() if is_causal else None
+    causal: Mask | None = Causal() if is_causal else None
     table = None
     if attn_mask is not None:
         described = _causal_object(attn_mask)
@@ -123,7 +124,7 @@ def scaled_dot_product_attention(
             table = _validate.tensor("attn_mask", attn_mask)
             if table.dtype != torch.bool and table.dtype not in _validate.DTYPES:
                 raise TypeError(f"attn_mask must be a bool or float tensor, got {table.dtype}")
-            _validate.same_device("attn_mask", table, query)
+            _validate.same_device("attn_mask", table, query.device)
             scores = (*operands[0].shape[missing:-1], key.shape[-2])
             table = autocast(_compact(_validate.broadcast("attn_mask", table, scores)))[(None,) * missing]
     output = _attend(operands, table, causal, scale, _validate.probability("dropout_p", dropout_p))

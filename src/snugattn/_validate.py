@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LEAST_CAP = 1e-15  # scores are divided by the cap in float32
 
 
 def tensor(name: str, value: object) -> torch.Tensor:
@@ -25,7 +26,7 @@ def operands(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Non
             raise ValueError(f"{name} must have 4 axes (batch, heads, length, head size), got {tuple(operand.shape)}")
         if operand.dtype != query.dtype:
             raise TypeError(f"{name} must have the query's dtype, {query.dtype}, got {operand.dtype}")
-        same_device(name, operand, query)
+        same_device(name, operand, query.device)
     batches, heads, _, head_size = query.shape
     key_batches, key_heads, _, key_size = key.shape
     if key_batches != batches or key_size != head_size:
@@ -40,9 +41,36 @@ def operands(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Non
         raise ValueError(f"key must have a number of heads that divides the query's {heads}, got {key_heads}")
 
 
-def same_device(name: str, value: torch.Tensor, query: torch.Tensor) -> None:
-    if value.device != query.device:
-        raise ValueError(f"{name} must be on the query's device, {query.device}, got {value.device}")
+def floats(name: str, value: object, hint: str = "") -> torch.Tensor:
+    found = tensor(name, value)
+    if found.dtype not in DTYPES:
+        raise TypeError(f"{name} must be a float tensor, got {found.dtype}{hint}")
+    return found
+
+
+def same_device(name: str, value: torch.Tensor, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(f"{name} must be on the query's device, {device}, got {value.device}")
+
+
+def sinks(value: object, query: torch.Tensor) -> torch.Tensor:
+    logits = floats("sinks", value)
+    same_device("sinks", logits, query.device)
+    if logits.shape != query.shape[1:2]:
+        raise ValueError(f"sinks must have one logit for each head, ({query.shape[1]},), got {tuple(logits.shape)}")
+    return logits
+
+
+def alibi(value: object, query: torch.Tensor) -> torch.Tensor:
+    """As (B or 1, H)."""
+    slopes = floats("alibi", value)
+    same_device("alibi", slopes, query.device)
+    batches, heads = query.shape[:2]
+    if slopes.shape not in ((heads,), (1, heads), (batches, heads)):
+        raise ValueError(f"alibi must have the shape ({heads},) or ({batches}, {heads}), got {tuple(slopes.shape)}")
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi must not require a gradient, since it gets none; detach it, or train a bias= instead")
+    return slopes if slopes.ndim == 2 else slopes[None]
 
 
 def broadcast(name: str, table: torch.Tensor, scores: Sequence[int]) -> torch.Tensor:
@@ -62,6 +90,24 @@ def _number(name: str, value: object) -> float:
     if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad:
         return float(value)
     raise TypeError(f"{name} must be a number that needs no gradient, got {type(value).__name__}")
+
+
+def count(name: str, value: object, hint: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    number = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    if number < 0:
+        raise ValueError(f"{name} must not be negative, got {number}{hint}")
+    return number  # type: ignore[return-value]
+
+
+def softcap(value: object) -> float:
+    number = _number("softcap", value)
+    if not _LEAST_CAP <= number <= 1 / _LEAST_CAP:
+        raise ValueError(
+            f"softcap must be between {_LEAST_CAP:g} and {1 / _LEAST_CAP:g}, or None for no cap, got {number}"
+        )
+    return number
 
 
 def scale(value: object, head_size: int) -> float:

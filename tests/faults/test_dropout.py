@@ -8,16 +8,9 @@ import snugattn
 from snugattn import masks
 
 from support.accuracy import Definition, assert_accurate
-from support.sites import Site, leaves, operands, tokens
+from support.sites import Site, kept, leaves, operands, tokens
 
 HALF = torch.float16
-
-
-def kept(site, batches, heads, queries, keys, probability):
-    """The pattern of the next call of this shape, read from uniform weights over an identity."""
-    query, key = torch.zeros(batches, heads, queries, 16, dtype=HALF), torch.zeros(batches, heads, keys, 16, dtype=HALF)
-    identity = torch.eye(keys, dtype=HALF).expand(batches, heads, keys, keys)
-    return site.attention(query, key, identity, dropout=probability) != 0
 
 
 def test_backward_drops_what_forward_dropped(site):

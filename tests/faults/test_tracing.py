@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snugattn
 from snugattn import masks
+from snugattn._visibility import Band
 
 from support.children import run_code
 from support.sites import SITES, leaves, operands, served
@@ -56,6 +57,25 @@ def test_inductor_with_every_option(device):
     torch.testing.assert_close(results, step(attend, *inputs))
 
 
+@pytest.mark.parametrize("inside", [False, True], ids=["made outside", "made inside"])
+def test_structured_masks_and_score_options(device, inside):
+    def make():
+        sparse = masks.BlockSparse(layout, 16) & masks.Window(20, 3)
+        return masks.Packed(offsets, k_lengths=[9, 20]) & masks.KeyLengths([30]) & sparse
+
+    def attend(query, key, value, sinks):
+        return snugattn.attention(
+            query, key, value, mask=make() if inside else mask, sinks=sinks, alibi=slopes, softcap=4.0
+        )
+
+    layout, offsets, slopes = on(device, (torch.ones(3, 3).tril() > 0, torch.tensor([0, 10, 33]), torch.rand(2)))
+    mask, inputs = make(), on(device, (*operands(1, 2, 33, 33, 16, HALF), torch.randn(2)))
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(step(compiled, *inputs), step(attend, *inputs), atol=4e-3, rtol=2e-3)
+        offsets[1] += 2
+
+
 def test_a_mask_may_be_combined_inside_a_compiled_function():
     def attend(query, visible):
         return snugattn.attention(query, query, query, mask=visible & masks.Causal() & visible.flip(0))
@@ -84,11 +104,12 @@ def test_the_patch_under_checkpointing_and_dropout(device):
 def test_the_operators_declare_what_they_return(place, shape):
     query, key, value = on(place.device, operands(*shape, 8, HALF, value_size=16))
     inputs = leaves(query, key.mT.contiguous().mT, value.contiguous())
-    settings = (0.3, None, 0.0, False, [True, True, True, False], place.backend)
-    torch.library.opcheck(torch.ops.snugattn.forward, (*inputs, None, None, None, *settings))
+    settings = (0.3, 0.0, None, False, list(Band()), [], [True, True, True, False, False], place.backend)
+    absent = (*[None] * 6, [])
+    torch.library.opcheck(torch.ops.snugattn.forward, (*inputs, *absent, *settings))
     inputs = [tensor.detach() for tensor in inputs]
-    output, _, statistics = torch.ops.snugattn.forward(*inputs, None, None, None, *settings)
-    arguments = (*inputs, None, None, None, output, statistics, torch.randn_like(output), None, *settings)
+    output, _, statistics = torch.ops.snugattn.forward(*inputs, *absent, *settings)
+    arguments = (*inputs, *absent, output, statistics, torch.randn_like(output), None, *settings)
     torch.library.opcheck(torch.ops.snugattn.backward, arguments)
 
 

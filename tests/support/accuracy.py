@@ -27,6 +27,9 @@ class Definition:
     scale: float | None = None
     d_lse: torch.Tensor | None = None
     dropout_factors: torch.Tensor | None = None
+    softcap: float | None = None
+    penalties: torch.Tensor | None = None  # ALiBi's, which are subtracted from the scores
+    sinks: torch.Tensor | None = None
 
     def __post_init__(self):
         if self.scale is None:
@@ -35,22 +38,29 @@ class Definition:
     def _per_query_head(self, tensor):
         return tensor.repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
-    def _softmax(self, query, key, bias):
+    def _softmax(self, query, key, bias, sinks):
         scores = query @ self._per_query_head(key).mT * self.scale
+        if self.softcap is not None:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        if self.penalties is not None:
+            scores = scores - self.penalties.to(torch.promote_types(scores.dtype, torch.float32))
         if bias is not None:
             scores = scores + bias
         if self.visible is not None:
             scores = scores.masked_fill(~self.visible, -math.inf)
+        keys = scores.shape[3]
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
         blind = (scores == -math.inf).all(-1, keepdim=True)
         scores = scores.masked_fill(blind, 0)
         weights = scores.softmax(-1).masked_fill(blind, 0).to(query.dtype)
-        return weights, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+        return weights[..., :keys], weights[..., keys:], scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
 
     def evaluate(self, dtype=None):
         """The output, the log-sum-exp and every gradient, by autograd. Without a dtype, each input keeps its own."""
-        given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias}
+        given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias, "sinks": self.sinks}
         leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items() if x is not None}
-        weights, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"))
+        weights, _, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"))
         if self.dropout_factors is not None:
             weights = weights * self.dropout_factors.to(weights.dtype)
         output = weights @ self._per_query_head(leaves["value"])
@@ -61,8 +71,8 @@ class Definition:
     def magnitudes(self):
         """The same formulas on absolute values: what rounding errors are proportional to."""
         q, k, v, d_out = (x.detach().double() for x in (self.query, self.key, self.value, self.d_output))
-        bias = None if self.bias is None else self.bias.detach().double()
-        weights, lse = self._softmax(q, k, bias)
+        bias, sinks = (None if x is None else x.detach().double() for x in (self.bias, self.sinks))
+        weights, sink_weights, lse = self._softmax(q, k, bias, sinks)
         factors = 1 if self.dropout_factors is None else self.dropout_factors
         q, k, v, d_out = q.abs(), self._per_query_head(k).abs(), self._per_query_head(v).abs(), d_out.abs()
         d_weights = d_out @ v.mT * factors
@@ -79,6 +89,7 @@ class Definition:
             "key": per_key_head(d_scores.mT @ q) * abs(self.scale),
             "value": per_key_head((weights * factors).mT @ d_out),
             "bias": None if bias is None else d_scores.sum_to_size(bias.shape),
+            "sinks": (sink_weights * offset[..., None]).sum((0, 2, 3)),
         }
 
 

@@ -10,16 +10,19 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import masks
 
 from .accuracy import Definition, assert_accurate
+from .patterns import Pattern
 
 # All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
 _MAY_DECLINE = {
     "tiled": "(?!)",
-    "torch": "mask|bias|dropout|log-sum-exp|positive scale|no float64|batches or heads|32 bits|held to our tests",
+    "torch": "mask|bias|softcap|dropout|log-sum-exp|positive scale|no float64|"
+    "batches or heads|32 bits|held to our tests",
     "triton": "takes no float64|interpreter multiplies bfloat16",
 }
+
+_INPUTS = ("query", "key", "value", "bias", "sinks")
 
 needs_interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
@@ -54,9 +57,16 @@ def leaves(*tensors):
     return [tensor.detach().requires_grad_() for tensor in tensors]
 
 
-def causal_table(queries, keys, align, device):
-    last_seen = torch.arange(queries, device=device)[:, None] + (keys - queries if align == "bottom_right" else 0)
-    return torch.arange(keys, device=device) <= last_seen
+def _poisoned(tensor, in_use):
+    """With the same strides."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.masked_fill(~in_use, torch.nan))
+
+
+def kept(site, batches, heads, queries, keys, probability):
+    """The dropout pattern of the next call of this shape, read from uniform weights over an identity."""
+    query, key = (torch.zeros(batches, heads, length, 16, dtype=torch.float16) for length in (queries, keys))
+    identity = torch.eye(keys, dtype=torch.float16).expand(batches, heads, keys, keys)
+    return site.attention(query, key, identity, dropout=probability) != 0
 
 
 class Site(NamedTuple):
@@ -81,9 +91,11 @@ class Site(NamedTuple):
             assert calls == {forced: 1}
         return result
 
-    def run(self, query, key, value, *, d_output=None, d_lse=None, needs=("query", "key", "value", "bias"), **options):
+    def run(self, query, key, value, *, d_output=None, d_lse=None, needs=_INPUTS, **options):
         """The output, the log-sum-exp if it has a gradient, and the gradients that are needed, by name."""
-        given = {"query": query, "key": key, "value": value, "bias": options.pop("bias", None)}
+        given = dict(
+            zip(_INPUTS, (query, key, value, options.pop("bias", None), options.pop("sinks", None)), strict=True)
+        )
         inputs = {name: x.detach().requires_grad_(name in needs) for name, x in given.items() if x is not None}
         found = self.attention(**inputs, return_lse=d_lse is not None, **options)
         results = {"output": found} if d_lse is None else dict(zip(("output", "lse"), found, strict=True))
@@ -96,16 +108,32 @@ class Site(NamedTuple):
         return {name: result.detach() for name, result in results.items()}
 
     def check(self, query, key, value, *, causal=None, mask=None, d_output=None, **options):
-        """Runs a call forward and backward, holds it to the accuracy rule, and returns its results."""
+        """Runs a call forward and backward, holds it to the accuracy rule, and returns its results.
+
+        The mask is a `Pattern` or a bool tensor. What the pattern's sequences leave out is filled with NaN.
+        """
         if d_output is None:
             d_output = torch.randn(*query.shape[:3], value.shape[3], device=query.device).to(query.dtype)
-        visible = mask
-        if causal:
-            table = causal_table(query.shape[2], key.shape[2], causal, query.device)
-            visible = table if mask is None else table & mask
-            mask = masks.Causal(causal) if mask is None else masks.Causal(causal) & mask
-        results = self.run(query, key, value, mask=mask, d_output=d_output, **options)
-        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse")}
+        pattern = mask
+        if not isinstance(mask, Pattern):
+            pattern = Pattern([(None, 0, causal)] if causal else [], tensors=[] if mask is None else [mask])
+        sizes, slopes = (len(query), query.shape[2], key.shape[2]), options.get("alibi")
+        visible = penalties = dropout_factors = None
+        given = query, key, value
+        with torch.device(query.device):
+            if causal or mask is not None or slopes is not None:
+                visible, distances = pattern.dense(*sizes)
+                penalties = None if slopes is None else slopes[..., None, None] * distances
+            if probability := options.get("dropout"):
+                with torch.random.fork_rng([query.device] if query.is_cuda else []):
+                    found = kept(Site(self.device, "tiled"), *query.shape[:3], key.shape[2], probability)
+                dropout_factors = found.double() / (1 - probability)
+            if pattern.lengths is not None or pattern.packings:
+                rows, columns = pattern.in_use(*sizes)
+                given = [_poisoned(*pair) for pair in zip(given, (rows, columns, columns), strict=True)]
+        results = self.run(*given, mask=pattern.mask(), d_output=d_output, **options)
+        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks")}
+        spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors}
         assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results)
         return results
 

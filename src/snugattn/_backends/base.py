@@ -46,7 +46,8 @@ class Gradients(NamedTuple):
     query: torch.Tensor | None
     key: torch.Tensor | None
     value: torch.Tensor | None
-    bias: torch.Tensor | None
+    bias: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
 
 
 class Plan(ABC):
@@ -61,7 +62,7 @@ class Plan(ABC):
         """(output, statistics). The latter may be None unless it is to be kept.
 
         Statistics are dense, (2, B, H, Lq): a peak at or near each row's largest score, and the sum of
-        exp(score - peak). A row with no visible key has a peak of -inf.
+        exp(score - peak). A sink counts as a score. A row with none has a peak of -inf.
         """
 
     @abstractmethod

@@ -21,13 +21,18 @@ _INDEX_LIMIT = 1 << 31
 
 
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
-    options = problem.options
+    options, (low, high) = problem.options, problem.limits
     refusals: dict[str, object] = {
-        "its kernels would need the mask as a full-size float tensor, and mishandle rows that see no key": problem.mask,
+        "its kernels would need the mask as a full-size float tensor, and mishandle rows that see no key": (
+            problem.masks or problem.ragged
+        ),
         "its kernels give wrong gradients for rows with a huge finite bias": problem.bias,
         "its kernels have a dropout pattern of their own": options.dropout,
         "its kernels take no gradient for the log-sum-exp": options.return_lse and problem.training,
-        f"its causal mask is top-left, not bottom-right over {problem.queries} x {problem.keys}": problem.diagonal,
+        f"its only structured mask is top-left causal, which over {problem.queries} x {problem.keys} this is not": (
+            low > 1 - problem.queries or (high != 0 and high < problem.keys - 1)
+        ),
+        "its kernels have no softcap, alibi or sinks": options.softcap or problem.alibi or problem.sinks,
         f"its kernels need a positive scale, not {options.scale}": options.scale <= 0,
     }
     if device.target == "cpu":
@@ -105,7 +110,7 @@ class _Borrowed(Plan):
             d_key, d_value = (x.unflatten(1, (p.key_heads, p.group)).sum(2) for x in (d_key, d_value))
         sizes = ((d_query, p.head_size), (d_key, p.head_size), (d_value, p.value_size))
         d_query, d_key, d_value = (x[..., :size].to(p.dtype) for x, size in sizes)
-        return Gradients(d_query, d_key, d_value, None)
+        return Gradients(d_query, d_key, d_value)
 
 
 class _Flash(_Borrowed):
@@ -117,7 +122,7 @@ class _Flash(_Borrowed):
         self.problem = problem
         self.widths = (problem.widest_head, problem.widest_head)
         self.forward_operator, self.backward_operator = _torch_internals.CPU_FLASH
-        self.settings = (0.0, problem.options.causal is not None)
+        self.settings = (0.0, problem.limits[1] == 0)
 
     def _conform(self, tensor: Tensor) -> Tensor:
         if tensor.dtype == torch.float16:
@@ -152,7 +157,7 @@ class _Efficient(_Borrowed):
         self.problem = problem
         self.widths = (-(-problem.head_size // 8) * 8, -(-problem.value_size // 8) * 8)
         self.forward_operator, self.backward_operator = _torch_internals.CUDA_EFFICIENT
-        self.causal = problem.options.causal is not None
+        self.causal = problem.limits[1] == 0
 
     def _conform(self, tensor: Tensor) -> Tensor:
         *outer, feature = tensor.stride()

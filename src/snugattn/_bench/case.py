@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .patterns import pattern_of
 from .workloads import Workload
 
 Attend = Callable[["Case"], Tensor]
@@ -30,6 +31,7 @@ class Case:
         self.key, self.value = (tokens(w.keys, w.key_heads or w.heads).requires_grad_() for _ in range(2))
         self.d_output = tokens(w.queries, w.heads)
         self.bias = normal(1, w.heads, w.queries, w.keys).requires_grad_() if w.trained_bias else None
+        self.pattern = pattern_of(w, device)
         self.mask = None
         if w.padding:
             lengths = torch.linspace(w.keys // 8, w.keys, w.batches, device=device).round()
@@ -66,8 +68,8 @@ class Case:
                 scores = scores + self.bias.detach()[0, heads, rows]
             if self.mask is not None:
                 scores = scores.masked_fill(~self.mask[batch], -math.inf)
-            if w.causal:
-                scores = scores.masked_fill(positions[: w.keys] > rows[:, None], -math.inf)
+            if self.pattern is not None:
+                scores = scores.masked_fill(~self.pattern.rule(rows[:, None], positions[: w.keys]), -math.inf)
             output = scores.softmax(-1) @ v
             with torch.autograd.set_multithreading_enabled(False):  # cuBLAS warns if it is first in autograd's thread
                 torch.autograd.backward(output, self.d_output[batch, heads, rows].double())

@@ -1,5 +1,7 @@
 """The ways to run a case: ours, PyTorch's kernels each forced in turn, and the plain formula."""
 
+import contextlib
+import io
 import math
 import warnings
 from typing import Any
@@ -10,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._api import attention, explain
 from .._decision import Unsupported
-from ..masks import Causal
+from . import sparse_peers
 from .case import Attend, Case
 
 _PEERS = {
@@ -23,7 +25,7 @@ _stock_attention = torch.nn.functional.scaled_dot_product_attention
 
 def _options(case: Case) -> dict[str, Any]:
     return {
-        "mask": Causal() if case.workload.causal else case.mask,
+        "mask": case.mask if case.pattern is None else case.pattern.mask,
         "bias": case.bias,
         "dropout": case.workload.dropout,
     }
@@ -71,12 +73,13 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
         return attend
 
     def runs(attend: Attend) -> bool:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # each refusal warns at length
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")  # each refusal warns at length, and tuning prints
             try:
                 getattr(case, mode)(attend)
             except RuntimeError:
                 return False
         return True
 
-    return {name: forced(kernel) for name, kernel in _PEERS.items() if runs(forced(kernel))}
+    found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in _PEERS.items()}
+    return {name: attend for name, attend in found.items() if runs(attend)}

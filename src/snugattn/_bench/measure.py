@@ -77,7 +77,7 @@ def race(workload: Workload, device: torch.device, turns: int) -> Data:
         case = Case(workload, device)
         backends = {"own": contestants.own_backend(case), "default": contestants.served_by(case)}
         modes = MODES[:1] if workload.forward_only else MODES
-        row = _describe(workload) | {"in_means": not workload.is_vae, "backend": backends}
+        row = _describe(workload) | {"in_means": not workload.is_vae and not workload.is_sparse, "backend": backends}
         return row | {mode: _race(case, mode, backends, turns) for mode in modes}
 
 

@@ -17,6 +17,9 @@ class Workload(NamedTuple):
     padding: bool = False  # a bool mask (batches, 1, 1, keys), with lengths spread evenly from an eighth to all
     dropout: float = 0.0
     forward_only: bool = False
+    window: int | None = None  # causal, over this many keys
+    block_size: int | None = None  # a random tenth of the blocks, and the diagonal ones
+    documents: tuple[int, int] | None = None  # causal and packed, with lengths between these
 
     @property
     def shape(self) -> str:
@@ -27,6 +30,10 @@ class Workload(NamedTuple):
     def is_vae(self) -> bool:
         """PyTorch's fused kernels are so slow on these that they would inflate a mean."""
         return self.name.startswith("vae")
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.window or self.block_size or self.documents)
 
 
 DENSE = (
@@ -53,6 +60,13 @@ DENSE = (
     Workload("bert-padding", 32, 12, 512, 512, 64, "bfloat16", padding=True),
     Workload("bert-dropout", 32, 12, 512, 512, 64, "bfloat16", dropout=0.1),
     Workload("decode", 8, 32, 1, 8192, 128, "bfloat16", key_heads=8, forward_only=True),
+)
+
+SPARSE = (
+    Workload("window", 2, 16, 8192, 8192, 64, "bfloat16", window=1024),
+    Workload("blocks-128", 2, 16, 8192, 8192, 64, "bfloat16", block_size=128),
+    Workload("blocks-32", 2, 16, 8192, 8192, 64, "bfloat16", block_size=32),
+    Workload("packed", 1, 16, 16384, 16384, 64, "bfloat16", documents=(64, 4096)),
 )
 
 # A CPU would take too long over the rest.

@@ -9,6 +9,7 @@ from ..base import Plan, Reason
 from . import toolchain
 
 _LONGEST = 1 << 28  # positions are int32, and a query has four terms
+_LONGEST_WITH_ALIBI = 1 << 24  # distances are float32
 
 
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
@@ -18,6 +19,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         "it computes in float32, so it takes no float64": problem.dtype == torch.float64
         or (problem.bias is not None and problem.bias.dtype == torch.float64),
         f"it takes lengths up to {_LONGEST:,}, not {length:,}": length > _LONGEST,
+        f"with alibi it takes lengths up to {_LONGEST_WITH_ALIBI:,}": problem.alibi and length > _LONGEST_WITH_ALIBI,
         "Triton's interpreter multiplies bfloat16 wrongly": interpreted and forced and problem.dtype == torch.bfloat16,
     }
     found = [Reason(cause) for cause, applies in refusals.items() if applies]

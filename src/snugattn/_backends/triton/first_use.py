@@ -12,11 +12,13 @@ from torch import Tensor
 from ... import _devices
 from ..._devices import Device
 from ..._problem import Inputs, Problem
+from ..._visibility import FAR, Band
 from .. import tiled
 from ..base import WIDEST_FUSED_HEAD, Plan, Saved
 from .launch import Launcher
+from .planner import Parts
 from .program import Program
-from .variant import ROW_ALIGNMENT, Access, Role, TableKind, variant_of
+from .variant import ROW_ALIGNMENT, Access, Role, TableKind, Variant, variant_of
 from .wide import Wide
 
 # Of the largest right value. Rounding stays several times below these, and wrong code lands far above.
@@ -26,6 +28,8 @@ _WIDE_HEAD = WIDEST_FUSED_HEAD + 8
 _CPU = torch.device("cpu")
 _WRITES = {
     Role.FORWARD: ("output", "lse"),
+    Role.DECODE: ("output", "lse"),
+    Role.MERGE: ("output", "lse"),
     Role.BACKWARD: ("query", "key", "value"),
     Role.SUM: ("key", "value"),
     Role.D_BIAS: ("bias",),
@@ -34,13 +38,21 @@ _WRITES = {
 }
 
 
-def _lengths(programs: Mapping[Role, Program]) -> tuple[int, int]:
+def _lengths(programs: Mapping[Role, Program], variant: Variant) -> tuple[int, int]:
     """Long enough to fill every pipeline and reach every kind of tile, with ragged ends."""
     tiles = [program.build.tile for program in programs.values()]
     tiles += [tile.of_key_pass() for tile in tiles if tile.key_pass]
-    aligned = any(program.build.variant.aligned_keys for program in programs.values())
-    queries = max(tile.queries * (tile.stages + 1) for tile in tiles) + 7
-    return queries, max(tile.keys * (tile.stages + 1) for tile in tiles) + (ROW_ALIGNMENT if aligned else 11)
+    spare = 2 if variant.masks or variant.left or variant.packed else 1  # tiles that the pipeline does not get
+    queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
+    keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
+    if any(program.build.variant.whole_tiles for program in programs.values()):
+        step = max(max(tile[:2]) for tile in tiles)
+        return -(-queries // step) * step, -(-keys // step) * step
+    return queries + 7, keys + (ROW_ALIGNMENT if variant.aligned_keys else 11)
+
+
+def _band(variant: Variant, queries: int) -> Band:
+    return Band(3 * queries // 4 if variant.left else FAR, 3 if variant.right else FAR)
 
 
 def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs, Tensor, Tensor]:
@@ -48,32 +60,47 @@ def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs,
     # Never the same values twice, or a kernel that writes nothing could find the last answer in reused memory.
     generator = torch.Generator().manual_seed(secrets.randbits(63))
     variant = variant_of(problem)
-    queries, keys = _lengths(programs)
+    queries, keys = _lengths(programs, variant)
     if Role.SOFTMAX in programs:  # they do not depend on the head, and their rows are long
         variant = variant._replace(
             head_size=min(variant.head_size, _WIDE_HEAD), value_size=min(variant.value_size, _WIDE_HEAD)
         )
-    key_heads = 1 if variant.grouped else 2
+    batches, key_heads = 1 if variant.packed else _BATCHES, 1 if variant.grouped else 2
 
     def normal(*shape: int, dtype: torch.dtype = problem.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device=_CPU).to(dtype)
 
-    def table(kind: TableKind | None) -> Tensor | None:
-        if kind is None:
-            return None
-        rows = 1 if kind.access is Access.ONE_ROW else queries
-        values = normal(1, 2, keys, rows).mT if kind.access is Access.SCATTERED else normal(1, 2, rows, keys)
-        return values > -0.5 if kind.dtype == torch.bool else values.to(kind.dtype)
+    def table(kind: TableKind) -> Tensor:
+        rows, columns = 1 if kind.access is Access.ONE_ROW else -(-queries // kind.block), -(-keys // kind.block)
+        outer = (batches, 1) if kind.dtype == torch.bool else (1, 2)
+        values = normal(*outer, columns, rows).mT if kind.access is Access.SCATTERED else normal(*outer, rows, columns)
+        if kind.dtype != torch.bool:
+            return values.to(kind.dtype)
+        if kind.block == 1:  # so that some tiles are full and some empty
+            values[0, :, : (rows + 1) // 2, : columns // 2] = 1.0
+            values[-1, :, rows // 2 :, columns // 2 :] = -1.0
+        values[..., 0, 0] = 1.0
+        return values > -0.5
 
+    def integers(*numbers: int) -> Tensor:
+        return torch.tensor(numbers, device=_CPU)
+
+    packing = None
+    if variant.packed:  # a short sequence, then a long one with unused keys after it
+        packing = integers(0, 21, FAR, 0, 13, FAR, 0, 13, keys - 5).view(3, 3)
     inputs = Inputs(
-        normal(_BATCHES, 2, queries, variant.head_size),
-        normal(_BATCHES, key_heads, keys, variant.head_size),
-        normal(_BATCHES, key_heads, keys, variant.value_size),
-        table(variant.bias),
-        table(variant.mask),
+        normal(batches, 2, queries, variant.head_size),
+        normal(batches, key_heads, keys, variant.head_size),
+        normal(batches, key_heads, keys, variant.value_size),
+        variant.bias and table(variant.bias),
+        normal(2, dtype=torch.float32) if variant.sinks else None,
+        normal(1, 2, dtype=torch.float32).abs() / 64 if variant.alibi else None,
+        integers(keys - 5, keys // 3) if variant.lengths else None,
+        packing,
         normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
+        tuple(map(table, variant.masks)),
     )
-    return inputs, normal(_BATCHES, 2, queries, variant.value_size), normal(_BATCHES, 2, queries, dtype=torch.float32)
+    return inputs, normal(batches, 2, queries, variant.value_size), normal(batches, 2, queries, dtype=torch.float32)
 
 
 def _results(plan: Plan, inputs: Inputs, d_output: Tensor, d_lse: Tensor | None, training: bool) -> dict[str, Tensor]:
@@ -91,7 +118,8 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
     inputs, d_output, d_lse = _sample(problem, programs)
     options = problem.options._replace(
         scale=inputs.query.shape[3] ** -0.5,
-        causal=problem.options.causal and "top_left",
+        softcap=problem.options.softcap and 2.0,
+        band=_band(variant_of(problem), inputs.query.shape[2]),
         dropout=0.25 if problem.options.dropout else 0.0,
     )
     needs = problem.needs
@@ -99,12 +127,12 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
         needs = needs._replace(query=True, key=True, value=True)
     lse_gradient = d_lse if options.return_lse else None
 
-    exact = Inputs._make(x.double() if x is not None and x.is_floating_point() else x for x in inputs)
+    exact = Inputs.of([x.double() if x is not None and x.is_floating_point() else x for x in inputs.flat()])
     reference = tiled.plan(Problem.of(exact, options, needs), _devices.describe(_CPU), True)
     right = _results(reference, exact, d_output.double(), lse_gradient, problem.training)
 
     where = _CPU if device.ordinal is None else torch.device("cuda", device.ordinal)
-    moved = Inputs._make(x if x is None else x.to(where) for x in inputs)
+    moved = Inputs.of([x if x is None else x.to(where) for x in inputs.flat()])
     small = Problem.of(moved, options, needs)
     gradients = (d_output.to(where), None if lse_gradient is None else lse_gradient.to(where))
 
@@ -116,15 +144,20 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
         tolerance = max(_TOLERANCES[dtype] for dtype in dtypes)
         return bool((found[name] - right[name]).abs().max() <= tolerance * right[name].abs().max())
 
-    plan = Wide(small, device, programs) if Role.SOFTMAX in programs else Launcher(small, programs, 1)
+    plan = Wide(small, device, programs) if Role.SOFTMAX in programs else Launcher(small, programs, Parts())
     found = _results(plan, moved, *gradients, problem.training)
     outcomes = {}
     for role in (role for role in _WRITES if role in programs):
-        split = _results(Launcher(small, programs, 3), moved, *gradients, True) if role is Role.SUM else None
+        split = None
+        if role is Role.SUM:
+            split = _results(Launcher(small, programs, Parts(queries=3)), moved, *gradients, True)
+        elif role is Role.MERGE:
+            members = 1 if small.masks else small.group  # heads share a list only if one tile has all their queries
+            split = _results(Launcher(small, programs, Parts(members, 3)), moved, *gradients, False)
         outcomes[role] = all(agrees(split or found, name) for name in _WRITES[role])
         if not outcomes[role]:
             return outcomes  # later kernels read what this one wrote
-    # The row terms are seen only through the gradients. If they are at fault, no tile of those kernels will pass.
+    # The row terms and the lists are seen only through the kernels that read them, which then fail with every tile.
     return dict.fromkeys(programs, True)
 
 

@@ -7,6 +7,7 @@ and one that fails gives way to the next candidate.
 from __future__ import annotations
 
 import subprocess
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -19,7 +20,7 @@ from ..base import Declined, Plan, Reason
 from . import first_use, planner, toolchain, verdicts
 from .launch import Launcher
 from .program import Compiled, Interpreted, Program
-from .variant import Build, Role
+from .variant import LISTS, Build, Role
 from .wide import Wide
 
 _REPORT = "Please report this, with the output of `snugattn check --json`"
@@ -51,10 +52,10 @@ def _wrong(program: Compiled) -> Reason:
     return Reason(f"{role.value} with {tile} gave wrong values in its first-use check", _REPORT)
 
 
-def _first_fit(role: Role, problem: Problem, device: Device) -> tuple[Program | None, list[Reason]]:
+def _first_fit(builds: list[Build], device: Device) -> tuple[Program | None, list[Reason]]:
     """The best candidate that is usable, and why those before it were not."""
     passed_over = []
-    for build in planner.candidates(role, problem, device):
+    for build in builds:
         if toolchain.interpreting():
             return Interpreted(build), []
         if (build, device) not in _compiled:
@@ -63,7 +64,7 @@ def _first_fit(role: Role, problem: Problem, device: Device) -> tuple[Program | 
         if isinstance(program, Reason):
             passed_over.append(program)
         elif excess := program.excess():
-            passed_over.append(Reason(f"{role.value} with {build.tile} needs {excess}"))
+            passed_over.append(Reason(f"{build.role.value} with {build.tile} needs {excess}"))
         elif verdicts.recall(program.digest, device) is False:
             passed_over.append(_wrong(program))
         else:
@@ -71,20 +72,31 @@ def _first_fit(role: Role, problem: Problem, device: Device) -> tuple[Program | 
     return None, passed_over
 
 
-def _fit(problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Reason]]:
-    """The problem's kernels, and any faults of the compiler that cost it a better tile."""
-    roles = planner.roles(problem)
-    firsts = (next(planner.candidates(role, problem, device)) for role in roles)
-    if toolchain.interpreting() or all((build, device) in _compiled for build in firsts):
-        found = {role: _first_fit(role, problem, device) for role in roles}
+def _fit_each(candidates: list[list[Build]], device: Device) -> tuple[list[Program], list[Reason]]:
+    if toolchain.interpreting() or all((builds[0], device) in _compiled for builds in candidates):
+        found = [_first_fit(builds, device) for builds in candidates]
     else:
-        with ThreadPoolExecutor(len(roles)) as pool:  # most of a compile is spent outside Python's lock
-            found = dict(zip(roles, pool.map(lambda role: _first_fit(role, problem, device), roles), strict=True))
-    refusals = [passed_over[-1] for program, passed_over in found.values() if program is None]
+        with ThreadPoolExecutor(len(candidates)) as pool:  # most of a compile is spent outside Python's lock
+            found = list(pool.map(lambda builds: _first_fit(builds, device), candidates))
+    refusals = [passed_over[-1] for program, passed_over in found if program is None]
     if refusals:
         raise Declined(*refusals)
-    faults = [reason for _, passed_over in found.values() for reason in passed_over if reason.remedy]
-    return {role: program for role, (program, _) in found.items() if program is not None}, faults
+    faults = [reason for _, passed_over in found for reason in passed_over if reason.remedy]
+    return [program for program, _ in found if program is not None], faults
+
+
+def _builds(programs: Iterable[Program]) -> dict[Role, Build]:
+    return {program.build.role: program.build for program in programs}
+
+
+def _fit(problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Reason]]:
+    """The problem's kernels, and any faults of the compiler that cost it a better tile."""
+    roles = planner.roles(problem, device)
+    candidates = [[*planner.candidates(role, problem, device)] for role in roles if role not in LISTS]
+    programs, faults = _fit_each(candidates, device)
+    programs += _fit_each([[build] for build in planner.list_builds(roles, _builds(programs))], device)[0]
+    by_role = {program.build.role: program for program in programs}
+    return {role: by_role[role] for role in roles}, faults
 
 
 def _load_one(program: Compiled) -> None:
@@ -146,8 +158,7 @@ def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
     if Role.SOFTMAX in programs:
         found = Wide(problem, device, programs)
     else:
-        parts = planner.query_parts(problem, device, programs[Role.BACKWARD].build.tile) if Role.SUM in programs else 1
-        found = Launcher(problem, programs, parts)
+        found = Launcher(problem, programs, planner.parts(problem, device, _builds(programs.values())))
     found.kernels = tuple(Kernel(role.value, p.shared_bytes, str(p.build.tile)) for role, p in programs.items())
     found.notices = (*toolchain.notices(), *faults)
     return found

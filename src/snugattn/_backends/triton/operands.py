@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ..._problem import Layout, TableLayout
-from .kernels.scores import Table
-from .kernels.views import View
+from .kernels.tables import Table
+from .kernels.views import MAX_ROW_STRIDE, View
 
-MAX_ROW_STRIDE = 1 << 23  # times the 255 steps of the tallest tile, it stays below 2^31
-
+_MAX_ROW_STRIDE = MAX_ROW_STRIDE.value
 _NO_VIEW = View(0, 0, 0, 0)
-_NO_TABLE = Table(0, 0, 0, 0, 0)
+NO_TABLE = Table(0, 0, 0, 0, 0)
 
 
 def _usable(strides: tuple[int, ...], alignment: int) -> bool:
     batch, head, row, feature = strides
-    return feature == 1 and (batch | head | row) % alignment == 0 and row < MAX_ROW_STRIDE
+    return feature == 1 and (batch | head | row) % alignment == 0 and row < _MAX_ROW_STRIDE
 
 
 def view(tensor: Tensor | None) -> View:
@@ -41,4 +40,4 @@ def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> t
 
 
 def table(tensor: Tensor | None, layout: TableLayout | None) -> Table:
-    return _NO_TABLE if layout is None else Table(tensor, *layout.strides)
+    return NO_TABLE if layout is None else Table(tensor, *layout.strides)

@@ -1,49 +1,149 @@
 """Which kernels a problem needs, and the tiles to try for each, best first. Pure: the compiler has the last word.
 
-Lengths choose among three kinds of problem and no more, so that they cause few compiles.
+Lengths choose among a few kinds of problem and no more, so that they cause few compiles.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
 from ..._devices import Device
 from ..._problem import Problem
-from .. import tiled
 from ..base import WIDEST_FUSED_HEAD
+from ..tiled.passes import operand_dtype
 from . import tiles
-from .variant import Access, Build, Role, Tile, Variant, variant_of
+from .variant import LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
+_WIDEST_SPARSE_SINGLE = 128  # a third as fast for each score, but only it can skip by what the GPU alone knows
+_SEQUENCES_WORTH_FUSING = 6
 _TALLEST = 128
 _SMALLEST = 16  # rows that a matrix instruction needs
+_LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _FEW_KEYS = 128
+_FEW_QUERIES = 16
+_DECODE_ROWS = 64
 _QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
+_KEYS_WORTH_A_PART = 256
+_MOST_KEY_PARTS = 128  # see kernels/decode.py
 
 
-def roles(problem: Problem) -> list[Role]:
+class Parts(NamedTuple):
+    """How a problem's work is shared out, where its tiles alone would not fill the card."""
+
+    members: int = 1  # heads of a group in one decoding tile
+    keys: int = 1  # into how many parts decoding cuts the keys
+    queries: int = 1  # and the dK/dV pass the queries
+    abreast: int = 1  # key heads whose programs take turns in the grid
+
+
+def _is_wide(problem: Problem) -> bool:
+    sparse = problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
+    single = _WIDEST_SPARSE_SINGLE if sparse else _WIDEST_FUSED_SINGLE
+    return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
+
+
+def _sequence_queries(problem: Problem) -> int:
+    """On average. A packing has two sequences of its own, which are usually empty."""
+    return -(-problem.queries // max(problem.packed - 2, 1))
+
+
+def _decodes(problem: Problem, device: Device) -> bool:
+    if problem.keys <= _FEW_KEYS or (problem.packed and (problem.masks or problem.bias)):
+        return False
+    tiles = problem.batches * problem.heads * -(-problem.queries // _DECODE_ROWS)
+    idle = 2 * tiles <= device.processors and problem.keys_in_band >= max(8 * _KEYS_WORTH_A_PART, 4 * problem.queries)
+    return _sequence_queries(problem) <= _FEW_QUERIES or idle
+
+
+def roles(problem: Problem, device: Device) -> list[Role]:
     """The kernels, in the order in which they run."""
-    if problem.widest_head > (_WIDEST_FUSED_SINGLE if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD):
+    if _is_wide(problem):
         return [Role.SOFTMAX, Role.D_SOFTMAX] if problem.training else [Role.SOFTMAX]
-    needs = problem.needs
+    needs, decodes = problem.needs, _decodes(problem, device)
+    passes = needs.query or needs.key or needs.value
+    # Over few keys, making a list would cost more than it can save. A layout's is made only once.
+    listed = bool(problem.masks) and (problem.keys > _FEW_KEYS or max(problem.options.blocks) > 1)
     wanted = {
-        Role.FORWARD: True,
+        Role.KEY_LIST: listed,
+        Role.FORWARD: not decodes,
+        Role.DECODE: decodes,
+        Role.MERGE: decodes,
         Role.PREPARE: problem.training,
-        Role.BACKWARD: needs.query or needs.key or needs.value,
-        Role.SUM: needs.query or needs.key or needs.value,
+        Role.D_KEY_LIST: passes and listed,
+        Role.D_QUERY_LIST: passes and listed and variant_of(problem).masked_per_query,
+        Role.BACKWARD: passes,
+        Role.SUM: passes,
         Role.D_BIAS: needs.bias,
     }
     return [role for role, needed in wanted.items() if needed]
 
 
 def _table(choices: tiles.Choices, problem: Problem, variant: Variant, device: Device) -> tiles.Table:
-    dense_mask = variant.mask is not None and variant.mask.access is not Access.ONE_ROW
-    if variant.bias or variant.dropout or dense_mask:
+    if variant.bias or variant.dropout:
         return choices.busy
+    if variant.dense_masks:
+        return (*choices.masked, *choices.busy)
     if problem.keys <= _FEW_KEYS < problem.queries:
         return choices.few_keys
     tall_tiles = problem.batches * problem.heads * -(-problem.queries // _TALLEST)
-    return choices.large if problem.queries > 4 * _TALLEST and tall_tiles >= device.processors else ()
+    large = choices.large if problem.queries > 4 * _TALLEST and tall_tiles >= device.processors else ()
+    return choices.sparse if variant.sparse and choices.sparse else large
+
+
+def _without_cap(tile: Tile, variant: Variant) -> Tile:
+    """A cap on registers was timed with one extra at most. More of them would spill."""
+    extras = (variant.bias, variant.dropout, variant.alibi, variant.softcap, variant.dense_masks)
+    return tile._replace(registers=None) if sum(map(bool, extras)) > 1 else tile
+
+
+def _side_for(block: int) -> int:
+    """The longest side of a tile that wastes little of a layout with these blocks."""
+    exact = block & -block
+    if exact >= _LARGE_BLOCK or block >= 2 * _LARGE_BLOCK:
+        return max(exact, _LARGE_BLOCK)
+    return exact if exact >= _SMALLEST else _LARGE_BLOCK if block > _LARGE_BLOCK else _SMALLEST
+
+
+def _for_layouts(tile: Tile, problem: Problem) -> Tile:
+    side = min((_side_for(block) for block in problem.options.blocks if block > 1), default=_TALLEST)
+    if side >= _LARGE_BLOCK:
+        return _shrunk(tile, side, side, tile.stages)
+    # One warp to a program is fastest for as long as its registers hold the tile (H200). A float32 operand is two.
+    size = side * problem.widest_head * (4 if problem.dtype == torch.float32 else 1)
+    warps = 1 if size <= 2048 else 2 if size <= 4096 else 4
+    stages = min(tile.stages, 3 if warps == 1 and not tile.key_pass else 2)
+    return _shrunk(tile, side, side, stages)._replace(
+        warps=warps, registers=None, one_loop=bool(tile.key_pass), key_pass_one_loop=False
+    )
+
+
+def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
+    """Whether loads need no guards. That is worth a second kernel only where a loop would guard every tile."""
+    if problem.ragged or not (variant.left or any(kind.block > 1 for kind in variant.masks)):
+        return False
+    side = max(*tile[:2], *(tile.key_pass or ()))
+    return problem.queries % side == 0 and problem.keys % side == 0
+
+
+def _members(problem: Problem, rows: int) -> int:
+    """As many heads as fit a tile with all their queries, and can share a list."""
+    if any(mask.strides[1] for mask in problem.masks):
+        return 1
+    return _divisor(problem.group, rows // _sequence_queries(problem))
+
+
+def _row_bytes(problem: Problem) -> int:
+    return problem.widest_head * problem.dtype.itemsize
+
+
+def _decode_tile(problem: Problem, device: Device) -> Tile:
+    rows = _SMALLEST if _sequence_queries(problem) * _members(problem, _DECODE_ROWS) <= _SMALLEST else _DECODE_ROWS
+    half, roomy = problem.dtype != torch.float32, device.target == "sm_90"
+    keys = 64 if half and (roomy or _row_bytes(problem) <= 256) else 32
+    stages = 4 if half and roomy and rows == _SMALLEST and _row_bytes(problem) == 256 else 3 if half else 2
+    return Tile(rows, keys, 4, stages, one_loop=True)
 
 
 def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) -> Tile:
@@ -55,7 +155,12 @@ def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) 
             family = tiles.PORTABLE_SINGLE if single else tiles.PORTABLE_HALF
         choices = family.forward if role is Role.FORWARD else family.backward
         rows = (*_table(choices, problem, variant, device), *choices.usual)
-        return next(tile for widest, tile in rows if problem.widest_head <= widest)
+        tile = next(tile for widest, tile in rows if problem.widest_head <= widest)
+        return _for_layouts(_without_cap(tile, variant), problem)
+    if role is Role.DECODE:
+        return _decode_tile(problem, device)
+    if role is Role.MERGE:
+        return Tile(1, _SMALLEST, 2, 1)
     if role is Role.PREPARE:
         return Tile(64 if problem.value_size <= 64 else 32, _SMALLEST, 4, 1)
     if role is Role.SUM:
@@ -82,8 +187,10 @@ def candidates(role: Role, problem: Problem, device: Device) -> Iterator[Build]:
     variant = variant_of(problem)
     first = _first_tile(role, problem, variant, device)
     if role in (Role.SOFTMAX, Role.D_SOFTMAX):
-        variant = variant._replace(dtype=tiled.operand_dtype(problem, device))
+        variant = variant._replace(dtype=operand_dtype(problem, device))
     variant = variant.for_role(role)
+    if role in (Role.FORWARD, Role.BACKWARD):
+        variant = variant._replace(whole_tiles=_whole_tiles(problem, variant, first))
     yield Build(role, variant, first)
     limits = ((128, 64, 2), (128, 32, 2), (64, 32, 2), (64, 32, 1), (64, 16, 1), (32, 16, 1), (16, 16, 1))
     for tile in dict.fromkeys(_shrunk(first, *limit) for limit in limits):
@@ -91,7 +198,53 @@ def candidates(role: Role, problem: Problem, device: Device) -> Iterator[Build]:
             yield Build(role, variant, tile)
 
 
-def query_parts(problem: Problem, device: Device, tile: Tile) -> int:
-    """Into how many parts the dK/dV pass cuts the queries, so that few keys still fill the card."""
-    programs = problem.batches * problem.key_heads * -(-problem.keys // tile.of_key_pass().keys)
-    return max(min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART), 1)
+def list_builds(roles: list[Role], builds: Mapping[Role, Build]) -> list[Build]:
+    """The kernels that list tiles, which follow from the tiles that the others ended up with."""
+    found = []
+    for role in (role for role in roles if role in LISTS):
+        forward = Role.FORWARD if Role.FORWARD in builds else Role.DECODE
+        _, variant, tile = builds[forward if role is Role.KEY_LIST else Role.BACKWARD]
+        tile = tile.of_key_pass() if role is Role.D_QUERY_LIST else tile
+        found.append(
+            Build(
+                role,
+                variant.for_role(role),
+                Tile(tile.queries, tile.keys, 16 if variant.dense_masks else 4, 1),
+            )
+        )
+    return found
+
+
+def _divisor(number: int, most: int) -> int:
+    """The largest that is not above `most`."""
+    return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
+
+
+def _abreast(problem: Problem, device: Device) -> int:
+    """Tiles of unequal length end best if the short ones of all heads come last. But only so many heads' keys stay in
+    the cache."""
+    keys = min(problem.keys_in_band, problem.keys // max(problem.packed - 2, 1))
+    head_bytes = (
+        problem.group * max(keys, _FEW_KEYS) * (problem.head_size + problem.value_size) * problem.dtype.itemsize
+    )
+    return _divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
+
+
+def parts(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
+    members = key_parts = query_parts = 1
+    if Role.DECODE in builds:
+        rows = builds[Role.DECODE].tile.queries
+        members = _members(problem, rows)
+        sequences = max(problem.packed - 2, problem.batches)
+        programs = sequences * problem.heads // members * -(-_sequence_queries(problem) * members // rows)
+        keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences)
+        # One program to a processor draws all of the memory's bandwidth if its rows are long (H200). Sequences of
+        # unknown lengths need more, to even out.
+        waves = 4 if problem.ragged or problem.masks else 1 if _row_bytes(problem) >= 256 else 2
+        key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
+    if Role.BACKWARD in builds:
+        programs = (
+            problem.batches * problem.key_heads * -(-problem.keys // builds[Role.BACKWARD].tile.of_key_pass().keys)
+        )
+        query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
+    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device))

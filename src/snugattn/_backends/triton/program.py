@@ -35,8 +35,9 @@ def _dialect(device: Device) -> signature.Dialect:
     host = device.host or device
     if device.is_amd or host.is_amd:
         # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
-        return signature.Dialect(split_floats=False, wide_terms=False)
-    return signature.Dialect(early_launch=device.target == host.target == "sm_90")
+        return signature.Dialect(split_floats=False, wide_terms=False, lane_sums=False)
+    hopper = device.target == host.target == "sm_90"
+    return signature.Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper)
 
 
 def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -63,8 +64,11 @@ class Compiled:
         dialect = _dialect(device)
         self._specs = signature.specs_of(build, dialect)
         options = {"num_warps": build.tile.warps, "num_stages": build.tile.stages, "enable_fp_fusion": True}
+        options["sanitize_overflow"] = False  # its checks are dropped again unless debugging, and slow each compile
         if dialect.early_launch:
             options["launch_pdl"] = True
+        if build.tile.registers and (device.host or device).is_nvidia:
+            options["maxnreg"] = build.tile.registers
         source = signature.source(build, self._specs)
         self._kernel = compile_kernel(source, _target(device.host or device), options | _lowering(device))
         self.shared_bytes: int = self._kernel.metadata.shared

@@ -19,6 +19,8 @@ class Choices(NamedTuple):
     large: Table = ()  # enough queries to fill the card with the tallest tile
     few_keys: Table = ()  # many queries over a prompt's worth of keys
     busy: Table = ()  # a bias, a dense mask or dropout competes for registers
+    masked: Table = ()  # of those, only a dense mask does
+    sparse: Table = ()  # a window, sequences, a layout or padding keep the walks short
 
 
 class Family(NamedTuple):
@@ -29,15 +31,27 @@ class Family(NamedTuple):
 HOPPER_HALF = Family(
     Choices(
         usual=((160, Tile(64, 64, 4, 3)), (256, Tile(64, 32, 4, 2))),
-        large=((80, Tile(128, 64, 4, 3)), (160, Tile(128, 64, 8, 3)), (256, Tile(128, 32, 8, 3))),
+        large=(
+            (48, Tile(128, 64, 4, 3)),
+            (64, Tile(64, 64, 4, 3, registers=128)),
+            (80, Tile(128, 64, 4, 3)),
+            (128, Tile(64, 64, 4, 3)),
+            (160, Tile(128, 64, 8, 3)),
+            (256, Tile(128, 32, 8, 3)),
+        ),
         few_keys=((160, Tile(64, 32, 4, 3, one_loop=True)),),
-        busy=((96, Tile(64, 64, 4, 3)), (160, Tile(64, 32, 4, 3))),
+        busy=((64, Tile(64, 64, 4, 3, registers=168)), (96, Tile(64, 64, 4, 3)), (160, Tile(64, 32, 4, 3))),
+        sparse=(
+            (64, Tile(64, 64, 4, 3, one_loop=True, registers=128)),
+            (160, Tile(64, 64, 4, 3, one_loop=True)),
+            (256, Tile(128, 32, 8, 3, one_loop=True)),
+        ),
     ),
     Choices(
         usual=(
             (96, Tile(64, 64, 4, 3, (64, 64))),
             (160, Tile(64, 32, 4, 3, (32, 64))),
-            (256, Tile(128, 32, 8, 2, (64, 64))),
+            (256, Tile(128, 32, 8, 2, (64, 64), one_loop=True, key_pass_one_loop=True)),
         ),
         large=((48, Tile(128, 64, 4, 3, (32, 128))),),
         few_keys=(
@@ -45,12 +59,20 @@ HOPPER_HALF = Family(
             (160, Tile(64, 32, 4, 3, (32, 64), one_loop=True)),
         ),
         busy=((128, Tile(64, 32, 4, 3, (32, 64))), (160, Tile(64, 32, 4, 3, (16, 64)))),
+        masked=((64, Tile(64, 64, 4, 3, (32, 64), registers=168)),),
+        sparse=((64, Tile(64, 64, 4, 3, (32, 64), one_loop=True, key_pass_one_loop=True, registers=168)),),
     ),
 )
 
 HOPPER_SINGLE = Family(
-    Choices(usual=((96, Tile(64, 32, 4, 1)),), large=((96, Tile(128, 64, 8, 1)),)),
-    Choices(usual=((64, Tile(64, 32, 4, 1, (32, 64))), (96, Tile(128, 32, 8, 1, (32, 128))))),
+    Choices(usual=((96, Tile(64, 32, 4, 1)), (128, Tile(32, 32, 4, 1))), large=((96, Tile(128, 64, 8, 1)),)),
+    Choices(
+        usual=(
+            (64, Tile(64, 32, 4, 1, (32, 64))),
+            (96, Tile(128, 32, 8, 1, (32, 128))),
+            (128, Tile(16, 16, 4, 1, (16, 16))),
+        )
+    ),
 )
 
 PORTABLE_HALF = Family(
@@ -59,6 +81,7 @@ PORTABLE_HALF = Family(
         large=((80, Tile(128, 64, 4, 2)), (128, Tile(128, 32, 4, 2))),
         few_keys=((160, Tile(64, 32, 4, 2, one_loop=True)),),
         busy=((160, Tile(64, 32, 4, 2)),),
+        masked=((64, Tile(128, 64, 4, 2)),),
     ),
     Choices(
         usual=(
@@ -74,6 +97,6 @@ PORTABLE_HALF = Family(
 )
 
 PORTABLE_SINGLE = Family(
-    Choices(usual=((96, Tile(64, 32, 4, 2)),), large=((48, Tile(128, 32, 4, 2)),)),
-    Choices(usual=((96, Tile(64, 16, 4, 1, (16, 64))),)),
+    Choices(usual=((96, Tile(64, 32, 4, 2)), (128, Tile(32, 32, 4, 1))), large=((48, Tile(128, 32, 4, 2)),)),
+    Choices(usual=((96, Tile(64, 16, 4, 1, (16, 64))), (128, Tile(16, 16, 4, 1, (16, 16))))),
 )

@@ -16,14 +16,22 @@ ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 class Role(enum.Enum):
     """What a kernel computes. The values are the names that users see."""
 
+    KEY_LIST = "forward list of tiles"
     FORWARD = "forward"
+    DECODE = "forward over split keys"  # in place of FORWARD, for few queries
+    MERGE = "forward merge"
     PREPARE = "backward row terms"
+    D_KEY_LIST = "backward list of dQ's tiles"
+    D_QUERY_LIST = "backward list of dK's tiles"
     BACKWARD = "backward dQ dK dV"
     SUM = "backward sum"
     D_BIAS = "backward dBias"
     # Wide heads have these two in place of all the above.
     SOFTMAX = "forward softmax"
     D_SOFTMAX = "backward softmax"
+
+
+LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
 
 
 class Access(enum.Enum):
@@ -38,6 +46,7 @@ class Access(enum.Enum):
 class TableKind(NamedTuple):
     access: Access
     dtype: torch.dtype
+    block: int = 1  # queries and keys that one element stands for
 
 
 class Variant(NamedTuple):
@@ -45,10 +54,17 @@ class Variant(NamedTuple):
     head_size: int
     value_size: int
     folded: bool = True  # see kernels/scores.py
-    causal: bool = False
+    left: bool = False  # the band has a bound on this side
+    right: bool = False
+    lengths: bool = False
+    packed: bool = False
+    whole_tiles: bool = False  # the lengths are multiples of every tile
+    softcap: bool = False
+    alibi: bool = False
+    sinks: bool = False
     grouped: bool = False
     dropout: bool = False
-    mask: TableKind | None = None
+    masks: tuple[TableKind, ...] = ()
     bias: TableKind | None = None
     lse_gradient: bool = False
     d_bias_dtype: torch.dtype | None = None
@@ -56,7 +72,26 @@ class Variant(NamedTuple):
     @property
     def aligned_keys(self) -> bool:
         """Whether the kernels count on a number of keys that is a multiple of ROW_ALIGNMENT."""
-        return any(kind is not None and kind.access is Access.VECTORS for kind in (self.mask, self.bias))
+        return any(kind is not None and kind.access is Access.VECTORS for kind in (*self.masks, self.bias))
+
+    @property
+    def sparse(self) -> bool:
+        """Whether more than causality hides keys."""
+        return self.left or self.lengths or self.packed or bool(self.masks)
+
+    @property
+    def by_length(self) -> bool:
+        """Whether one layout alone says how long each walk is, so that the walks can be sorted once."""
+        return len(self.masks) == 1 and self.masks[0].block > 1 and not (self.left or self.right or self.packed)
+
+    @property
+    def dense_masks(self) -> bool:
+        """Whether a mask has an element for each query and key."""
+        return any(kind.block == 1 and kind.access is not Access.ONE_ROW for kind in self.masks)
+
+    @property
+    def masked_per_query(self) -> bool:
+        return any(kind.access is not Access.ONE_ROW for kind in self.masks)
 
     @property
     def alignment(self) -> int:
@@ -67,12 +102,17 @@ class Variant(NamedTuple):
         """Without what the role ignores, so that more calls share its kernel."""
         if role in (Role.SOFTMAX, Role.D_SOFTMAX):
             return Variant(self.dtype, 1, 1)
+        if role in LISTS:
+            return Variant(torch.float32, 1, 1, masks=self.masks)
         bare = Variant(self.dtype, self.head_size, self.value_size)
-        if role is Role.SUM:
+        if role in (Role.SUM, Role.MERGE):
             return bare
         if role is Role.PREPARE:
             return bare._replace(folded=self.folded, lse_gradient=self.lse_gradient)
-        return self._replace(lse_gradient=False, d_bias_dtype=self.d_bias_dtype if role is Role.D_BIAS else None)
+        shared = self._replace(lse_gradient=False, d_bias_dtype=self.d_bias_dtype if role is Role.D_BIAS else None)
+        if role is Role.DECODE:  # it waits for memory, so what it need not do costs nothing
+            return shared._replace(left=True, right=True, grouped=True)
+        return shared._replace(sinks=self.sinks and role is Role.FORWARD)
 
 
 class Tile(NamedTuple):
@@ -81,16 +121,19 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     key_pass: tuple[int, int] | None = None  # (queries, keys) of backward's dK/dV pass
-    one_loop: bool = False  # for the walk over the keys; see kernels/bounds.py
+    one_loop: bool = False  # for the walk over the keys; see kernels/walk.py
+    key_pass_one_loop: bool = False  # and over the queries
+    registers: int | None = None  # a cap for each thread, which lets more programs share a processor
 
     def __str__(self) -> str:
         shapes = [(self.queries, self.keys), *([self.key_pass] if self.key_pass else [])]
         stages = "1 stage" if self.stages == 1 else f"{self.stages} stages"
-        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles, {self.warps} warps, {stages}"
+        warps = "1 warp" if self.warps == 1 else f"{self.warps} warps"
+        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles, {warps}, {stages}"
 
     def of_key_pass(self) -> Tile:
         assert self.key_pass is not None
-        return self._replace(queries=self.key_pass[0], keys=self.key_pass[1], key_pass=None, one_loop=False)
+        return Tile(*self.key_pass, self.warps, self.stages, one_loop=self.key_pass_one_loop)
 
 
 class Build(NamedTuple):
@@ -101,9 +144,9 @@ class Build(NamedTuple):
     tile: Tile
 
 
-def _table_kind(table: TableLayout | None, keys: int) -> TableKind | None:
-    if table is None:
-        return None
+def _table_kind(table: TableLayout, keys: int, block: int = 1) -> TableKind:
+    if block > 1:
+        return TableKind(Access.ROWS, table.dtype, block)  # a layout is contiguous
     *outer, query_stride, key_stride = table.strides
     if key_stride != 1 and keys > 1:
         return TableKind(Access.SCATTERED, table.dtype)
@@ -128,17 +171,26 @@ def d_bias_form(problem: Problem) -> tuple[tuple[int, ...], torch.dtype]:
 
 def variant_of(problem: Problem) -> Variant:
     options = problem.options
+    plain = problem.bias is None and not problem.alibi
     return Variant(
         problem.dtype,
         problem.head_size,
         problem.value_size,
         # Folding rounds scale * log2(e) apart from the peak, which float32 results would show.
-        folded=problem.bias is None and problem.dtype != torch.float32 and 2.0**-60 < options.scale < 2.0**60,
-        causal=options.causal is not None,
+        folded=plain and problem.dtype != torch.float32 and 2.0**-60 < (options.softcap or options.scale) < 2.0**60,
+        left=options.band.has_left,
+        right=options.band.has_right,
+        lengths=problem.lengths,
+        packed=problem.packed > 0,
+        softcap=options.softcap is not None,
+        alibi=problem.alibi,
+        sinks=problem.sinks,
         grouped=problem.group > 1,
         dropout=options.dropout > 0,
-        mask=_table_kind(problem.mask, problem.keys),
-        bias=_table_kind(problem.bias, problem.keys),
+        masks=tuple(
+            _table_kind(mask, problem.keys, block) for mask, block in zip(problem.masks, options.blocks, strict=True)
+        ),
+        bias=problem.bias and _table_kind(problem.bias, problem.keys),
         lse_gradient=options.return_lse,
         d_bias_dtype=d_bias_form(problem)[1] if problem.needs.bias else None,
     )

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..._devices import Device
 from ..._problem import Problem
 from ..base import Saved
-from ..tiled import Block, Tiled
+from ..tiled.blocks import Block
+from ..tiled.passes import Tiled
 from .kernels.rows import Rows
 from .program import Program, on_device_of
 from .variant import ROW_ALIGNMENT, Role
@@ -32,19 +33,19 @@ class Wide(Tiled):
         with on_device_of(scores):
             self.programs[role].launch(scores.shape[:3].numel(), scores, *others, Rows(keys, _padded(keys)))
 
-    def _softmax(self, scores: Tensor, block: Block, statistics: Tensor | None) -> Tensor:
+    def _softmax(self, scores: Tensor, keep_statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         weights = self._new_block(scores, scores.shape, self.operand_dtype)
         found = scores.new_empty((2, *scores.shape[:3]))
         self._launch(Role.SOFTMAX, scores, weights, found)
-        if statistics is not None:
-            statistics[(slice(None), *block.rows)] = found
-        return weights
+        return weights, (found[0], found[1])
 
-    def _softmax_gradient(self, saved: Saved, block: Block, scores: Tensor, d_weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _softmax_gradient(
+        self, saved: Saved, block: Block, scores: Tensor, d_weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         offsets = (saved.output[block.rows].float() * saved.d_output[block.rows]).sum(3)
         if saved.d_lse is not None:
             offsets -= saved.d_lse[block.rows]
         terms = torch.cat([saved.statistics[(slice(None), *block.rows)], offsets[None]]).contiguous()
         weights, d_scores = (self._new_block(scores, scores.shape, self.operand_dtype) for _ in range(2))
         self._launch(Role.D_SOFTMAX, scores, d_weights, weights, d_scores, terms)
-        return weights, d_scores
+        return weights, d_scores, offsets

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from .backward_keys import KeyGradients, key_gradients
 from .backward_query import query_gradient
+from .lists import Lists
 from .ordering import wait_for_inputs
 from .scores import Scoring
 from .sequences import Sizes
@@ -23,6 +24,8 @@ def attention_backward(
     d_query: View,
     results: KeyGradients,
     key_programs: tl.tensor,
+    lists: Lists,
+    query_lists: Lists,
     scoring: Scoring,
     sizes: Sizes,
     spec: Spec,
@@ -31,6 +34,6 @@ def attention_backward(
     wait_for_inputs(spec)
     # The dK/dV programs run longer, so they start first.
     if tl.program_id(0) < key_programs:
-        key_gradients(tl.program_id(0), operands, results, scoring, sizes, key_spec)
+        key_gradients(tl.program_id(0), operands, results, query_lists, scoring, sizes, key_spec)
     else:
-        query_gradient(tl.program_id(0) - key_programs, operands, d_query, scoring, sizes, spec)
+        query_gradient(tl.program_id(0) - key_programs, operands, d_query, lists, scoring, sizes, spec)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from .ordering import wait_for_inputs
-from .scores import Scoring, below_peak, dropped, score, scorer_at
-from .sequences import Sizes, sequence_at
+from .scores import Fetched, Scorer, Scoring, below_peak, dropped, fetch, logits_of, score, scorer_at, visible
+from .sequences import QUERIES, Sizes, packed_number, sequence_at
 from .spec import Spec
 from .terms import Operands, read_terms, terms_at
 from .views import load, matrix, pair_products
@@ -44,25 +44,51 @@ def _unravel(index: tl.tensor, extent: Place) -> Place:
 
 
 @triton.jit
-def _tile(operands: Operands, scoring: Scoring, sizes: Sizes, at: Place, spec: Spec) -> tl.tensor:
-    sequence = sequence_at(sizes, at.batch)
-    key_head = at.head // sizes.group
+def _d_scores(operands: Operands, scorer: Scorer, tile: Fetched, first_key: tl.tensor, spec: Spec) -> tl.tensor:
+    first_query = tile.start
+    sequence = scorer.sequence
+    batch = sequence.batch
+    key_head = scorer.head // scorer.sizes.group
+    q = load(matrix(operands.query, batch, scorer.head, sequence.queries), first_query, spec.block_q, spec.qk, True)
+    d_output = matrix(operands.d_output, batch, scorer.head, sequence.queries)
+    d_out = load(d_output, first_query, spec.block_q, spec.v, True)
+    k = load(matrix(operands.key, batch, key_head, sequence.keys), first_key, spec.block_k, spec.qk, True)
+    v = load(matrix(operands.value, batch, key_head, sequence.keys), first_key, spec.block_k, spec.v, True)
+
+    stored = terms_at(operands.terms, scorer.sizes, sequence, scorer.head)
+    terms = read_terms(stored, first_query + tl.arange(0, spec.block_q), sequence.queries, 1, True, True, spec)
+    scores = score(logits_of(pair_products(q, k, spec), scorer, spec), scorer, tile, True, spec)
+    weights = below_peak(scores, terms.base, scorer, spec) * terms.share
+    return weights * (dropped(pair_products(d_out, v, spec), scorer, tile.queries, tile.keys, spec) - terms.offset)
+
+
+@triton.jit
+def _add_sequence(total: tl.tensor, operands: Operands, scorer: Scorer, at: Place, spec: Spec) -> tl.tensor:
     first_query = at.query_tile * spec.block_q
     first_key = at.key_tile * spec.block_k
-    query = matrix(operands.query, at.batch, at.head, sequence.queries)
-    d_output = matrix(operands.d_output, at.batch, at.head, sequence.queries)
-    q = load(query, first_query, spec.block_q, spec.qk, True)
-    d_out = load(d_output, first_query, spec.block_q, spec.v, True)
-    k = load(matrix(operands.key, at.batch, key_head, sequence.keys), first_key, spec.block_k, spec.qk, True)
-    v = load(matrix(operands.value, at.batch, key_head, sequence.keys), first_key, spec.block_k, spec.v, True)
+    queries = first_query + tl.arange(0, spec.block_q)[:, None]
+    tile = fetch(scorer, queries, first_key + tl.arange(0, spec.block_k)[None, :], first_query, True, spec)
+    if spec.left or spec.right or spec.lengths or spec.packed or spec.masks[0].present:
+        shown = visible(scorer, tile, spec)
+        if tl.max(shown.to(tl.int32)) != 0:
+            total += tl.where(shown, _d_scores(operands, scorer, tile, first_key, spec), 0.0)
+    else:
+        total += _d_scores(operands, scorer, tile, first_key, spec)
+    return total
 
-    queries = first_query + tl.arange(0, spec.block_q)
-    keys = first_key + tl.arange(0, spec.block_k)[None, :]
-    terms = read_terms(terms_at(operands.terms, sizes, sequence, at.head), queries, sequence, 1, True, spec)
-    scorer = scorer_at(scoring, sizes, sequence, at.head, spec)
-    scores = score(pair_products(q, k, spec), scorer, queries[:, None], keys, True, spec)
-    weights = below_peak(scores, terms.base, scorer, spec) * terms.share
-    return weights * (dropped(pair_products(d_out, v, spec), scorer, queries[:, None], keys, spec) - terms.offset)
+
+@triton.jit
+def _add_tile(total: tl.tensor, operands: Operands, scoring: Scoring, sizes: Sizes, at: Place, spec: Spec) -> tl.tensor:
+    if spec.packed:  # the tile's queries may belong to several sequences
+        last_query = tl.minimum((at.query_tile + 1) * spec.block_q, sizes.queries) - 1
+        first = packed_number(sizes, QUERIES, at.query_tile * spec.block_q, 1, 0)
+        for number in range(first, packed_number(sizes, QUERIES, last_query, 1, 0) + 1):
+            scorer = scorer_at(scoring, sizes, sequence_at(sizes, at.batch, number, spec), at.head, spec)
+            total = _add_sequence(total, operands, scorer, at, spec)
+    else:
+        scorer = scorer_at(scoring, sizes, sequence_at(sizes, at.batch, 0, spec), at.head, spec)
+        total = _add_sequence(total, operands, scorer, at, spec)
+    return total
 
 
 @triton.jit
@@ -96,5 +122,5 @@ def attention_dbias(operands: Operands, d_bias: BiasGradient, scoring: Scoring, 
     for index in range(summed.batch * summed.head * summed.query_tile * summed.key_tile):
         step = _unravel(index, summed)
         at = Place(own[0] + step[0], own[1] + step[1], own[2] + step[2], own[3] + step[3])
-        total += _tile(operands, scoring, sizes, at, spec)
+        total = _add_tile(total, operands, scoring, sizes, at, spec)
     _store(d_bias, own, total, spec)

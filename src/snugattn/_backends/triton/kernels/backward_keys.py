@@ -11,20 +11,33 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .bounds import Span, all_edge, edge_start, edge_stop, query_span
+from .bounds import Span, all_edge, emptied, part_of, query_span
+from .grid import key_program
+from .lists import Lists, route_at
 from .ordering import wait_for_inputs
-from .scores import Scorer, Scoring, below_peak, dropped, score, scorer_at
-from .sequences import Sizes, key_program
+from .scores import (
+    Scorer,
+    Scoring,
+    below_peak,
+    dropped,
+    fetch,
+    logits_of,
+    score,
+    scorer_at,
+    shown_by_masks,
+    through_cap,
+)
+from .sequences import Sizes, inside
 from .spec import Head, Spec
-from .terms import Operands, largest_drift, read_terms, terms_at
-from .views import Matrix, View, add_weighted, added, load, matrix, pair_products, scaled, store, zeros
+from .terms import Operands, largest_drift, read_shares, read_terms, terms_at
+from .views import Matrix, View, add_weighted, added, load, matrix, only, pair_products, scaled, store, zeros
+from .walk import walk
 
 
 class KeyGradients(NamedTuple):
     d_key: View
     d_value: View
     parts: tl.tensor
-    part_queries: tl.tensor  # a multiple of the tile
     partial_d_key: View  # (part x batch, key head, key, feature), in float32; unused when there is one part
     partial_d_value: View
 
@@ -38,75 +51,103 @@ class Work(NamedTuple):
     query: Matrix
     d_output: Matrix
     terms: tl.tensor
+    drifted: tl.tensor
     scorer: Scorer
 
 
 @triton.jit
-def _tile(d_k: tl.tuple, d_v: tl.tuple, work: Work, start: tl.tensor, edge: tl.constexpr, spec: Spec) -> tl.tuple:
+def _tile(
+    state: tl.tuple, work: Work, start: tl.tensor, guarded: tl.constexpr, tested: tl.tensor, spec: Spec
+) -> tl.tuple:
+    d_k, d_v = state
     queries = start + tl.arange(0, spec.block_q)
-    q = load(work.query, start, spec.block_q, spec.qk, edge)
-    d_out = load(work.d_output, start, spec.block_q, spec.v, edge)
-    terms = read_terms(work.terms, queries, work.scorer.sequence, 0, edge, spec)
+    q = load(work.query, start, spec.block_q, spec.qk, guarded)
+    d_out = load(work.d_output, start, spec.block_q, spec.v, guarded)
+    with_share: tl.constexpr = not spec.folded or (not spec.branches if spec.one_loop else guarded)
+    terms = read_terms(work.terms, queries, work.query.rows, 0, guarded, with_share, spec)
+    tile = fetch(work.scorer, queries[None, :], work.keys, start, tested, spec)
     products = pair_products(work.k, q, spec)
     d_weights = dropped(pair_products(work.v, d_out, spec), work.scorer, queries[None, :], work.keys, spec)
-    # In an inner tile a key past the end may overflow, but only into its own rows of dK and dV, which are not stored.
-    scores = score(products, work.scorer, queries[None, :], work.keys, edge, spec)
+    logits = logits_of(products, work.scorer, spec)
+    # Untested, a key outside the sequence may overflow, but only into its own rows of dK and dV, which are discarded.
+    scores = score(logits, work.scorer, tile, tested, spec)
     weights = below_peak(scores, terms.base, work.scorer, spec) * terms.share
+    if spec.one_loop and not with_share:  # noqa: SIM102 - one condition is the compiler's, the other the card's
+        if work.drifted:
+            weights = weights * read_shares(work.terms, queries[None, :], work.query.rows)
     d_v = add_weighted(d_v, dropped(weights, work.scorer, queries[None, :], work.keys, spec), d_out, spec)
-    return add_weighted(d_k, weights * (d_weights - terms.offset), q, spec), d_v
+    return add_weighted(d_k, through_cap(weights * (d_weights - terms.offset), logits, spec), q, spec), d_v
 
 
 @triton.jit
-def _walk_queries(d_k: tl.tuple, d_v: tl.tuple, work: Work, span: Span, spec: Spec) -> tl.tuple:
-    if spec.folded:
-        # Inner tiles leave the share out, which saves up to 15% (H200). Where a quarter of a rounding step of the
-        # result would be lost that way, every tile takes the edge's route.
-        step_size: tl.constexpr = 2.0 ** -work.k[0].dtype.fp_mantissa_width
-        span = all_edge(span, largest_drift(work.terms, span.inner_first, span.inner_stop) > step_size / 4)
-    for start in tl.range(span.inner_first, span.inner_stop, spec.block_q):
-        d_k, d_v = _tile(d_k, d_v, work, start, False, spec)
-    for step in tl.range(span.first, edge_stop(span), spec.block_q, num_stages=1):
-        d_k, d_v = _tile(d_k, d_v, work, edge_start(span, step), True, spec)
-    return d_k, d_v
+def _has_drifted(terms: tl.tensor, sizes: Sizes, span: Span, dtype: tl.constexpr, spec: Spec) -> tl.tensor:
+    """A folded kernel leaves the shares out, which saves up to 15% (H200), unless a quarter of a rounding step of the
+    result would be lost that way."""
+    drifted = tl.cast(False, tl.int1)
+    if spec.folded and (spec.branches or not spec.one_loop):
+        drifted = largest_drift(terms, sizes, span.first, span.stop) > 2.0**-dtype.fp_mantissa_width / 4
+    return drifted
+
+
+@triton.jit
+def _within_masks(span: Span, scorer: Scorer, keys: tl.tensor, spec: Spec) -> Span:
+    """Masks that are the same for every query need no list: this tile's keys settle its whole walk."""
+    if spec.masks[0].present and not spec.listed:
+        counts = inside(scorer.sequence.keys, keys)
+        shown = shown_by_masks(counts, scorer, keys, keys, span.first, spec)
+        span = emptied(all_edge(span, tl.max((shown != counts).to(tl.int32)) != 0), tl.max(shown.to(tl.int32)) == 0)
+    return span
 
 
 @triton.jit
 def key_gradients(
-    program: tl.tensor, operands: Operands, results: KeyGradients, scoring: Scoring, sizes: Sizes, spec: Spec
+    program: tl.tensor,
+    operands: Operands,
+    results: KeyGradients,
+    lists: Lists,
+    scoring: Scoring,
+    sizes: Sizes,
+    spec: Spec,
 ) -> None:
-    part, sequence, key_head, first_key = key_program(program, sizes, spec)
+    part, sequence, key_head, first_key = key_program(program, sizes, lists, spec)
     batch = sequence.batch
-    span = query_span(sequence, first_key, part * results.part_queries, (part + 1) * results.part_queries, spec)
+    keys = first_key + tl.arange(0, spec.block_k)
+    whole_span = part_of(query_span(sequence, first_key, spec), part, results.parts, spec.block_q)
     k = load(matrix(operands.key, batch, key_head, sequence.keys), first_key, spec.block_k, spec.qk, True)
     v = load(matrix(operands.value, batch, key_head, sequence.keys), first_key, spec.block_k, spec.v, True)
-    d_k = zeros(spec.block_k, spec.qk)
-    d_v = zeros(spec.block_k, spec.v)
+    state = (zeros(spec.block_k, spec.qk), zeros(spec.block_k, spec.v))
     for member in range(sizes.group if spec.grouped else 1):
         head = key_head * sizes.group + member
+        terms = terms_at(operands.terms, sizes, sequence, head)
+        scorer = scorer_at(scoring, sizes, sequence, head, spec)
+        span = _within_masks(whole_span, scorer, keys, spec)
+        drifted = _has_drifted(terms, sizes, span, k[0].dtype, spec)
+        if not spec.one_loop:
+            span = all_edge(span, drifted)
+        query = matrix(operands.query, batch, head, sequence.queries)
         work = Work(
-            k,
-            v,
-            first_key + tl.arange(0, spec.block_k)[:, None],
-            matrix(operands.query, batch, head, sequence.queries),
-            matrix(operands.d_output, batch, head, sequence.queries),
-            terms_at(operands.terms, sizes, sequence, head),
-            scorer_at(scoring, sizes, sequence, head, spec),
+            k, v, keys[:, None], query, matrix(operands.d_output, batch, head, sequence.queries), terms, drifted, scorer
         )
-        d_k, d_v = _walk_queries(d_k, d_v, work, span, spec)
+        route = route_at(span, lists, batch, head, first_key // spec.block_k, spec.block_q, spec)
+        state = walk(_tile, state, work, route, spec.block_q, spec)
 
-    d_k = scaled(d_k, scoring.scale)
+    d_k = scaled(state[0], scoring.scale)
+    d_v = state[1]
+    if spec.packed or spec.lengths:
+        d_k = only(d_k, keys[:, None] < sequence.keys.stop)
+        d_v = only(d_v, keys[:, None] < sequence.keys.stop)
     if results.parts == 1:
-        store(matrix(results.d_key, batch, key_head, sequence.keys), first_key, d_k, spec.qk)
-        store(matrix(results.d_value, batch, key_head, sequence.keys), first_key, d_v, spec.v)
+        store(matrix(results.d_key, batch, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
+        store(matrix(results.d_value, batch, key_head, sequence.owned_keys), first_key, d_v, spec.v)
     else:
         slot = part * sizes.batches + batch
-        store(matrix(results.partial_d_key, slot, key_head, sequence.keys), first_key, d_k, spec.qk)
-        store(matrix(results.partial_d_value, slot, key_head, sequence.keys), first_key, d_v, spec.v)
+        store(matrix(results.partial_d_key, slot, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
+        store(matrix(results.partial_d_value, slot, key_head, sequence.owned_keys), first_key, d_v, spec.v)
 
 
 @triton.jit
 def _sum_into(target: View, partial: View, parts: tl.tensor, sizes: Sizes, head: Head, spec: Spec) -> None:
-    _part, sequence, key_head, first_key = key_program(tl.program_id(0) // 2, sizes, spec)
+    _part, sequence, key_head, first_key = key_program(tl.program_id(0) // 2, sizes, None, spec)
     total = zeros(spec.block_k, head)
     for part in tl.range(parts, loop_unroll_factor=4):
         rows = matrix(partial, part * sizes.batches + sequence.batch, key_head, sequence.keys)

@@ -5,12 +5,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .bounds import edge_start, edge_stop, key_span
-from .scores import Scorer, Scoring, below_peak, dropped, score, scorer_at
-from .sequences import Sizes, query_program
+from .bounds import key_span
+from .grid import query_program
+from .lists import Lists, route_at
+from .scores import Scorer, Scoring, below_peak, dropped, fetch, logits_of, score, scorer_at, through_cap
+from .sequences import Sizes
 from .spec import Spec
 from .terms import Operands, Terms, read_terms, terms_at
 from .views import Matrix, View, add_weighted, load, matrix, pair_products, scaled, store, zeros
+from .walk import walk
 
 
 class Work(NamedTuple):
@@ -26,50 +29,43 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def _tile(d_q: tl.tuple, work: Work, start: tl.tensor, edge: tl.constexpr, spec: Spec) -> tl.tuple:
+def _tile(
+    d_q: tl.tuple, work: Work, start: tl.tensor, guarded: tl.constexpr, tested: tl.tensor, spec: Spec
+) -> tl.tuple:
     keys = start + tl.arange(0, spec.block_k)[None, :]
-    k = load(work.key, start, spec.block_k, spec.qk, edge)
-    v = load(work.value, start, spec.block_k, spec.v, edge)
+    k = load(work.key, start, spec.block_k, spec.qk, guarded)
+    v = load(work.value, start, spec.block_k, spec.v, guarded)
+    tile = fetch(work.scorer, work.queries, keys, start, tested, spec)
     products = pair_products(work.q, k, spec)
     d_weights = dropped(pair_products(work.d_out, v, spec), work.scorer, work.queries, keys, spec)
-    scores = score(products, work.scorer, work.queries, keys, edge, spec)
+    logits = logits_of(products, work.scorer, spec)
+    scores = score(logits, work.scorer, tile, tested, spec)
     weights = below_peak(scores, work.terms.base, work.scorer, spec)
     if not spec.folded:
         weights = weights * work.terms.share
-    return add_weighted(d_q, weights * (d_weights - work.terms.offset), k, spec)
-
-
-@triton.jit
-def _walk_keys(work: Work, first_query: tl.tensor, spec: Spec) -> tl.tuple:
-    d_q = zeros(spec.block_q, spec.qk)
-    span = key_span(work.scorer.sequence, first_query, spec)
-    if not spec.one_loop:
-        for start in tl.range(span.inner_first, span.inner_stop, spec.block_k):
-            d_q = _tile(d_q, work, start, False, spec)
-    for step in tl.range(span.first, edge_stop(span), spec.block_k, num_stages=spec.edge_stages):
-        d_q = _tile(d_q, work, edge_start(span, step), True, spec)
-    return d_q
+    return add_weighted(d_q, through_cap(weights * (d_weights - work.terms.offset), logits, spec), k, spec)
 
 
 @triton.jit
 def query_gradient(
-    program: tl.tensor, operands: Operands, d_query: View, scoring: Scoring, sizes: Sizes, spec: Spec
+    program: tl.tensor, operands: Operands, d_query: View, lists: Lists, scoring: Scoring, sizes: Sizes, spec: Spec
 ) -> None:
-    sequence, head, key_head, first_query = query_program(program, sizes, spec)
+    sequence, head, key_head, first_query = query_program(program, sizes, lists, spec)
+    batch = sequence.batch
+    span = key_span(sequence, first_query, spec.block_q, spec)
+    route = route_at(span, lists, batch, head, first_query // spec.block_q, spec.block_k, spec)
     queries = first_query + tl.arange(0, spec.block_q)
-    terms = read_terms(terms_at(operands.terms, sizes, sequence, head), queries, sequence, 1, True, spec)
+    terms = read_terms(terms_at(operands.terms, sizes, sequence, head), queries, sequence.queries, 1, True, True, spec)
     work = Work(
-        load(matrix(operands.query, sequence.batch, head, sequence.queries), first_query, spec.block_q, spec.qk, True),
-        load(
-            matrix(operands.d_output, sequence.batch, head, sequence.queries), first_query, spec.block_q, spec.v, True
-        ),
+        load(matrix(operands.query, batch, head, sequence.queries), first_query, spec.block_q, spec.qk, True),
+        load(matrix(operands.d_output, batch, head, sequence.queries), first_query, spec.block_q, spec.v, True),
         terms,
         queries[:, None],
-        matrix(operands.key, sequence.batch, key_head, sequence.keys),
-        matrix(operands.value, sequence.batch, key_head, sequence.keys),
+        matrix(operands.key, batch, key_head, sequence.keys),
+        matrix(operands.value, batch, key_head, sequence.keys),
         scorer_at(scoring, sizes, sequence, head, spec),
     )
-    d_q = _walk_keys(work, first_query, spec)
+    d_q = walk(_tile, zeros(spec.block_q, spec.qk), work, route, spec.block_k, spec)
     # A folded share is so near 1 that it can wait until here without changing the range of dS.
     d_q = scaled(d_q, terms.share * scoring.scale if spec.folded else scoring.scale)
-    store(matrix(d_query, sequence.batch, head, sequence.queries), first_query, d_q, spec.qk)
+    store(matrix(d_query, batch, head, sequence.queries), first_query, d_q, spec.qk)

@@ -1,11 +1,11 @@
-"""Which tiles a program visits, and which of them it must test element by element."""
+"""Which tiles the sequence and the band leave to a program, and which of them it must test element by element."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .sequences import Sequence
+from .sequences import Range, Sequence, inside, origin
 from .spec import Spec
 
 
@@ -13,8 +13,6 @@ class Span(NamedTuple):
     """Positions first <= inner_first <= inner_stop, all on tile boundaries, and stop.
 
     Inner tiles lie wholly inside the sequence and the visible band. The tiles on either side of them are edge tiles.
-    Only inner tiles are pipelined. Over few keys that costs more waiting than it saves tests, so a `one_loop` kernel
-    has no inner tiles of keys and pipelines its edge tiles.
     """
 
     first: tl.tensor
@@ -24,14 +22,8 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def edge_stop(span: Span) -> tl.tensor:
-    """One loop walks both edges, from span.first to here, and `edge_start` steps it over the inner tiles."""
-    return span.stop - (span.inner_stop - span.inner_first)
-
-
-@triton.jit
-def edge_start(span: Span, step: tl.tensor) -> tl.tensor:
-    return step + tl.where(step >= span.inner_first, span.inner_stop - span.inner_first, 0)
+def is_edge(span: Span, start: tl.tensor) -> tl.tensor:
+    return (start < span.inner_first) | (start >= span.inner_stop)
 
 
 @triton.jit
@@ -41,36 +33,72 @@ def all_edge(span: Span, wanted: tl.tensor) -> Span:
 
 
 @triton.jit
+def emptied(span: Span, wanted: tl.tensor) -> Span:
+    span = all_edge(span, wanted)
+    return Span(span.first, span.inner_first, span.inner_stop, tl.where(wanted, span.first, span.stop))
+
+
+@triton.jit
+def part_of(span: Span, part: tl.tensor, parts: tl.tensor, block: tl.constexpr) -> Span:
+    """One of `parts` runs of its tiles. The last may be short or empty."""
+    length = tl.cdiv(tl.cdiv(span.stop - span.first, block), parts) * block
+    first = span.first + part * length
+    inner_first = tl.minimum(tl.maximum(span.inner_first, first), first + length)
+    inner_stop = tl.minimum(tl.maximum(span.inner_stop, first), first + length)
+    return Span(first, inner_first, inner_stop, tl.minimum(span.stop, first + length))
+
+
+@triton.jit
 def in_band(sequence: Sequence, queries: tl.tensor, keys: tl.tensor, spec: Spec) -> tl.tensor:
-    """The rule that the two spans below solve for whole tiles. For queries past the end, see `terms.read_terms`."""
-    stop = sequence.keys
-    if spec.causal:
-        stop = tl.minimum(queries + sequence.diagonal + 1, stop)
-    return keys < stop
+    """The rule that the two spans below solve for whole tiles."""
+    first = sequence.keys.first
+    stop = sequence.keys.stop
+    if spec.left:
+        first = tl.maximum(queries + sequence.low, first)
+    if spec.right:
+        stop = tl.minimum(queries + sequence.high + 1, stop)
+    if spec.left or spec.packed:
+        visible = inside(Range(first, tl.maximum(stop, first)), keys)
+    else:
+        visible = keys < stop
+    return visible
 
 
 @triton.jit
-def key_span(sequence: Sequence, first_query: tl.tensor, spec: Spec) -> Span:
-    """The keys that a tile of queries sees."""
-    seen_by_any = sequence.keys
-    seen_by_all = sequence.keys
-    if spec.causal:
-        query_stop = tl.minimum(first_query + spec.block_q, sequence.queries)
-        seen_by_any = tl.minimum(query_stop + sequence.diagonal, sequence.keys)
-        seen_by_all = tl.minimum(tl.maximum(first_query + sequence.diagonal + 1, 0), sequence.keys)
-    first = tl.cast(0, tl.int32)
-    return Span(first, first, first if spec.one_loop else seen_by_all // spec.block_k * spec.block_k, seen_by_any)
+def _span(own: Range, walked: Range, low: tl.tensor, high: tl.tensor, block: tl.constexpr, spec: Spec) -> Span:
+    """Of the walked rows, where row i of those owned meets those from i + low to i + high."""
+    any_first = walked.first
+    all_first = walked.first
+    any_stop = walked.stop
+    all_stop = walked.stop
+    if spec.left or spec.right:
+        any_first = tl.maximum(own.first + low, walked.first)
+        all_first = tl.maximum(own.stop - 1 + low, walked.first)
+        any_stop = tl.minimum(own.stop + high, walked.stop)
+        all_stop = tl.maximum(tl.minimum(own.first + high + 1, walked.stop), walked.first)
+    base = origin(walked, block, spec)
+    inner_first = base + tl.cdiv(all_first - base, block) * block
+    inner_stop = tl.maximum(base + (all_stop - base) // block * block, inner_first)
+    span = Span(base + (any_first - base) // block * block, inner_first, inner_stop, any_stop)
+    if spec.left or spec.right or spec.packed or spec.lengths:
+        span = emptied(span, (own.stop <= own.first) | (any_stop <= any_first))
+    return span
 
 
 @triton.jit
-def query_span(sequence: Sequence, first_key: tl.tensor, first: tl.tensor, stop: tl.tensor, spec: Spec) -> Span:
-    """Of the queries from `first` to `stop`, those that see a tile of keys."""
-    stop = tl.minimum(stop, sequence.queries)
-    inner_first = first
-    if spec.causal:
-        sees_any = tl.maximum(first_key - sequence.diagonal, 0)
-        sees_all = tl.maximum(first_key + spec.block_k - 1 - sequence.diagonal, 0)
-        first = tl.maximum(first, sees_any // spec.block_q * spec.block_q)
-        inner_first = tl.maximum(first, tl.cdiv(sees_all, spec.block_q) * spec.block_q)
-    inner_stop = tl.maximum(stop // spec.block_q * spec.block_q, first)
-    return Span(first, tl.minimum(inner_first, inner_stop), inner_stop, stop)
+def _clipped(rows: Range, start: tl.tensor, count: tl.tensor) -> Range:
+    return Range(tl.maximum(start, rows.first), tl.minimum(start + count, rows.stop))
+
+
+@triton.jit
+def key_span(sequence: Sequence, first_query: tl.tensor, count: tl.tensor, spec: Spec) -> Span:
+    """The keys that `count` queries see."""
+    own = _clipped(sequence.queries, first_query, count)
+    return _span(own, sequence.keys, sequence.low, sequence.high, spec.block_k, spec)
+
+
+@triton.jit
+def query_span(sequence: Sequence, first_key: tl.tensor, spec: Spec) -> Span:
+    """The queries that see a tile of keys."""
+    own = _clipped(sequence.keys, first_key, spec.block_k)
+    return _span(own, sequence.queries, -sequence.high, -sequence.low, spec.block_q, spec)

@@ -5,14 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .bounds import edge_start, edge_stop, key_span
+from .bounds import key_span
 from .dropout import kept
+from .grid import query_program
+from .lists import Lists, Route, route_at
 from .ordering import wait_for_inputs
-from .scores import Scorer, Scoring, score, scorer_at
-from .sequences import Sizes, query_program
-from .softmax import Running, absorb, output_share, save, start_rows, statistics_at
+from .scores import Scorer, Scoring, fetch, logits_of, score, scorer_at
+from .sequences import Sizes, inside
+from .softmax import absorb, finish, save, start_rows, statistics_at
 from .spec import Spec
 from .views import Matrix, View, add_weighted, load, matrix, pair_products, scaled, store, zeros
+from .walk import walk
 
 
 class Work(NamedTuple):
@@ -26,48 +29,59 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def _tile(running: Running, total: tl.tuple, work: Work, start: tl.tensor, edge: tl.constexpr, spec: Spec) -> tl.tuple:
+def _tile(
+    state: tl.tuple, work: Work, start: tl.tensor, guarded: tl.constexpr, tested: tl.tensor, spec: Spec
+) -> tl.tuple:
+    running, total = state
     queries = work.queries[:, None]
     keys = start + tl.arange(0, spec.block_k)[None, :]
-    k = load(work.key, start, spec.block_k, spec.qk, edge)
-    scores = score(pair_products(work.q, k, spec), work.scorer, queries, keys, edge, spec)
-    running, weights, decay = absorb(running, scores, work.scorer, spec)
+    k = load(work.key, start, spec.block_k, spec.qk, guarded)
+    tile = fetch(work.scorer, queries, keys, start, tested, spec)
+    logits = logits_of(pair_products(work.q, k, spec), work.scorer, spec)
+    running, weights, decay = absorb(running, score(logits, work.scorer, tile, tested, spec), work.scorer, spec)
     if spec.dropout:
         weights = tl.where(kept(work.scorer.pattern, queries, keys), weights, 0.0)
-    v = load(work.value, start, spec.block_k, spec.v, edge)
+    v = load(work.value, start, spec.block_k, spec.v, guarded)
     return running, add_weighted(scaled(total, decay[:, None]), weights, v, spec)
 
 
 @triton.jit
-def _walk_keys(work: Work, first_query: tl.tensor, spec: Spec) -> tl.tuple:
-    running = start_rows(spec.block_q)
-    total = zeros(spec.block_q, spec.v)
-    span = key_span(work.scorer.sequence, first_query, spec)
-    if not spec.one_loop:
-        for start in tl.range(span.inner_first, span.inner_stop, spec.block_k):
-            running, total = _tile(running, total, work, start, False, spec)
-    for step in tl.range(span.first, edge_stop(span), spec.block_k, num_stages=spec.edge_stages):
-        running, total = _tile(running, total, work, edge_start(span, step), True, spec)
-    return running, total
+def attend(work: Work, route: Route, sink: tl.tensor, spec: Spec) -> tl.tuple:
+    """(the output, each row's peak, each row's sum)."""
+    state = (start_rows(spec), zeros(spec.block_q, spec.v))
+    running, weighted = walk(_tile, state, work, route, spec.block_k, spec)
+    peak, total, share = finish(running, sink, work.scorer, work.q[0].dtype, spec)
+    if spec.dropout:
+        share = share * work.scorer.pattern.gain
+    return scaled(weighted, share[:, None]), peak, total
 
 
 @triton.jit
 def attention_forward(
-    query: View, key: View, value: View, output: View, statistics: tl.tensor, scoring: Scoring, sizes: Sizes, spec: Spec
+    query: View,
+    key: View,
+    value: View,
+    output: View,
+    statistics: tl.tensor,
+    sinks: tl.tensor,
+    lists: Lists,
+    scoring: Scoring,
+    sizes: Sizes,
+    spec: Spec,
 ) -> None:
     wait_for_inputs(spec)
-    sequence, head, key_head, first_query = query_program(tl.program_id(0), sizes, spec)
+    sequence, head, key_head, first_query = query_program(tl.program_id(0), sizes, lists, spec)
+    batch = sequence.batch
+    span = key_span(sequence, first_query, spec.block_q, spec)
+    route = route_at(span, lists, batch, head, first_query // spec.block_q, spec.block_k, spec)
     work = Work(
-        load(matrix(query, sequence.batch, head, sequence.queries), first_query, spec.block_q, spec.qk, True),
+        load(matrix(query, batch, head, sequence.queries), first_query, spec.block_q, spec.qk, True),
         first_query + tl.arange(0, spec.block_q),
-        matrix(key, sequence.batch, key_head, sequence.keys),
-        matrix(value, sequence.batch, key_head, sequence.keys),
+        matrix(key, batch, key_head, sequence.keys),
+        matrix(value, batch, key_head, sequence.keys),
         scorer_at(scoring, sizes, sequence, head, spec),
     )
-    running, total = _walk_keys(work, first_query, spec)
-    share = output_share(running, work.scorer, output.pointer.dtype.element_ty, spec)
-    if spec.dropout:
-        share = share * scoring.dropout.gain
-    target = matrix(output, sequence.batch, head, sequence.queries)
-    store(target, first_query, scaled(total, share[:, None]), spec.v)
-    save(statistics_at(statistics, sizes, sequence, head), work.queries, running, spec)
+    rows, peak, total = attend(work, route, tl.load(sinks + head) if spec.sinks else 0.0, spec)
+    store(matrix(output, batch, head, sequence.queries), first_query, rows, spec.v)
+    place = statistics_at(statistics, sizes, sequence, head)
+    save(place, work.queries, inside(sequence.queries, work.queries), peak, total)

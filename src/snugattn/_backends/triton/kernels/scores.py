@@ -1,9 +1,10 @@
 """From query-key products to scores and weights: the one definition that forward and backward share.
 
-score = scale * product + bias, or -inf where the key is hidden. `queries` and `keys` are index tensors that
-broadcast to the tile's shape, so the same code serves a tile and its transpose.
+score = gain * logit + ALiBi + bias, or -inf where the key is hidden. Without a cap, the logit is the product and the
+gain is the scale. With one, they are tanh(product * scale / cap) and the cap. `queries` and `keys` are index tensors
+that broadcast to the tile's shape, so the same code serves a tile and its transpose.
 
-A `folded` kernel has no bias and a positive scale. It leaves the products unscaled and keeps row peaks in base 2,
+A `folded` kernel adds nothing and has a positive gain. It leaves the logits as they are and keeps row peaks in base 2,
 so that a weight costs one multiply-add and one exponential. Other kernels subtract the peak before they change base,
 because finfo.min * log2(e) would overflow.
 """
@@ -15,80 +16,162 @@ import triton.language as tl
 
 from .bounds import in_band
 from .dropout import Dropout, Pattern, kept, pattern_at
-from .sequences import Sequence, Sizes, head_number
-from .spec import Spec, TableForm
+from .sequences import Sequence, Sizes, head_number, inside
+from .spec import Spec
+from .tables import Table, head_of, look_up, look_up_blocks
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
-class Table(NamedTuple):
-    """A (batch, head, query, key) mask or bias. A broadcast axis has stride 0."""
-
-    pointer: tl.tensor
-    batch_stride: tl.tensor
-    head_stride: tl.tensor
-    query_stride: tl.tensor
-    key_stride: tl.tensor
-
-
 class Scoring(NamedTuple):
     scale: tl.tensor
-    mask: Table
+    gain: tl.tensor
+    scale_over_cap: tl.tensor
+    masks: tl.tuple  # of tables; one that is absent if there are none
     bias: Table
+    alibi: Table
     dropout: Dropout
 
 
 class Scorer(NamedTuple):
-    """`Scoring`, narrowed to one head of one sequence."""
+    """`Scoring` for one sequence, and for one head or a column of them."""
 
+    scoring: Scoring
+    sizes: Sizes
     sequence: Sequence
-    scale: tl.tensor
-    mask: Table
-    bias: Table
+    head: tl.tensor
+    slope: tl.tensor
     pattern: Pattern
 
 
-@triton.jit
-def _table_at(table: Table, batch: tl.tensor, head: tl.tensor) -> Table:
-    offset = tl.cast(batch, tl.int64) * table.batch_stride + tl.cast(head, tl.int64) * table.head_stride
-    return Table(table.pointer + offset, table.batch_stride, table.head_stride, table.query_stride, table.key_stride)
+class Fetched(NamedTuple):
+    """A tile's place, and what was read for it ahead of its products."""
+
+    queries: tl.tensor
+    keys: tl.tensor
+    start: tl.tensor  # on the axis that is walked
+    bias: tl.tensor
+    masks: tl.tensor
 
 
 @triton.jit
 def scorer_at(scoring: Scoring, sizes: Sizes, sequence: Sequence, head: tl.tensor, spec: Spec) -> Scorer:
-    return Scorer(
-        sequence,
-        scoring.scale,
-        _table_at(scoring.mask, sequence.batch, head),
-        _table_at(scoring.bias, sequence.batch, head),
-        pattern_at(scoring.dropout, head_number(sizes, sequence, head), spec.dropout),
-    )
+    slope = tl.load(head_of(scoring.alibi, sequence.batch, head)) if spec.alibi else scoring.scale
+    pattern = pattern_at(scoring.dropout, head_number(sizes, sequence, head), spec.dropout)
+    return Scorer(scoring, sizes, sequence, head, slope, pattern)
 
 
 @triton.jit
-def _look_up(table: Table, form: TableForm, sequence: Sequence, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    pointers = table.pointer + (keys if form.unit_stride else keys.to(tl.int64) * table.key_stride)
-    inside = keys < sequence.keys
-    if form.per_query:
-        pointers = pointers + queries.to(tl.int64) * table.query_stride
-        inside = inside & (queries < sequence.queries)
-    return tl.load(pointers, mask=inside, other=0)
+def _tanh(x: tl.tensor, spec: Spec) -> tl.tensor:
+    if spec.rough_tanh:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Near 0 the closed form is a difference of near equals, so Taylor's series takes over.
+        square = x * x
+        series = -1382.0 / 155925.0 + square * (21844.0 / 6081075.0)
+        series = -17.0 / 315.0 + square * (62.0 / 2835.0 + square * series)
+        series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
+        decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2_E))
+        closed = (1.0 - decay) / (1.0 + decay)
+        result = tl.where(square < 0.2, series, tl.where(x < 0.0, -closed, closed))
+    return result
 
 
 @triton.jit
-def score(
-    products: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, edge: tl.constexpr, spec: Spec
+def logits_of(products: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
+    if spec.softcap:
+        products = _tanh(products * scorer.scoring.scale_over_cap, spec)
+    return products
+
+
+@triton.jit
+def through_cap(d_scores: tl.tensor, logits: tl.tensor, spec: Spec) -> tl.tensor:
+    """The gradient of the scaled products."""
+    if spec.softcap:
+        d_scores = d_scores * (1.0 - logits * logits)
+    return d_scores
+
+
+@triton.jit
+def shown_by_masks(
+    shown: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, start: tl.tensor, spec: Spec
 ) -> tl.tensor:
-    scores = products
-    if not spec.folded:
-        scores = scores * scorer.scale
+    """Narrowed by the masks that are cheap to read: layouts, and those with one row."""
+    batch = scorer.sequence.batch
+    for index in tl.static_range(len(spec.masks)):
+        mask = scorer.scoring.masks[index]
+        if spec.masks[index].present and spec.masks[index].block > 1:
+            shown = shown & look_up_blocks(
+                mask, spec.masks[index], scorer.sizes, batch, scorer.head, queries, keys, start, spec
+            )
+        elif spec.masks[index].present and not spec.masks[index].per_query:
+            shown = shown & (
+                look_up(mask, spec.masks[index], scorer.sizes, batch, scorer.head, queries, keys, True) != 0
+            )
+    return shown
+
+
+@triton.jit
+def _dense_masks(scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor, spec: Spec) -> tl.tensor:
+    """The other masks. Zero where one of them hides a key."""
+    least = tl.cast(255, tl.uint8)
+    for index in tl.static_range(len(spec.masks)):
+        if spec.masks[index].present and spec.masks[index].block == 1 and spec.masks[index].per_query:
+            mask = scorer.scoring.masks[index]
+            found = look_up(
+                mask, spec.masks[index], scorer.sizes, scorer.sequence.batch, scorer.head, queries, keys, wanted
+            )
+            least = tl.minimum(least, found.to(tl.uint8))
+    return least
+
+
+@triton.jit
+def fetch(
+    scorer: Scorer, queries: tl.tensor, keys: tl.tensor, start: tl.tensor, tested: tl.tensor, spec: Spec
+) -> Fetched:
+    """To be called before the tile's first product: if a large load follows it, Triton computes the softmax twice.
+
+    Backward has no running softmax, so it reads dense masks "in the test", and only there. Forward reads them "ahead",
+    through the pipeline, if their rows are aligned, and else "early".
+    """
+    bias = tl.cast(0.0, tl.float32)
     if spec.bias.present:
-        scores += _look_up(scorer.bias, spec.bias, scorer.sequence, queries, keys).to(tl.float32)
-    if spec.mask.present:
-        scores = tl.where(_look_up(scorer.mask, spec.mask, scorer.sequence, queries, keys) != 0, scores, -float("inf"))
-    if edge:
-        scores = tl.where(in_band(scorer.sequence, queries, keys, spec), scores, -float("inf"))
+        bias = look_up(
+            scorer.scoring.bias, spec.bias, scorer.sizes, scorer.sequence.batch, scorer.head, queries, keys, True
+        )
+    masks = tl.cast(1, tl.uint8)
+    if spec.masks_read == "ahead":
+        masks = _dense_masks(scorer, queries, keys, tested, spec)
+    elif spec.masks_read == "early":
+        masks = tl.broadcast_to(masks, (queries + keys).shape)
+        if tested:
+            masks = _dense_masks(scorer, queries, keys, True, spec)
+    return Fetched(queries, keys, start, bias, masks)
+
+
+@triton.jit
+def visible(scorer: Scorer, tile: Fetched, spec: Spec) -> tl.tensor:
+    shown = in_band(scorer.sequence, tile.queries, tile.keys, spec)
+    if spec.walks_queries:  # a pass that owns its queries stores nothing for those outside the sequence
+        shown = shown & inside(scorer.sequence.queries, tile.queries)
+    if spec.masks_read == "in the test":
+        shown = shown & (_dense_masks(scorer, tile.queries, tile.keys, True, spec) != 0)
+    return shown_by_masks(shown, scorer, tile.queries, tile.keys, tile.start, spec) & (tile.masks != 0)
+
+
+@triton.jit
+def score(logits: tl.tensor, scorer: Scorer, tile: Fetched, tested: tl.tensor, spec: Spec) -> tl.tensor:
+    scores = logits
+    if not spec.folded:
+        scores = scores * scorer.scoring.gain
+    if spec.alibi:
+        opposite = tile.queries + (scorer.sequence.keys.stop - scorer.sequence.queries.stop)
+        scores -= scorer.slope * tl.abs(opposite.to(tl.float32) - tile.keys.to(tl.float32))
+    if spec.bias.present:
+        scores += tile.bias.to(tl.float32)
+    if tested:
+        scores = tl.where(visible(scorer, tile, spec), scores, -float("inf"))
     return scores
 
 
@@ -102,7 +185,7 @@ def dropped(values: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: tl.tens
 @triton.jit
 def as_peak(top_score: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
     if spec.folded:
-        top_score = top_score * (scorer.scale * LOG2_E)
+        top_score = top_score * (scorer.scoring.gain * LOG2_E)
     return top_score
 
 
@@ -110,7 +193,7 @@ def as_peak(top_score: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
 def below_peak(scores: tl.tensor, peak: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
     """exp(score - peak), for a peak above -inf."""
     if spec.folded:
-        exponent = scores * (scorer.scale * LOG2_E) - peak
+        exponent = scores * (scorer.scoring.gain * LOG2_E) - peak
     else:
         exponent = (scores - peak) * LOG2_E
     return tl.exp2(exponent)

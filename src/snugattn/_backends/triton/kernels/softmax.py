@@ -13,11 +13,14 @@ from .scores import LN_2, LOG2_E, Scorer, as_peak, below_peak
 from .sequences import Sequence, Sizes, head_number
 from .spec import Spec
 
+_LANES = tl.constexpr(8)  # neighbouring columns of a product, after which the threads that hold them repeat
+_FARTHEST_PEAK = tl.constexpr(2.0**28)
+
 
 class Running(NamedTuple):
     top_score: tl.tensor  # -inf until the row has seen a key
     peak: tl.tensor
-    total: tl.tensor  # of exp(score - peak)
+    total: tl.tensor  # of exp(score - peak); with `lane_sums`, (rows, _LANES), which no thread needs another to add to
 
 
 class Statistics(NamedTuple):
@@ -25,13 +28,16 @@ class Statistics(NamedTuple):
 
     peaks: tl.tensor
     totals: tl.tensor
-    rows: tl.tensor
 
 
 @triton.jit
-def start_rows(count: tl.constexpr) -> Running:
-    lowest = tl.full((count,), -float("inf"), tl.float32)
-    return Running(lowest, lowest, tl.full((count,), 0.0, tl.float32))
+def start_rows(spec: Spec) -> Running:
+    lowest = tl.full((spec.block_q,), -float("inf"), tl.float32)
+    if spec.lane_sums:
+        total = tl.full((spec.block_q, _LANES), 0.0, tl.float32)
+    else:
+        total = tl.full((spec.block_q,), 0.0, tl.float32)
+    return Running(lowest, lowest, total)
 
 
 @triton.jit
@@ -48,7 +54,12 @@ def absorb(running: Running, scores: tl.tensor, scorer: Scorer, spec: Spec) -> t
     base = finite(peak)
     weights = below_peak(scores, base[:, None], scorer, spec)
     decay = tl.exp2((running.peak - base) * (1.0 if spec.folded else LOG2_E))
-    return Running(top_score, peak, running.total * decay + tl.sum(weights, 1)), weights, decay
+    if spec.lane_sums:
+        lanes = tl.sum(tl.reshape(weights, (spec.block_q, spec.block_k // _LANES, _LANES)), 1)
+        total = running.total * decay[:, None] + lanes
+    else:
+        total = running.total * decay + tl.sum(weights, 1)
+    return Running(top_score, peak, total), weights, decay
 
 
 @triton.jit
@@ -58,7 +69,7 @@ def reciprocal(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def output_share(running: Running, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tensor:
+def _output_share(running: Running, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tensor:
     """What turns the sum of weighted values, whose weights were rounded to `dtype`, into the output."""
     share = reciprocal(running.total)
     if spec.folded:
@@ -70,34 +81,51 @@ def output_share(running: Running, scorer: Scorer, dtype: tl.constexpr, spec: Sp
 
 
 @triton.jit
-def statistics_at(pointer: tl.tensor, sizes: Sizes, sequence: Sequence, head: tl.tensor) -> Statistics:
-    peaks = pointer + head_number(sizes, sequence, head) * sizes.queries
-    return Statistics(peaks, peaks + tl.cast(sizes.batches, tl.int64) * sizes.heads * sizes.queries, sequence.queries)
-
-
-@triton.jit
-def save(statistics: Statistics, queries: tl.tensor, running: Running, spec: Spec) -> None:
+def finish(running: Running, sink: tl.tensor, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tuple:
+    """(the peak and the sum to save, what turns the sum of weighted values into the output)."""
+    if spec.lane_sums:
+        running = Running(running.top_score, running.peak, tl.sum(running.total, 1))
     peak = running.peak
     total = running.total
+    share = _output_share(running, scorer, dtype, spec)
     if spec.folded:
         # Changing base rounds the peak. The sum takes up the difference, here and in `restore`.
         peak = running.peak * LN_2
         total = total * tl.exp2(tl.fma(-finite(peak), LOG2_E, finite(running.peak)))
-    tl.store(statistics.peaks + queries, peak, mask=queries < statistics.rows)
-    tl.store(statistics.totals + queries, total, mask=queries < statistics.rows)
+    if spec.sinks:
+        top = tl.maximum(peak, sink)
+        of_keys = total * tl.exp2((peak - finite(top)) * LOG2_E)
+        total = of_keys + tl.exp2((sink - finite(top)) * LOG2_E)
+        share = share * (of_keys * reciprocal(total))
+        peak = top
+    return peak, total, share
 
 
 @triton.jit
-def restore(statistics: Statistics, queries: tl.tensor, spec: Spec) -> tl.tuple:
+def statistics_at(pointer: tl.tensor, sizes: Sizes, sequence: Sequence, head: tl.tensor) -> Statistics:
+    peaks = pointer + head_number(sizes, sequence, head) * sizes.queries
+    return Statistics(peaks, peaks + tl.cast(sizes.batches, tl.int64) * sizes.heads * sizes.queries)
+
+
+@triton.jit
+def save(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
+    tl.store(statistics.peaks + queries, peak, mask=wanted)
+    tl.store(statistics.totals + queries, total, mask=wanted)
+
+
+@triton.jit
+def restore(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, spec: Spec) -> tl.tuple:
     """(base, share), such that a weight is below_peak(score, base) * share.
 
     In a folded kernel the base is the whole log-sum-exp, and the share only undoes its rounding. So the share is 1
     to half precision unless the scores are in the thousands.
     """
-    peak = finite(tl.load(statistics.peaks + queries, mask=queries < statistics.rows, other=0.0))
-    share = reciprocal(tl.load(statistics.totals + queries, mask=queries < statistics.rows, other=0.0))
+    peak = finite(tl.load(statistics.peaks + queries, mask=wanted, other=0.0))
+    share = reciprocal(tl.load(statistics.totals + queries, mask=wanted, other=0.0))
     base = peak
     if spec.folded:
+        # Only a sink can put the peak this far out, and then every key's weight is 0 whatever the base is.
+        peak = tl.minimum(tl.maximum(peak, -_FARTHEST_PEAK), _FARTHEST_PEAK)
         log_total = -tl.log2(share)
         base = tl.fma(peak, LOG2_E, log_total)
         share = tl.exp2(tl.fma(-peak, LOG2_E, base) - log_total)

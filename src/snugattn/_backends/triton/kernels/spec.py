@@ -19,6 +19,9 @@ class TableForm(NamedTuple):
     present: tl.constexpr
     per_query: tl.constexpr  # False: one row serves every query
     unit_stride: tl.constexpr  # along the keys
+    block: tl.constexpr  # queries and keys that one element stands for
+    rows: tl.constexpr  # powers of two that cover the elements under one tile
+    columns: tl.constexpr
 
 
 class Spec(NamedTuple):
@@ -26,15 +29,31 @@ class Spec(NamedTuple):
     block_k: tl.constexpr
     qk: Head
     v: Head
-    mask: TableForm
+    masks: tuple[TableForm, ...]
     bias: TableForm
-    one_loop: tl.constexpr  # every tile of keys is an edge tile; see bounds.py
-    edge_stages: tl.constexpr
-    wide_terms: tl.constexpr  # see terms.py
+    walks_queries: tl.constexpr  # it sums over queries, so those outside the sequence must be hidden
+    one_loop: tl.constexpr  # see walk.py
+    branches: tl.constexpr  # likewise
+    whole_tiles: tl.constexpr  # no tile reaches outside the sequence
+    all_inner: tl.constexpr  # nor has any listed tile a hidden element
+    masks_read: tl.constexpr  # see scores.fetch
+    listed: tl.constexpr  # see lists.py
+    by_length: tl.constexpr  # likewise
+    tiles_at_once: tl.constexpr  # for the kernels there
+    terms_read: tl.constexpr  # with one load; see terms.py
+    lane_sums: tl.constexpr  # see softmax.py
     early_launch: tl.constexpr  # see ordering.py
     precision: tl.constexpr  # how products are taken; see views.py
     folded: tl.constexpr  # the scale is folded into the exponent; see scores.py
-    causal: tl.constexpr
+    rough_tanh: tl.constexpr  # the card's own, which has half precision
+    softcap: tl.constexpr
+    alibi: tl.constexpr
+    sinks: tl.constexpr
+    left: tl.constexpr  # the band has a bound on this side
+    right: tl.constexpr
+    lengths: tl.constexpr
+    packed: tl.constexpr
+    aligned: tl.constexpr  # tiles start on multiples of their size; see sequences.py
     grouped: tl.constexpr
     dropout: tl.constexpr
     lse_gradient: tl.constexpr

@@ -3,8 +3,9 @@
 With weights P = softmax(scores), dP = dropout(d_output @ value.T) and offset = rowsum(d_output * output) - d_lse,
 the scores' gradient is dS = P * (dP - offset).
 
-Terms are stored side by side, as (batch, head, query, 4) float32: base, offset, share, drift. One wide load then
-serves a tile in which queries are columns, where a load for each term costs a fifth more instructions.
+Terms are stored side by side, as (query, 4) float32: base, offset, share, and one unused. One wide load then serves a
+tile in which queries are columns, where a load for each term costs a fifth more instructions. After a head's terms come
+its drifts: for every DRIFT_STEP queries, a bound on their |share - 1|.
 """
 
 from typing import NamedTuple
@@ -12,16 +13,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .grid import query_program
 from .ordering import wait_for_inputs
-from .sequences import Sequence, Sizes, head_number, query_program
+from .sequences import Range, Sequence, Sizes, head_number, inside
 from .softmax import restore, statistics_at
 from .spec import Spec
 from .views import View, load, matrix, row_products
 
 WIDTH = tl.constexpr(4)
-# The drift is the largest |share - 1| among the queries of one program, which has a multiple of this many.
-_DRIFT_STEP = tl.constexpr(16)
-_DRIFT_BLOCK = tl.constexpr(256)
+DRIFT_STEP = tl.constexpr(16)
+_DRIFT_BLOCK = tl.constexpr(512)
 
 
 class Operands(NamedTuple):
@@ -44,7 +45,8 @@ class Terms(NamedTuple):
 
 @triton.jit
 def terms_at(pointer: tl.tensor, sizes: Sizes, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    return pointer + head_number(sizes, sequence, head) * sizes.queries * WIDTH
+    rows = sizes.queries + tl.cdiv(sizes.queries, DRIFT_STEP * WIDTH)
+    return pointer + head_number(sizes, sequence, head) * rows * WIDTH
 
 
 @triton.jit
@@ -53,9 +55,9 @@ def _pointers(terms: tl.tensor, queries: tl.tensor, count: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, edge: tl.constexpr) -> tl.tensor:
-    if edge:
-        values = tl.load(pointers, mask=inside, other=0.0)
+def _load(pointers: tl.tensor, exists: tl.tensor, guarded: tl.constexpr) -> tl.tensor:
+    if guarded:
+        values = tl.load(pointers, mask=exists, other=0.0)
     else:
         values = tl.load(pointers)
     return values
@@ -63,40 +65,50 @@ def _load(pointers: tl.tensor, inside: tl.tensor, edge: tl.constexpr) -> tl.tens
 
 @triton.jit
 def read_terms(
-    terms: tl.tensor, queries: tl.tensor, sequence: Sequence, key_axis: tl.constexpr, edge: tl.constexpr, spec: Spec
+    terms: tl.tensor,
+    queries: tl.tensor,
+    rows: Range,
+    key_axis: tl.constexpr,
+    guarded: tl.constexpr,
+    with_share: tl.constexpr,
+    spec: Spec,
 ) -> Terms:
-    """The terms, with an axis for the keys.
+    """The terms, with an axis for the keys. A share that is not asked for is 1.
 
-    A query past the end gets an infinite base, so that its weights are 0. The inner tiles of a folded kernel get a
-    share of 1, and their caller looks at the drift.
+    A query outside the rows reads as zeros.
     """
-    with_share: tl.constexpr = edge or not spec.folded
-    inside = queries < sequence.queries
+    exists = inside(rows, queries)
     share = tl.full(queries.shape, 1.0, tl.float32)
-    if key_axis == 1 or not spec.wide_terms:
-        base = _load(terms + queries * WIDTH, inside, edge)
-        offset = _load(terms + queries * WIDTH + 1, inside, edge)
+    if key_axis == 1 or spec.terms_read == 1:
+        base = _load(terms + queries * WIDTH, exists, guarded)
+        offset = _load(terms + queries * WIDTH + 1, exists, guarded)
         if with_share:
-            share = _load(terms + queries * WIDTH + 2, inside, edge)
-    elif with_share:
-        stored = _load(_pointers(terms, queries, WIDTH), inside[:, None], edge)
+            share = _load(terms + queries * WIDTH + 2, exists, guarded)
+    elif with_share or spec.terms_read == WIDTH:
+        stored = _load(_pointers(terms, queries, WIDTH), exists[:, None], guarded)
         even, odd = tl.split(tl.reshape(stored, (queries.shape[0], 2, 2)))
-        base, share = tl.split(even)
-        offset, _drift = tl.split(odd)
+        base, stored_share = tl.split(even)
+        if with_share:
+            share = stored_share
+        offset, _unused = tl.split(odd)
     else:
-        base, offset = tl.split(_load(_pointers(terms, queries, 2), inside[:, None], edge))
-    if edge:
-        base = tl.where(inside, base, float("inf"))
+        base, offset = tl.split(_load(_pointers(terms, queries, 2), exists[:, None], guarded))
     return Terms(tl.expand_dims(base, key_axis), tl.expand_dims(offset, key_axis), tl.expand_dims(share, key_axis))
 
 
 @triton.jit
-def largest_drift(terms: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+def read_shares(terms: tl.tensor, queries: tl.tensor, rows: Range) -> tl.tensor:
+    return tl.load(terms + queries * WIDTH + 2, mask=inside(rows, queries), other=0.0)
+
+
+@triton.jit
+def largest_drift(terms: tl.tensor, sizes: Sizes, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """At least the largest |share - 1| of these queries."""
     drift = tl.full((_DRIFT_BLOCK,), 0.0, tl.float32)
-    for start in tl.range(first, stop, _DRIFT_BLOCK * _DRIFT_STEP, num_stages=1):
-        queries = start + tl.arange(0, _DRIFT_BLOCK) * _DRIFT_STEP
-        drift = tl.maximum(drift, tl.load(terms + (queries * WIDTH + 3), mask=queries < stop, other=0.0))
+    last = tl.cdiv(stop, DRIFT_STEP)
+    for start in tl.range(first // DRIFT_STEP, last, _DRIFT_BLOCK, num_stages=1):
+        steps = start + tl.arange(0, _DRIFT_BLOCK)
+        drift = tl.maximum(drift, tl.load(terms + sizes.queries * WIDTH + steps, mask=steps < last, other=0.0))
     return tl.max(drift, 0)
 
 
@@ -105,15 +117,19 @@ def attention_prepare(
     output: View, d_output: View, statistics: tl.tensor, d_lse: tl.tensor, terms: tl.tensor, sizes: Sizes, spec: Spec
 ) -> None:
     wait_for_inputs(spec)
-    sequence, head, _key_head, start = query_program(tl.program_id(0), sizes, spec)
+    sequence, head, _key_head, start = query_program(tl.program_id(0), sizes, None, spec)
     queries = start + tl.arange(0, spec.block_q)
-    inside = queries < sequence.queries
+    exists = queries < sizes.queries
     out = load(matrix(output, sequence.batch, head, sequence.queries), start, spec.block_q, spec.v, True)
     d_out = load(matrix(d_output, sequence.batch, head, sequence.queries), start, spec.block_q, spec.v, True)
-    base, share = restore(statistics_at(statistics, sizes, sequence, head), queries, spec)
+    base, share = restore(statistics_at(statistics, sizes, sequence, head), queries, exists, spec)
     offset = row_products(out, d_out)
     if spec.lse_gradient:
-        offset -= tl.load(d_lse + head_number(sizes, sequence, head) * sizes.queries + queries, mask=inside, other=0.0)
-    drift = tl.broadcast_to(tl.max(tl.abs(share - 1.0), 0), share.shape)
-    stored = tl.reshape(tl.join(tl.join(base, share), tl.join(offset, drift)), (spec.block_q, WIDTH))
-    tl.store(_pointers(terms_at(terms, sizes, sequence, head), queries, WIDTH), stored, mask=inside[:, None])
+        offset -= tl.load(d_lse + head_number(sizes, sequence, head) * sizes.queries + queries, mask=exists, other=0.0)
+    terms = terms_at(terms, sizes, sequence, head)
+    stored = tl.reshape(tl.join(tl.join(base, share), tl.join(offset, offset)), (spec.block_q, WIDTH))
+    tl.store(_pointers(terms, queries, WIDTH), stored, mask=exists[:, None])
+    if spec.folded:
+        steps = start // DRIFT_STEP + tl.arange(0, spec.block_q // DRIFT_STEP)
+        drift = tl.max(tl.abs(share - 1.0), 0)
+        tl.store(terms + sizes.queries * WIDTH + steps, drift, mask=steps * DRIFT_STEP < sizes.queries)

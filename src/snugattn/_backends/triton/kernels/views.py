@@ -9,7 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .sequences import Range, inside
 from .spec import Head, Spec
+
+MAX_ROW_STRIDE = tl.constexpr(1 << 23)  # times the 255 steps of the tallest tile, it stays below 2^31
 
 
 class View(NamedTuple):
@@ -26,59 +29,88 @@ class Matrix(NamedTuple):
 
     pointer: tl.tensor
     row_stride: tl.tensor
-    rows: tl.tensor
+    rows: Range
+
+
+class Places(NamedTuple):
+    """Where a tile's rows are: at origin + steps, each of which is a column or one value."""
+
+    origin: tl.tensor
+    steps: tl.tensor  # int32
+    exists: tl.tensor
 
 
 @triton.jit
-def matrix(view: View, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> Matrix:
+def matrix(view: View, batch: tl.tensor, head: tl.tensor, rows: Range) -> Matrix:
     offset = tl.cast(batch, tl.int64) * view.batch_stride + tl.cast(head, tl.int64) * view.head_stride
     return Matrix(view.pointer + offset, view.row_stride, rows)
 
 
 @triton.jit
-def _row_pointers(source: Matrix, start: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    # The tile's origin takes 64 bits. Steps from it take 32, which saves registers: see operands.MAX_ROW_STRIDE.
+def _places(source: Matrix, start: tl.tensor, count: tl.constexpr) -> Places:
+    # The tile's origin takes 64 bits. Steps from it take 32, and half the registers once the compiler knows so.
     step = tl.cast(source.row_stride, tl.int32)
-    return source.pointer + tl.cast(start, tl.int64) * source.row_stride + tl.arange(0, count)[:, None] * step
+    tl.assume(tl.cast(step, tl.uint32) < MAX_ROW_STRIDE)
+    rows = tl.arange(0, count)[:, None]
+    origin = source.pointer + tl.cast(start, tl.int64) * source.row_stride
+    return Places(origin, rows * step, inside(source.rows, start + rows))
+
+
+@triton.jit
+def scattered(view: View, batch: tl.tensor, heads: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> Places:
+    """Of rows that are each in a head of their own."""
+    offsets = tl.cast(batch, tl.int64) * view.batch_stride + tl.cast(heads, tl.int64) * view.head_stride
+    return places_at(view.pointer, offsets + tl.cast(rows, tl.int64) * view.row_stride, exists)
+
+
+@triton.jit
+def places_at(pointer: tl.tensor, offsets: tl.tensor, exists: tl.tensor) -> Places:
+    return Places(pointer + offsets[:, None], tl.cast(0, tl.int32), exists[:, None])
 
 
 @triton.jit
 def _load_piece(
-    pointers: tl.tensor, inside: tl.tensor, first: tl.constexpr, width: tl.constexpr, head: Head, edge: tl.constexpr
+    places: Places, first: tl.constexpr, width: tl.constexpr, head: Head, guarded: tl.constexpr
 ) -> tl.tensor:
     features = first + tl.arange(0, width)[None, :]
+    pointers = places.origin + (places.steps + features)
     if first + width > head.size:
         wanted = features < head.size
-        if edge:
-            wanted = wanted & inside
-        piece = tl.load(pointers + features, mask=wanted, other=0.0)
-    elif edge:
-        piece = tl.load(pointers + features, mask=inside, other=0.0)
+        if guarded:
+            wanted = wanted & places.exists
+        piece = tl.load(pointers, mask=wanted, other=0.0)
+    elif guarded:
+        piece = tl.load(pointers, mask=places.exists, other=0.0)
     else:
-        piece = tl.load(pointers + features)
+        piece = tl.load(pointers)
     return piece
 
 
 @triton.jit
-def load(source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, edge: tl.constexpr) -> tl.tuple:
-    """`count` rows from `start`. In an `edge` tile, rows past the end read as zero; elsewhere there are none."""
-    pointers = _row_pointers(source, start, count)
-    inside = start + tl.arange(0, count)[:, None] < source.rows
-    tile = (_load_piece(pointers, inside, 0, head.main, head, edge),)
+def load_at(places: Places, head: Head, guarded: tl.constexpr) -> tl.tuple:
+    tile = (_load_piece(places, 0, head.main, head, guarded),)
     if head.tail > 0:
-        tile = (tile[0], _load_piece(pointers, inside, head.main, head.tail, head, edge))
+        tile = (tile[0], _load_piece(places, head.main, head.tail, head, guarded))
     return tile
 
 
 @triton.jit
-def store(target: Matrix, start: tl.tensor, tile: tl.tuple, head: Head) -> None:
-    count: tl.constexpr = tile[0].shape[0]
-    pointers = _row_pointers(target, start, count)
-    inside = start + tl.arange(0, count)[:, None] < target.rows
+def load(source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, guarded: tl.constexpr) -> tl.tuple:
+    """`count` rows from `start`. If `guarded`, those outside the sequence read as zero; else there are none."""
+    return load_at(_places(source, start, count), head, guarded)
+
+
+@triton.jit
+def store_at(places: Places, tile: tl.tuple, head: Head) -> None:
     for piece in tl.static_range(len(tile)):
         features = piece * head.main + tl.arange(0, tile[piece].shape[1])[None, :]
-        values = tile[piece].to(target.pointer.dtype.element_ty)
-        tl.store(pointers + features, values, mask=inside & (features < head.size))
+        values = tile[piece].to(places.origin.dtype.element_ty)
+        tl.store(places.origin + (places.steps + features), values, mask=places.exists & (features < head.size))
+
+
+@triton.jit
+def store(target: Matrix, start: tl.tensor, tile: tl.tuple, head: Head) -> None:
+    store_at(_places(target, start, tile[0].shape[0]), tile, head)
 
 
 @triton.jit
@@ -102,6 +134,24 @@ def added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
     result = (left[0] + right[0],)
     if len(left) > 1:
         result = (result[0], left[1] + right[1])
+    return result
+
+
+@triton.jit
+def only(tile: tl.tuple, wanted: tl.tensor) -> tl.tuple:
+    """With zeros, even for NaN, where it is not wanted."""
+    result = (tl.where(wanted, tile[0], 0.0),)
+    if len(tile) > 1:
+        result = (result[0], tl.where(wanted, tile[1], 0.0))
+    return result
+
+
+@triton.jit
+def weighted_sum(weights: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """A tile of one row."""
+    result = (tl.sum(tile[0] * weights[:, None], 0)[None, :],)
+    if len(tile) > 1:
+        result = (result[0], tl.sum(tile[1] * weights[:, None], 0)[None, :])
     return result
 
 

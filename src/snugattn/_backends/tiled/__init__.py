@@ -1,0 +1,18 @@
+"""Attention from plain matrix products, a block of queries at a time. It serves everything.
+
+A block holds whole rows of scores, so its softmax is the ordinary one, and backward needs nothing from forward.
+Blocks have a fixed number of elements, or one row if that is more: memory is linear in the lengths.
+"""
+
+from ..._devices import Device
+from ..._problem import Problem
+from ..base import Plan, Reason
+from .passes import Tiled
+
+
+def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
+    return []
+
+
+def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+    return Tiled(problem, device)

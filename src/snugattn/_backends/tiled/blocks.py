@@ -1,0 +1,202 @@
+"""Cuts a call's scores into blocks, and leaves out the keys that no query of a block sees.
+
+Only what is on the host can be left out, since reading a GPU's memory would wait. Lengths, offsets and masks that are
+on a GPU are applied element by element, in scores.py.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _prepared
+from ..._problem import Inputs, Problem
+from ..._visibility import FAR, Band
+
+# Scores in a block. A CPU wants them in its cache (measured on an EPYC 7003). A GPU wants products that fill it
+# (H200), and backward keeps twice as many blocks alive as forward does.
+_CPU_BLOCK = 1 << 20  # for each thread
+_MOST_THREADS = 16
+_GPU_FORWARD_BLOCK = 1 << 25
+_GPU_BACKWARD_BLOCK = 1 << 24
+# Short blocks waste less of a band or layout, but each costs a dozen operators.
+_FEWEST_CPU_QUERIES = 64
+_FEWEST_GPU_QUERIES = 128
+_WORTH_GATHERING = 0.75  # of the keys between the first and the last that are seen
+
+
+class Sequence(NamedTuple):
+    """In these batches, these queries see only these keys."""
+
+    batches: slice
+    queries: slice
+    keys: slice
+
+
+class Block(NamedTuple):
+    batches: slice
+    heads: slice
+    queries: slice
+    keys: slice | Tensor  # a range, or rising positions
+    sequence: Sequence
+
+    @property
+    def rows(self) -> tuple[slice, slice, slice]:
+        return self.batches, self.heads, self.queries
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(_length(axis) if isinstance(axis, slice) else len(axis) for axis in self[:4])
+
+    def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """(a column of queries, a row of keys)."""
+        keys = self.keys if isinstance(self.keys, Tensor) else _numbers(self.keys, device)
+        return _numbers(self.queries, device)[:, None], keys
+
+    def place_in(self, table: Tensor) -> tuple[slice | Tensor, ...]:
+        """Where this block's share is in a tensor that broadcasts to the scores."""
+        return tuple(slice(None) if size == 1 else axis for size, axis in zip(table.shape, self[:4], strict=True))
+
+    def of(self, table: Tensor) -> Tensor:
+        return table[self.place_in(table)]
+
+
+class Group(NamedTuple):
+    """Batches and key heads that are taken together, the keys that they need, and their blocks."""
+
+    batches: slice
+    key_heads: slice
+    keys: slice
+    blocks: Iterator[Block]
+
+    @property
+    def place(self) -> tuple[slice, slice, slice]:
+        return self.batches, self.key_heads, self.keys
+
+    def within(self, block: Block) -> slice | Tensor:
+        """The block's keys, counted from the group's first."""
+        keys, first = block.keys, self.keys.start
+        return slice(keys.start - first, keys.stop - first) if isinstance(keys, slice) else keys - first
+
+
+def _numbers(axis: slice, device: torch.device) -> Tensor:
+    return torch.arange(axis.start, axis.stop, device=device)
+
+
+def _length(axis: slice) -> int:
+    length: int = axis.stop - axis.start
+    return length
+
+
+def _slices(axis: slice, step: int) -> Iterator[slice]:
+    """Unless one is enough, cut at the multiples of `step`, which keeps them in line with a layout's blocks."""
+    first = axis.start if _length(axis) <= step else axis.start // step * step
+    return (slice(max(start, axis.start), min(start + step, axis.stop)) for start in range(first, axis.stop, step))
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
+def unread(inputs: Inputs) -> bool:
+    """Whether the blocks ignore the sequences, whose bounds are on a GPU."""
+    return any(tensor is not None and not on_host(tensor) for tensor in (inputs.lengths, inputs.packing))
+
+
+def _sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
+    queries = slice(0, p.queries)
+    if unread(inputs) or not p.ragged:
+        yield Sequence(slice(0, p.batches), queries, slice(0, p.keys))
+    elif inputs.lengths is not None:
+        first = 0
+        for length, run in itertools.groupby(inputs.lengths.clamp(0, p.keys).tolist()):
+            batches = slice(first, first := first + len(list(run)))
+            yield Sequence(batches, queries, slice(0, length))
+    elif inputs.packing is not None:
+        offsets, (firsts, stops) = inputs.packing[0].clamp(max=p.queries).tolist(), inputs.packing[1:].clamp(max=p.keys)
+        for rows, first, stop in zip(
+            itertools.pairwise(offsets), firsts[:-1].tolist(), stops[1:].tolist(), strict=True
+        ):
+            yield Sequence(slice(0, 1), slice(*rows), slice(first, stop))
+
+
+class Cutter:
+    def __init__(self, problem: Problem, inputs: Inputs, backward: bool) -> None:
+        self.problem, self.inputs = problem, inputs
+        self.on_cpu = on_host(inputs.query)
+        self.masks = [pair for pair in zip(inputs.masks, problem.options.blocks, strict=True) if on_host(pair[0])]
+        self.band = problem.options.band
+        if unread(inputs):  # only a diagonal that starts at the tensors' corner is known
+            self.band = Band() if problem.packed else self.band._replace(end_left=FAR, end_right=FAR)
+        # Threads that each take a head are faster than threads that share one product.
+        self.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.on_cpu else 1
+        self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BACKWARD_BLOCK if backward else _GPU_FORWARD_BLOCK
+
+    def groups(self) -> Iterator[Group]:
+        p = self.problem
+        for sequence in () if p.empty else _sequences(p, self.inputs):
+            if _length(sequence.queries) == 0 or _length(sequence.keys) == 0:
+                continue
+            queries, batches, key_heads = self._steps(sequence)
+            for some_batches in _slices(sequence.batches, batches):
+                for some_heads in _slices(slice(0, p.key_heads), key_heads):
+                    heads = slice(some_heads.start * p.group, some_heads.stop * p.group)
+                    blocks = self._blocks(sequence, some_batches, heads, queries)
+                    yield Group(some_batches, some_heads, sequence.keys, blocks)
+
+    def _most_queries(self, keys: int) -> int:
+        return max(self.elements // (self.problem.group * max(keys, self.problem.widest_head)), 1)
+
+    def _steps(self, sequence: Sequence) -> tuple[int, int, int]:
+        """How many (queries, batches, key heads) are taken at a time."""
+        p = self.problem
+        fewest = _FEWEST_CPU_QUERIES if self.on_cpu else _FEWEST_GPU_QUERIES
+        queries, seen = p.queries, _length(sequence.keys)
+        low, high = self.band.limits(sequence.queries, sequence.keys)
+        if high - low < seen:
+            width = max(high - low + 1, 1)
+            filling = 0 if self.on_cpu else math.isqrt(self.elements // (p.batches * p.heads)) // 2
+            queries = max(width // 8, fewest, filling)
+            seen = min(width + queries, seen)
+        queries = min(self._most_queries(seen), queries)
+        layouts = [(mask, block) for mask, block in self.masks if block > 1]
+        if layouts:  # whole rows of blocks, which are cut up again if they see too many keys
+            queries = min(block * max(fewest // 2 // block, 1) for _, block in layouts)
+        per_key_head = min(queries, _length(sequence.queries)) * p.group * max(seen, p.widest_head)
+        count = max(self.elements // max(per_key_head, _length(sequence.keys) * p.widest_head), 1) * self.threads
+        # A block takes the keys that any of its heads sees, so on a CPU those with layouts of their own stay apart.
+        apart = [self.on_cpu and any(mask.shape[axis] > 1 for mask, _ in layouts) for axis in (0, 1)]
+        key_heads = 1 if apart[1] else min(count, p.key_heads)
+        return queries, 1 if apart[0] else count // key_heads, key_heads
+
+    def _blocks(self, sequence: Sequence, batches: slice, heads: slice, step: int) -> Iterator[Block]:
+        low, high = self.band.limits(sequence.queries, sequence.keys)
+        for rows in _slices(sequence.queries, step):
+            keys = slice(max(rows.start + low, sequence.keys.start), min(rows.stop + high, sequence.keys.stop))
+            block = Block(batches, heads, rows, keys, sequence)
+            if self.masks and _length(keys) > 0:
+                block = block._replace(keys=self._seen(block, keys))
+            if block.shape[3] > 0:
+                yield from (block._replace(queries=some) for some in _slices(rows, self._most_queries(block.shape[3])))
+
+    def _seen(self, block: Block, keys: slice) -> slice | Tensor:
+        """Those of the keys that each mask on the host shows to some row of the block."""
+        seen = torch.ones(_length(keys), dtype=torch.bool, device="cpu")
+        for mask, size in self.masks:
+            rows, columns = (slice(axis.start // size, (axis.stop - 1) // size + 1) for axis in (block.queries, keys))
+            shown = block._replace(queries=rows, keys=columns).of(mask).view(torch.uint8).amax((0, 1, 2)).bool()
+            if size > 1 and len(shown) > 1:
+                shown = shown.repeat_interleave(size)[keys.start % size :][: len(seen)]
+            seen &= shown
+        positions = seen.nonzero()[:, 0] + keys.start
+        if len(positions) == 0:
+            return slice(0, 0)
+        first, stop = int(positions[0]), int(positions[-1]) + 1
+        if len(positions) > _WORTH_GATHERING * (stop - first):
+            return slice(first, stop)
+        return _prepared.placed(positions, self.inputs.query.device)

@@ -1,0 +1,251 @@
+"""Forward and backward over the blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _layout, _torch_internals
+from ..._devices import Device
+from ..._problem import Inputs, Problem, statistics_dtype
+from .. import dropout, sinks
+from ..base import WIDEST_FUSED_HEAD, Gradients, Plan, Saved
+from .blocks import Block, Cutter, Group
+from .products import multiply, multiply_apart
+from .scores import Scorer
+
+_Room = Callable[[tuple[int, ...]], Tensor]
+
+
+def operand_dtype(problem: Problem, device: Device) -> torch.dtype:
+    """Of the products: float32 or better, but the inputs' own half precision for wide heads on tensor cores."""
+    if problem.bias is not None and problem.bias.dtype == torch.float64:
+        return torch.float64  # in float32 a finite bias could turn infinite
+    oldest = {torch.float16: 70, torch.bfloat16: 80}.get(problem.dtype)
+    fast = oldest is not None and _torch_internals.WIDE_PRODUCTS and device.capability >= oldest
+    return problem.dtype if fast and problem.widest_head > WIDEST_FUSED_HEAD else statistics_dtype(problem.dtype)
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+class _Call(NamedTuple):
+    """What stays the same from block to block."""
+
+    inputs: Inputs
+    scorer: Scorer
+    rooms: tuple[_Room, _Room]  # for the scores, and for dP
+    weigh: Callable[..., Tensor]  # a product of weights and rows
+
+
+class _Totals(NamedTuple):
+    """Where a block's gradients go. The key's and the value's are its group's."""
+
+    query: Tensor | None
+    key: Tensor | None
+    value: Tensor | None
+    bias: Tensor | None
+    offsets: Tensor | None  # of each row, for the sinks
+
+
+class Tiled(Plan):
+    def __init__(self, problem: Problem, device: Device) -> None:
+        p = self.problem = problem
+        self.on_cpu = device.target == "cpu"
+        self.operand_dtype = operand_dtype(problem, device)
+        self.score_dtype = statistics_dtype(self.operand_dtype)
+        # Whether some query may see no key, and so be in no block.
+        low, high = p.limits
+        self.sparse = p.empty or p.ragged or bool(p.masks) or high < max(low, 0) or p.queries + low > p.keys
+        operands, scores = (str(dtype).removeprefix("torch.") for dtype in (self.operand_dtype, self.score_dtype))
+        self.method = f"matrix products over blocks of queries, with {operands} operands and {scores} scores"
+
+    def _call(self, inputs: Inputs) -> _Call:
+        scorer = Scorer(self.problem, inputs)
+        rooms = self._room(inputs.query), self._room(inputs.query)
+        return _Call(inputs, scorer, rooms, multiply if scorer.reach is None else multiply_apart)
+
+    def _per_key_head(self, tensor: Tensor, count: int) -> Tensor:
+        """(batches, heads, rows, width) -> (count, rows of the whole group, width)."""
+        return tensor.to(self.operand_dtype).reshape(count, -1, tensor.shape[3])
+
+    def _keys_and_values(self, inputs: Inputs, group: Group) -> tuple[Tensor, Tensor]:
+        key, value = (x[group.place].to(self.operand_dtype).flatten(0, 1) for x in inputs[1:3])
+        return key, value
+
+    def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return like.new_empty(shape, dtype=dtype)
+
+    def _room(self, like: Tensor) -> _Room:
+        """Memory for one block at a time. A CPU gets the same again, because new memory faults on every page."""
+        return functools.lru_cache(int(self.on_cpu))(lambda shape: self._new_block(like, shape, self.score_dtype))
+
+    def _products(self, room: _Room, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        return multiply(room((*left.shape[:2], right.shape[1])), left, right.mT, scale)
+
+    def _scores(
+        self, call: _Call, block: Block, q: Tensor, k: Tensor, keep_slope: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """(the scores, the cap's derivative)."""
+        scores = self._products(call.rooms[0], q, k, self.problem.options.scale).view(block.shape)
+        slope = call.scorer.cap_(scores, keep_slope)
+        call.scorer.add_(scores, block)
+        call.scorer.hide_(scores, block)
+        return scores, slope
+
+    def _softmax(self, scores: Tensor, keep_statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """(the weights, which may overwrite the scores; each row's peak and sum, if they are to be kept)."""
+        may_be_empty = self.sparse or self.problem.bias is not None
+        if not may_be_empty and not keep_statistics:
+            return torch.softmax(scores, 3, out=scores), None
+        peak = scores.amax(3)
+        weights = torch.softmax(scores, 3, out=scores)
+        # The largest weight is 1 / sum.
+        total = weights.amax(3).reciprocal_().masked_fill_(peak == -torch.inf, 0.0) if keep_statistics else None
+        if may_be_empty:
+            weights.masked_fill_((peak == -torch.inf).unsqueeze(3), 0.0)
+        return weights, None if total is None else (peak, total)
+
+    def _weights(self, inputs: Inputs, block: Block, scores: Tensor, statistics: Tensor | None) -> Tensor:
+        """The softmax, sinks included. Fills the block's statistics if there are any."""
+        weights, found = self._softmax(scores, statistics is not None or inputs.sinks is not None)
+        if found is not None:
+            peak, total = found
+            if inputs.sinks is not None:
+                peak, total, share = sinks.join(inputs.sinks[block.heads], peak, total)
+                weights.mul_(share.unsqueeze(3))
+            if statistics is not None:
+                statistics[0][block.rows], statistics[1][block.rows] = peak, total
+        return weights
+
+    def _softmax_gradient(
+        self, saved: Saved, block: Block, scores: Tensor, d_weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """(P, dS, offsets), where dS = P * (dP - offsets). The first two may overwrite the scores and dP.
+
+        An offset is rowsum(P * dP) - d_lse. It is not taken from the output, whose rounding a common offset in the
+        keys would multiply.
+        """
+        weights = self._weights(saved.inputs, block, scores, None)
+        offsets = d_weights.mul_(weights).sum(3)
+        if saved.d_lse is not None:
+            offsets -= saved.d_lse[block.rows]
+        return weights, d_weights.addcmul_(weights, offsets.unsqueeze(3), value=-1.0), offsets
+
+    def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
+        p, call = self.problem, self._call(inputs)
+        output = inputs.query.new_empty_strided(p.output_shape, p.output_strides)
+        statistics = None
+        if keep_statistics:
+            statistics = output.new_zeros((2, *p.output_shape[:3]), dtype=statistics_dtype(p.dtype))
+        if self.sparse:
+            output.zero_()
+            if statistics is not None:
+                statistics[0].fill_(-torch.inf)
+                if inputs.sinks is not None:
+                    statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
+        with _without_autocast(output):
+            for group in Cutter(p, inputs, backward=False).groups():
+                key, value = self._keys_and_values(inputs, group)
+                for block in group.blocks:
+                    keys = group.within(block)
+                    rows = self._attend(call, block, key[:, keys], value[:, keys], statistics)
+                    output[block.rows] = rows.view(*block.shape[:3], -1)
+        return output, statistics
+
+    def _attend(self, call: _Call, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
+        q = self._per_key_head(call.inputs.query[block.rows], len(k))
+        weights = self._weights(call.inputs, block, self._scores(call, block, q, k, False)[0], statistics)
+        dropped = call.scorer.dropped(block)
+        if dropped is not None:
+            weights.masked_fill_(dropped, 0.0)
+        rows = v.new_empty((*q.shape[:2], v.shape[2]))
+        return call.weigh(rows, self._per_key_head(weights, len(k)), v, dropout.gain(self.problem.options.dropout))
+
+    def backward(self, saved: Saved) -> Gradients:
+        p, inputs, call = self.problem, saved.inputs, self._call(saved.inputs)
+        d_query, d_key, d_value = (
+            _layout.empty_like(x) if needed else None for x, needed in zip(inputs[:3], p.needs, strict=False)
+        )
+        if self.sparse:
+            d_query, d_key, d_value = (x if x is None else x.zero_() for x in (d_query, d_key, d_value))
+        d_bias = offsets = None
+        if p.needs.bias and inputs.bias is not None:
+            summed = inputs.bias.shape != (*p.output_shape[:3], p.keys)
+            d_bias = inputs.bias.new_zeros(inputs.bias.shape, dtype=self.score_dtype if summed else None)
+        if p.needs.sinks:
+            offsets = torch.zeros_like(saved.statistics[0]) if saved.d_lse is None else -saved.d_lse
+        with _without_autocast(inputs.query):
+            for group in Cutter(p, inputs, backward=True).groups():
+                self._add_group(call, saved, group, _Totals(d_query, d_key, d_value, d_bias, offsets))
+        d_bias = None if d_bias is None or p.bias is None else d_bias.to(p.bias.dtype)
+        if offsets is None or inputs.sinks is None:
+            return Gradients(d_query, d_key, d_value, d_bias)
+        return Gradients(d_query, d_key, d_value, d_bias, sinks.gradient(inputs.sinks, saved.statistics, offsets))
+
+    def _add_group(self, call: _Call, saved: Saved, group: Group, results: _Totals) -> None:
+        key, value = self._keys_and_values(call.inputs, group)
+        d_k, d_v = (
+            None if target is None else x.new_zeros(x.shape, dtype=self.score_dtype)
+            for target, x in ((results.key, key), (results.value, value))
+        )
+        totals = results._replace(key=d_k, value=d_v)
+        for block in group.blocks:
+            self._add_block(call, saved, block, group.within(block), (key, value), totals)
+        for target, total in ((results.key, d_k), (results.value, d_v)):
+            if target is not None and total is not None:
+                share = target[group.place]
+                share.copy_(total.view(share.shape))
+
+    def _add_block(
+        self,
+        call: _Call,
+        saved: Saved,
+        block: Block,
+        keys: slice | Tensor,
+        pair: tuple[Tensor, Tensor],
+        totals: _Totals,
+    ) -> None:
+        scale, gain = self.problem.options.scale, dropout.gain(self.problem.options.dropout)
+        count, k, v = len(pair[0]), pair[0][:, keys], pair[1][:, keys]
+        q = self._per_key_head(call.inputs.query[block.rows], count)
+        d_out = self._per_key_head(saved.d_output[block.rows], count)
+        d_weights = self._products(call.rooms[1], d_out, v, gain).view(block.shape)
+        dropped, foreign = call.scorer.dropped(block), call.scorer.foreign(block)
+        _clear(dropped, d_weights)
+        _clear(foreign, d_weights)
+        scores, slope = self._scores(call, block, q, k, True)
+        weights, d_scores, offsets = self._softmax_gradient(saved, block, scores, d_weights)
+        _clear(foreign, weights, d_scores, slope)
+        if totals.offsets is not None:
+            totals.offsets[block.rows] = offsets
+        if totals.value is not None:
+            _clear(dropped, weights)
+            _add(call, totals.value, keys, self._per_key_head(weights, count).mT, d_out, gain)
+        if totals.bias is not None:
+            share = block.of(totals.bias)
+            totals.bias[block.place_in(totals.bias)] = share.add_(d_scores.sum_to_size(share.shape))
+        d_scores = self._per_key_head(d_scores if slope is None else d_scores.mul_(slope), count)
+        if totals.query is not None:
+            totals.query[block.rows] = call.weigh(q.new_empty(q.shape), d_scores, k, scale).view(*block.shape[:3], -1)
+        if totals.key is not None:
+            _add(call, totals.key, keys, d_scores.mT, q, scale)
+
+
+def _clear(where: Tensor | None, *blocks: Tensor | None) -> None:
+    for block in blocks:
+        if where is not None and block is not None:
+            block.masked_fill_(where, 0.0)
+
+
+def _add(call: _Call, total: Tensor, keys: slice | Tensor, weights: Tensor, rows: Tensor, factor: float) -> None:
+    share = call.weigh(total[:, keys], weights, rows, factor, 1.0)
+    if isinstance(keys, Tensor):  # it was gathered into a copy
+        total[:, keys] = share

@@ -1,0 +1,171 @@
+"""The tiles that the masks leave, listed for each tile that a program owns, and the kernel that lists them.
+
+For n walked tiles, a list is 2n + 2 int32s. The first n + 1 are ranks: how many tiles before this one are listed. Then
+come the entries, in rising order: twice the tile's number, plus 1 if some of it is hidden. Ranks cut any span out of a
+list, so it depends on no band or sequence, and a layout's is made once. For a kernel that goes `by_length`, the last
+number of list i names the tile with the i-th longest list.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .bounds import Span
+from .ordering import wait_for_inputs
+from .sequences import KEYS, QUERIES, Sizes
+from .spec import Spec, TableForm
+from .tables import Table, elements
+
+
+class Lists(NamedTuple):
+    """A (batch, head, owned tile) array of lists. A broadcast axis has stride 0."""
+
+    pointer: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    tile_stride: tl.tensor
+    sharing: tl.tensor  # owned tiles that have one list between them
+    tiles: tl.tensor  # that are walked; 0 if there are no lists, and every tile is to be tested
+
+
+class Listing(NamedTuple):
+    """What the kernel that makes the lists is to cover."""
+
+    pointer: tl.tensor
+    heads: tl.tensor
+    lists: tl.tensor  # of a head
+    sharing: tl.tensor
+    tiles: tl.tensor
+
+
+class List(NamedTuple):
+    ranks: tl.tensor
+    tiles: tl.tensor
+
+
+class Route(NamedTuple):
+    """What a program walks. Unless it has a list, only the span counts."""
+
+    span: Span
+    listed: List
+    entries: Span  # the span, counted in entries
+    upcoming: tl.tensor  # the first loop's first entry
+
+
+@triton.jit
+def _list_at(lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor) -> List:
+    offset = tl.cast(batch, tl.int64) * lists.batch_stride + tl.cast(head, tl.int64) * lists.head_stride
+    return List(lists.pointer + (offset + tl.cast(tile // lists.sharing, tl.int64) * lists.tile_stride), lists.tiles)
+
+
+@triton.jit
+def tile_by_length(lists: Lists, batch: tl.tensor, head: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.load(_list_at(lists, batch, head, place).ranks + 2 * lists.tiles + 1)
+
+
+@triton.jit
+def _rank(listed: List, position: tl.tensor, span: Span, block: tl.constexpr) -> tl.tensor:
+    tile = tl.cdiv(tl.minimum(position, span.stop), block)
+    return tl.load(listed.ranks + tile, mask=(listed.tiles > 0) & (span.first < span.stop), other=tile)
+
+
+@triton.jit
+def _cut(listed: List, span: Span, block: tl.constexpr) -> Span:
+    """The span, counted in entries."""
+    return Span(
+        _rank(listed, span.first, span, block),
+        _rank(listed, span.inner_first, span, block),
+        _rank(listed, span.inner_stop, span, block),
+        _rank(listed, span.stop, span, block),
+    )
+
+
+@triton.jit
+def entry_at(listed: List, index: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    return tl.load(
+        listed.ranks + listed.tiles + 1 + index, mask=(listed.tiles > 0) & (index < stop), other=2 * index + 1
+    )
+
+
+@triton.jit
+def route_at(
+    span: Span, lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor, block: tl.constexpr, spec: Spec
+) -> Route:
+    """These reads follow one another, so a kernel starts them before it loads its own tile."""
+    listed = _list_at(lists, batch, head, tile)
+    entries = span
+    upcoming = span.first
+    if spec.listed:
+        entries = _cut(listed, span, block)
+        upcoming = entry_at(listed, entries.first if spec.one_loop else entries.inner_first, entries.stop)
+    return Route(span, listed, entries, upcoming)
+
+
+@triton.jit
+def _cells(
+    start: tl.tensor, size: tl.constexpr, length: tl.tensor, block: tl.constexpr, count: tl.constexpr
+) -> tl.tuple:
+    """(the mask's cells under the tiles that begin at `start`, along a new last axis; which of those exist)."""
+    cells = tl.expand_dims(start // block, -1) + tl.arange(0, count)
+    if size % block == 0:
+        exists = cells < tl.cdiv(length, block)
+    else:
+        exists = (cells * block < tl.expand_dims(tl.minimum(start + size, length), -1)) & tl.expand_dims(
+            start < length, -1
+        )
+    return cells, exists
+
+
+@triton.jit
+def _coverage(
+    mask: Table, form: TableForm, sizes: Sizes, place: tl.tuple, walked: tl.tensor, axis: tl.constexpr, spec: Spec
+) -> tl.tensor:
+    """For each walked tile, bit 0: some of it is visible; bit 1: some of it is hidden."""
+    batch, head, owned = place
+    first_query = (walked if axis == QUERIES else owned) * spec.block_q
+    first_key = (walked if axis == KEYS else owned) * spec.block_k
+    rows, rows_exist = _cells(first_query, spec.block_q, sizes.queries, form.block, form.rows)
+    columns, wanted = _cells(first_key, spec.block_k, sizes.keys, form.block, form.columns)
+    wanted = wanted[:, None, :] & rows_exist[:, :, None]
+    pointers = elements(mask, form, batch, head, rows[:, :, None], columns[:, None, :])
+    visible = tl.load(tl.broadcast_to(pointers, wanted.shape), mask=wanted, other=0) != 0
+    some = tl.max(tl.max(visible.to(tl.int32), 2), 1)
+    return some | (tl.max(tl.max((wanted != visible).to(tl.int32), 2), 1) << 1)
+
+
+@triton.jit
+def _list_tiles(listing: Listing, masks: tl.tuple, sizes: Sizes, axis: tl.constexpr, spec: Spec) -> None:
+    wait_for_inputs(spec)
+    number = tl.program_id(0) // listing.lists
+    first_owned = tl.program_id(0) % listing.lists * listing.sharing
+    ranks = listing.pointer + tl.program_id(0).to(tl.int64) * (2 * listing.tiles + 2)
+    count = tl.cast(0, tl.int32)
+    for first in tl.range(0, listing.tiles, spec.tiles_at_once):
+        walked = first + tl.arange(0, spec.tiles_at_once)
+        listed = tl.full((spec.tiles_at_once,), 0, tl.int32)
+        hidden = listed
+        for owned in tl.range(first_owned, first_owned + listing.sharing):
+            place = (number // listing.heads, number % listing.heads, owned + tl.arange(0, 1))
+            shown = (walked < listing.tiles).to(tl.int32)
+            for index in tl.static_range(len(spec.masks)):
+                flags = _coverage(masks[index], spec.masks[index], sizes, place, walked, axis, spec)
+                shown = shown & flags
+                hidden = hidden | (flags >> 1)
+            listed = listed | shown
+        rank = count + tl.cumsum(listed, 0) - listed
+        tl.store(ranks + walked, rank, mask=walked < listing.tiles)
+        tl.store(ranks + listing.tiles + 1 + rank, 2 * walked + hidden, mask=listed != 0)
+        count += tl.sum(listed, 0)
+    tl.store(ranks + listing.tiles, count)
+
+
+@triton.jit
+def list_key_tiles(listing: Listing, masks: tl.tuple, sizes: Sizes, spec: Spec) -> None:
+    """A program makes the list for one tile of queries."""
+    _list_tiles(listing, masks, sizes, KEYS, spec)
+
+
+@triton.jit
+def list_query_tiles(listing: Listing, masks: tl.tuple, sizes: Sizes, spec: Spec) -> None:
+    _list_tiles(listing, masks, sizes, QUERIES, spec)

@@ -1,0 +1,79 @@
+"""Reads of masks and biases, which lie along the scores' axes."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .sequences import Sizes
+from .spec import Spec, TableForm
+
+
+class Table(NamedTuple):
+    """A (batch, head, query, key) tensor. A broadcast axis has stride 0."""
+
+    pointer: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    query_stride: tl.tensor
+    key_stride: tl.tensor
+
+
+@triton.jit
+def head_of(table: Table, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return table.pointer + (tl.cast(batch, tl.int64) * table.batch_stride + tl.cast(head, tl.int64) * table.head_stride)
+
+
+@triton.jit
+def elements(
+    table: Table, form: TableForm, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    pointers = head_of(table, batch, head) + (columns if form.unit_stride else columns.to(tl.int64) * table.key_stride)
+    if form.per_query:
+        pointers = pointers + rows.to(tl.int64) * table.query_stride
+    return pointers
+
+
+@triton.jit
+def look_up(
+    table: Table,
+    form: TableForm,
+    sizes: Sizes,
+    batch: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tensor:
+    """The element for each query and key, or 0 outside the tensors."""
+    wanted = (keys < sizes.keys) & wanted
+    if form.per_query:
+        wanted = wanted & (queries < sizes.queries)
+    return tl.load(elements(table, form, batch, head, queries, keys), mask=wanted, other=0)
+
+
+@triton.jit
+def look_up_blocks(
+    layout: Table,
+    form: TableForm,
+    sizes: Sizes,
+    batch: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    start: tl.tensor,
+    spec: Spec,
+) -> tl.tensor:
+    """Whether each query and key is in a visible block, in a tile that begins at `start` of the axis that is walked.
+
+    Each owned row gathers its few blocks into the bits of a word, which spares the tile a load for every element.
+    """
+    first = start // form.block
+    word = tl.cast(0, tl.int32)
+    for bit in tl.static_range(form.rows if spec.walks_queries else form.columns):
+        rows = first + bit if spec.walks_queries else queries // form.block
+        columns = keys // form.block if spec.walks_queries else first + bit
+        wanted = (rows < tl.cdiv(sizes.queries, form.block)) & (columns < tl.cdiv(sizes.keys, form.block))
+        found = tl.load(elements(layout, form, batch, head, rows, columns), mask=wanted, other=0)
+        word = word | ((found != 0).to(tl.int32) << bit)
+    return (word & (1 << ((queries if spec.walks_queries else keys) // form.block - first))) != 0

@@ -1,0 +1,56 @@
+"""Makes the lists of tiles that kernels/lists.py describes: once for a layout, and at each call for a bool tensor."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ... import _prepared
+from ..._problem import Problem
+from .kernels.lists import Listing, Lists
+from .kernels.sequences import Sizes
+from .kernels.tables import Table
+from .program import Program
+from .variant import Role
+
+NO_LISTS = Lists(torch.empty(0, dtype=torch.int32, device="cpu"), 0, 0, 0, 1, 0)
+_MOST_LISTS = 128  # for a head, unless there is a layout. It keeps memory linear, at the price of a few more tiles
+
+
+class Lister:
+    def __init__(self, problem: Problem, program: Program) -> None:
+        self.program = program
+        role, variant, tile = program.build
+        self.sorts = variant.by_length  # even under a band, since the same lists may serve without it
+        varies = [any(mask.strides[axis] for mask in problem.masks) for axis in range(4)]
+        tiles = [-(-problem.queries // tile.queries), -(-problem.keys // tile.keys)]
+        owned_axis = 1 if role is Role.D_QUERY_LIST else 0
+        self.tiles = tiles[1 - owned_axis]
+        exact = max(problem.options.blocks) > 1 or not varies[2 + owned_axis]
+        self.sharing = 1 if exact else -(-tiles[owned_axis] // _MOST_LISTS)
+        # Where every mask is broadcast, one list serves the whole axis.
+        counts = (problem.batches, problem.heads, -(-tiles[owned_axis] // self.sharing))
+        extents = zip(counts, (*varies[:2], varies[2 + owned_axis]), strict=True)
+        self.shape = (*(size if differs else 1 for size, differs in extents), 2 * self.tiles + 2)
+        self.strides = [math.prod(self.shape[axis + 1 :]) if self.shape[axis] > 1 else 0 for axis in range(3)]
+        self.name = (owned_axis, tile.queries, tile.keys, self.shape)
+
+    def lists(self, masks: tuple[Tensor, ...], tables: tuple[Table, ...], sizes: Sizes) -> Lists:
+        device = tables[0].pointer.device
+
+        def make() -> Tensor:
+            lists = torch.empty(self.shape, dtype=torch.int32, device=device)
+            self.program.launch(
+                math.prod(self.shape[:3]),
+                Listing(lists, self.shape[1], self.shape[2], self.sharing, self.tiles),
+                tables,
+                sizes,
+            )
+            if self.sorts:
+                lists[..., -1] = lists[..., self.tiles].argsort(dim=2, descending=True, stable=True)
+            return lists
+
+        found = _prepared.derived(masks[0], self.name, device, make) if len(masks) == 1 else make()
+        return Lists._make((found, *self.strides, self.sharing, self.tiles))

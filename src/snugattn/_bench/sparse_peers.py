@@ -1,0 +1,85 @@
+"""PyTorch's kernels that skip masked work: compiled FlexAttention, and variable-length attention."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .case import Attend, Case
+
+
+class FlexSettings(NamedTuple):
+    block_size: int  # of its mask
+    forward: tuple[int, int, int, int]  # queries, keys, warps, stages
+    backward: tuple[int, int, int, int]  # rows walked at a time, rows owned, warps, stages
+    flags: tuple[str, ...] = ()
+
+
+# The best that a sweep found on an H200 with torch 2.11, by the size of a layout's blocks. Its defaults race too.
+_TUNED = {
+    None: FlexSettings(64, (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: FlexSettings(128, (128, 64, 4, 3), (64, 64, 4, 3), ("ROWS_GUARANTEED_SAFE",)),
+    32: FlexSettings(32, (32, 32, 1, 3), (32, 32, 1, 2), ("ROWS_GUARANTEED_SAFE",)),
+}
+
+
+def of(case: Case) -> dict[str, Attend]:
+    tuned = _TUNED.get(case.workload.block_size)
+    found = {"flex": tuned and flex(case, tuned), "flex-default": flex(case, None), "varlen": varlen(case)}
+    return {name: attend for name, attend in found.items() if attend}
+
+
+def flex(case: Case, settings: FlexSettings | None) -> Attend:
+    """Without settings, its own defaults. Making the block mask is not timed."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    assert case.pattern is not None
+    w, rule = case.workload, case.pattern.rule
+    options: Any = {}
+    size = settings.block_size if settings else 128
+    block_mask = create_block_mask(
+        lambda b, h, i, j: rule(i, j), None, None, w.queries, w.keys, case.query.device, size
+    )
+    if settings:
+        walked, owned, *rest = settings.backward
+        options = dict(
+            zip(("fwd_BLOCK_M", "fwd_BLOCK_N", "fwd_num_warps", "fwd_num_stages"), settings.forward, strict=True)
+        )
+        names = ("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "num_warps", "num_stages")
+        options |= {f"bwd_{name}": n for name, n in zip(names, (walked, owned, owned, walked, *rest), strict=True)}
+        options |= dict.fromkeys(settings.flags, True)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return flex_attention(query, key, value, block_mask=block_mask, kernel_options=options)
+
+    # A function's recompiles are limited, and past the limit FlexAttention would silently run unfused.
+    attend.__code__ = attend.__code__.replace()
+    # Its backward has no tile for blocks under 128 unless it may tune.
+    compiled = torch.compile(attend, dynamic=False, fullgraph=True, options={"max_autotune": size < 128})
+    return lambda case: compiled(case.query, case.key, case.value)
+
+
+def varlen(case: Case) -> Attend | None:
+    """For causal documents and causal windows, where this torch has it."""
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:
+        return None
+    w = case.workload
+    if case.pattern is None or w.block_size or "window_size" not in inspect.signature(varlen_attn).parameters:
+        return None
+    offsets = case.pattern.offsets or [w.queries * batch for batch in range(w.batches + 1)]
+    longest = max(stop - start for start, stop in itertools.pairwise(offsets))
+    starts = torch.tensor(offsets, dtype=torch.int32, device=case.query.device)
+
+    def attend(case: Case) -> Tensor:
+        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (case.query, case.key, case.value))
+        output = varlen_attn(query, key, value, starts, starts, longest, longest, window_size=((w.window or 0) - 1, 0))
+        assert isinstance(output, Tensor)
+        return output.view(w.batches, -1, *output.shape[1:]).transpose(1, 2)
+
+    return attend

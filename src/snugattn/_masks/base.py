@@ -1,0 +1,154 @@
+"""What all masks share: `&`, being brought to one form, and being looked at."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _prepared, _validate
+from .._visibility import Visibility, dense_rows
+from . import picture
+
+_CONJUNCTIONS = (Tensor.__and__, Tensor.__rand__, Tensor.bitwise_and, torch.bitwise_and)
+_SAMPLE_LENGTH = 16
+
+Extent = tuple[int | None, int | None]  # (queries, keys), where a mask says so
+
+
+class Mask:
+    def _terms(self) -> tuple[Mask | Tensor, ...]:
+        """The plain masks and tensors that must all allow a key."""
+        return (self,)
+
+    def _narrow(self, visibility: Visibility, queries: int, keys: int) -> Visibility:
+        """With what this plain mask hides hidden too. Raises ValueError if it does not suit the lengths."""
+        raise NotImplementedError
+
+    def _extent(self) -> Extent:
+        return None, None
+
+    def _fewest_keys(self) -> int:
+        return 0
+
+    def __and__(self, other: Mask | Tensor) -> Mask:
+        if isinstance(other, Tensor):
+            return _All((*self._terms(), other))
+        if isinstance(other, Mask):
+            return _All((*self._terms(), *other._terms()))
+        return NotImplemented
+
+    __rand__ = __and__
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: object = None) -> Any:
+        """torch.compile hands any `&` with a tensor in it to torch, which asks here."""
+        if function not in _CONJUNCTIONS:
+            return NotImplemented
+        first, second = args
+        return first.__and__(second) if isinstance(first, Mask) else second.__and__(first)
+
+    def to_dense(self, queries: int, keys: int) -> Tensor:
+        """The same mask as a bool tensor, (B or 1, H or 1, queries, keys), on the device of the mask's own tensors."""
+        visibility, device = _spelt_out(self, queries, keys)
+        return dense_rows(visibility, torch.arange(queries, device=device), queries, keys)
+
+    def picture(self, queries: int | None = None, keys: int | None = None, *, batch: int = 0, head: int = 0) -> object:
+        """A small picture that prints in a terminal and draws itself in a notebook. Queries run down, keys across.
+
+        A length that is left out is the mask's own if it has one, else the other length, else 16.
+        """
+        extents = [_extent_of(term) for term in self._terms()]
+        own = [min(filter(None, axis), default=None) for axis in zip(*extents, strict=True)]
+        if keys is None:
+            fewest = max(term._fewest_keys() for term in self._terms() if isinstance(term, Mask))
+            keys = own[1] or max(queries or own[0] or _SAMPLE_LENGTH, fewest)
+        if queries is None:
+            queries = own[0] or keys
+        visibility, device = _spelt_out(self, queries, keys)
+        place = _validate.count("batch", batch), _validate.count("head", head)
+        cells = picture.shares(visibility, queries, keys, *place, device)
+        return picture.Picture(f"{queries} queries x {keys} keys", cells)
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.picture()._repr_svg_()  # type: ignore[attr-defined, no-any-return]
+        except ValueError:
+            return None  # its parts agree on no lengths, so a notebook shows the repr
+
+
+def describe(tensor: Tensor) -> str:
+    where = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
+    return f"<{tensor.dtype} tensor {tuple(tensor.shape)}{where}>"
+
+
+class _All(Mask):
+    def __init__(self, terms: tuple[Mask | Tensor, ...]) -> None:
+        self._all = terms
+
+    def _terms(self) -> tuple[Mask | Tensor, ...]:
+        return self._all
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.reduce, (operator.and_, self._all)  # so that a pickle names no private class
+
+    def __repr__(self) -> str:
+        return " & ".join(describe(term) if isinstance(term, Tensor) else repr(term) for term in self._all)
+
+
+def _extent_of(term: Mask | Tensor) -> Extent:
+    if isinstance(term, Mask):
+        return term._extent()
+    queries, keys = (size if size > 1 else None for size in (1, 1, *term.shape)[-2:])
+    return queries, keys
+
+
+def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device | None) -> Visibility:
+    """For scores of this shape. Its bool tensors must be on `device`, if one is given."""
+    visibility = Visibility()
+    for term in mask._terms() if isinstance(mask, Mask) else (mask,):
+        if isinstance(term, Mask):
+            visibility = term._narrow(visibility, scores[2], scores[3])
+            continue
+        if _validate.tensor("mask", term).dtype != torch.bool:
+            raise TypeError(f"mask must be a bool tensor, got {term.dtype}; pass a float tensor to add as bias=")
+        if device is not None:
+            _validate.same_device("mask", term, device)
+            term = _validate.broadcast("mask", term, scores)
+        else:
+            term = _validate.broadcast("mask", term, (*(1, 1, 1, 1, *term.shape)[-4:-2], *scores[2:]))
+        visibility = visibility._replace(masks=(*visibility.masks, term), blocks=(*visibility.blocks, 1))
+    return visibility
+
+
+def check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.device) -> None:
+    """What the structured masks could not know: the batch size, the heads and the device."""
+    batches, heads = scores[:2]
+    if visibility.packing is not None and batches != 1:
+        raise ValueError(f"Packed needs a batch size of 1, with the sequences end to end, got {batches}")
+    if visibility.lengths is not None and len(visibility.lengths) != batches:
+        raise ValueError(f"lengths must have one entry for each of {batches} batches, got {len(visibility.lengths)}")
+    for layout in visibility.masks:
+        if layout.shape[0] not in (1, batches) or layout.shape[1] not in (1, heads):
+            raise ValueError(
+                f"layout must broadcast to the scores' (batch, heads), {(batches, heads)}, "
+                f"got {tuple(layout.shape[:2])}"
+            )
+    for name, tensor in (
+        ("lengths", visibility.lengths),
+        ("offsets", visibility.packing),
+        *[("layout", layout) for layout in visibility.masks],
+    ):
+        if tensor is not None and tensor.device.type != "cpu" and tensor.device != device:
+            raise ValueError(f"{name} must be on the host or on the query's device, {device}, got {tensor.device}")
+
+
+def _spelt_out(mask: Mask, queries: int, keys: int) -> tuple[Visibility, torch.device]:
+    """With all its tensors on one device."""
+    found = resolve(mask, (1, 1, _validate.count("queries", queries), _validate.count("keys", keys)), None)
+    lengths, packing, *masks = tensors = _prepared.together(found.lengths, found.packing, *found.masks)
+    device = next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
+    return found._replace(lengths=lengths, packing=packing, masks=tuple(x for x in masks if x is not None)), device

@@ -1,0 +1,44 @@
+"""Sequences that lie end to end, as one int64 table of shape (3, sequences + 1).
+
+Sequence s has the queries from table[0, s] to table[0, s + 1], and owns the keys from table[1, s] to table[1, s + 1],
+of which those before table[2, s + 1] count. The first two rows rise from 0 to FAR or more, and a reader clamps them to
+the tensors' lengths. So whatever offsets were given, every query and every key has exactly one sequence: those that
+the offsets leave out fall to a first and a last one, in which no key counts.
+
+Nothing here reads a value, so offsets on a GPU cause no wait.
+"""
+
+import torch
+from torch import Tensor
+
+from .._visibility import FAR
+
+
+def table(q_offsets: Tensor, k_offsets: Tensor | None, k_lengths: Tensor | None) -> Tensor:
+    edges = q_offsets.new_full((3, len(q_offsets) + 2), FAR, dtype=torch.int64)
+    edges[:, 0].zero_()
+    edges[:, 1:-1].copy_(q_offsets)
+    if k_offsets is not None:
+        edges[1:, 1:-1].copy_(k_offsets)
+    edges = edges.clamp_(max=FAR).cummax(1).values
+    if k_lengths is not None:
+        edges[2, 2:-1].clamp_(max=edges[1, 1:-2] + k_lengths.long().clamp(0, FAR))
+    edges[2, 1].zero_()
+    edges[2, -1].copy_(edges[1, -2])
+    return edges
+
+
+def cut(packing: Tensor, length: Tensor) -> Tensor:
+    """With only the first `length` keys of the whole tensor counting."""
+    stops = packing[2].minimum(length).maximum(torch.cat([packing[1, :1], packing[1, :-1]]))
+    return torch.cat([packing[:2], stops[None]])
+
+
+def intersection(one: Tensor, other: Tensor) -> Tensor:
+    """A sequence for each run of queries that are together in both, with the keys that both give it."""
+    offsets = torch.cat([one[0], other[0]]).sort().values
+    starts = offsets[1:-1].clamp(max=FAR - 1)
+    in_one, in_other = (torch.searchsorted(packing[0], starts, right=True) for packing in (one, other))
+    key_offsets = torch.cat([offsets[:1], one[1, in_one - 1].maximum(other[1, in_other - 1]), offsets[-1:]])
+    stops = one[2, in_one].minimum(other[2, in_other]).clamp(key_offsets[1:-1], key_offsets[2:])
+    return torch.stack([offsets, key_offsets, torch.cat([offsets[:2], stops])])

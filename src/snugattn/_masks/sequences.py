@@ -1,0 +1,215 @@
+"""Masks that give each sequence lengths of its own.
+
+A tensor of lengths or offsets is read at every call, so it may be updated in place. On the host its values are checked.
+Elsewhere reading them would wait, so they are clamped where they are used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _prepared, _validate
+from .._visibility import FAR, Visibility
+from . import packing
+from .base import Extent, Mask, describe
+
+Integers = Sequence[int] | Tensor
+_Held = list[int] | Tensor
+
+_SHOWN = 8
+
+
+def _hold(name: str, given: object) -> _Held:
+    if isinstance(given, Tensor):
+        if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
+            raise TypeError(f"{name} must hold integers, got {given.dtype}")
+        if _validate.tensor(name, given).ndim != 1:
+            raise ValueError(f"{name} must have 1 axis, got {tuple(given.shape)}")
+        return given
+    if isinstance(given, (str, bytes)) or not isinstance(given, (list, tuple, Iterable)):
+        raise TypeError(f"{name} must be a list or a tensor of integers, got {type(given).__name__}")
+    return [_validate.count(f"{name}[{index}]", number) for index, number in enumerate(given)]
+
+
+def _values(held: _Held | None) -> list[int] | None:
+    """If they can be read without a wait."""
+    if isinstance(held, Tensor):
+        return held.tolist() if held.device.type == "cpu" and not _prepared.tracing(held) else None
+    return held
+
+
+def _tensor(held: _Held) -> Tensor:
+    if isinstance(held, Tensor):
+        return held
+    return torch.tensor([min(number, FAR) for number in held], dtype=torch.int64, device="cpu")
+
+
+def _show(held: _Held) -> str:
+    values = _values(held)
+    if values is None:
+        assert isinstance(held, Tensor)
+        return describe(held)
+    return str(values) if len(values) <= _SHOWN else f"{str(values[: _SHOWN - 2])[:-1]}, ..., {values[-1]}]"
+
+
+def _check_signs(name: str, values: list[int] | None) -> None:
+    for index, number in enumerate(values or ()):
+        _validate.count(f"{name}[{index}]", number)
+
+
+def _check_offsets(name: str, offsets: list[int] | None) -> None:
+    _check_signs(name, offsets)
+    for index in range(1, len(offsets or ())):
+        if offsets and offsets[index] < offsets[index - 1]:
+            raise ValueError(
+                f"{name} must not decrease, got {offsets[index]} after {offsets[index - 1]}; "
+                "offsets are the running sum of the lengths, starting from 0"
+            )
+
+
+class _Numbered(Mask):
+    """Turns its numbers into one tensor. If all are on the host, that is done and checked once, until one changes."""
+
+    _known: tuple[list[list[int] | None], Tensor] | None = None
+
+    def __init__(self, *held: _Held | None) -> None:
+        self._held = held
+        self._check(*[_values(x) for x in held])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_held": self._held}
+
+    def _check(self, *values: list[int] | None) -> None:
+        raise NotImplementedError
+
+    def _combine(self, *tensors: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _read(self) -> tuple[list[list[int] | None], Tensor]:
+        """(the values that are on the host, the tensor)."""
+        values = [_values(held) for held in self._held]
+        if _prepared.tracing() or any(x is None and y is not None for x, y in zip(values, self._held, strict=True)):
+            return values, self._combine(*_prepared.together(*[x if x is None else _tensor(x) for x in self._held]))
+        known = self._known
+        if known is None or known[0] != values:
+            self._check(*values)
+            made = _prepared.constant(lambda: self._combine(*[x if x is None else _tensor(x) for x in values]))
+            known = self._known = values, made
+        return known
+
+
+def _joined(visibility: Visibility, lengths: Tensor | None, table: Tensor | None) -> Visibility:
+    if visibility.lengths is None and visibility.packing is None:
+        return visibility._replace(lengths=lengths, packing=table)
+    lengths, table, old_lengths, old_table = _prepared.together(lengths, table, visibility.lengths, visibility.packing)
+    if lengths is not None and old_lengths is not None:
+        if len(lengths) != len(old_lengths):
+            raise ValueError(f"lengths must have one entry for each batch, got {len(old_lengths)} and {len(lengths)}")
+        return visibility._replace(lengths=lengths.minimum(old_lengths))
+    if table is not None and old_table is not None:
+        return visibility._replace(packing=packing.intersection(old_table, table))
+    lengths, table = (old_lengths, table) if lengths is None else (lengths, old_table)
+    assert lengths is not None
+    assert table is not None
+    if len(lengths) != 1:
+        raise ValueError(
+            f"lengths must have 1 entry beside Packed, whose batch size is 1, got {len(lengths)}; "
+            "give each packed sequence a length with Packed(k_lengths=)"
+        )
+    return visibility._replace(lengths=None, packing=packing.cut(table, lengths))
+
+
+class KeyLengths(_Numbered):
+    """In batch b, only the first `lengths[b]` keys count. The rest are never read.
+
+    `Causal`, `Window` and ALiBi then take `lengths[b]` for Lk.
+    """
+
+    def __init__(self, lengths: Integers) -> None:
+        super().__init__(_hold("lengths", lengths))
+
+    def _check(self, *values: list[int] | None) -> None:
+        _check_signs("lengths", values[0])
+
+    def _combine(self, *tensors: Any) -> Tensor:
+        lengths: Tensor = tensors[0]
+        return lengths.long().contiguous()
+
+    def _narrow(self, visibility: Visibility, queries: int, keys: int) -> Visibility:
+        (values,), lengths = self._read()
+        if values and max(values) > keys:
+            raise ValueError(f"lengths must be at most the number of keys, {keys}, got {max(values)}")
+        return _joined(visibility, lengths, None)
+
+    def _fewest_keys(self) -> int:
+        return max(_values(self._held[0]) or [0])
+
+    def __repr__(self) -> str:
+        return f"KeyLengths({_show(self._held[0] if self._held[0] is not None else [])})"
+
+
+class Packed(_Numbered):
+    """Sequences laid end to end in a batch of 1, each of which sees only itself.
+
+    Sequence s has the queries from `q_offsets[s]` to `q_offsets[s + 1]`, and the keys from `k_offsets[s]` to
+    `k_offsets[s + 1]`, or only the first `k_lengths[s]` of those. `k_offsets` defaults to `q_offsets`. A sequence may
+    be empty, and tokens outside every sequence see nothing and are never read. For `Causal`, `Window` and ALiBi,
+    positions restart with each sequence.
+    """
+
+    def __init__(
+        self, q_offsets: Integers, k_offsets: Integers | None = None, *, k_lengths: Integers | None = None
+    ) -> None:
+        queries = _hold("q_offsets", q_offsets)
+        keys = None if k_offsets is None else _hold("k_offsets", k_offsets)
+        lengths = None if k_lengths is None else _hold("k_lengths", k_lengths)
+        if len(queries) == 0:
+            raise ValueError("q_offsets must have one more entry than there are sequences, got none")
+        if keys is not None and len(keys) != len(queries):
+            raise ValueError(f"k_offsets must have as many entries as q_offsets, {len(queries)}, got {len(keys)}")
+        if lengths is not None and len(lengths) != len(queries) - 1:
+            raise ValueError(
+                f"k_lengths must have one entry for each of {len(queries) - 1} sequences, got {len(lengths)}"
+            )
+        super().__init__(queries, keys, lengths)
+
+    def _check(self, *values: list[int] | None) -> None:
+        queries, keys, lengths = values
+        _check_offsets("q_offsets", queries)
+        _check_offsets("k_offsets", keys)
+        _check_signs("k_lengths", lengths)
+        keys = queries if self._held[1] is None else keys
+        for index, length in enumerate(lengths or ()):
+            if keys is not None and length > keys[index + 1] - keys[index]:
+                room = keys[index + 1] - keys[index]
+                raise ValueError(
+                    f"k_lengths[{index}] must be at most the {room} keys between its offsets, got {length}"
+                )
+
+    def _combine(self, *tensors: Any) -> Tensor:
+        return packing.table(*tensors)
+
+    def _ends(self, values: Sequence[list[int] | None]) -> Extent:
+        queries, keys = values[0], values[0 if self._held[1] is None else 1]
+        return queries[-1] if queries else None, keys[-1] if keys else None
+
+    def _narrow(self, visibility: Visibility, queries: int, keys: int) -> Visibility:
+        values, table = self._read()
+        last_query, last_key = self._ends(values)
+        if last_query is not None and last_query > queries:
+            raise ValueError(f"q_offsets must end within the {queries} queries, got {last_query}")
+        if last_key is not None and last_key > keys:
+            name = "q_offsets, which also serve the keys," if self._held[1] is None else "k_offsets"
+            raise ValueError(f"{name} must end within the {keys} keys, got {last_key}")
+        return _joined(visibility, None, table)
+
+    def _extent(self) -> Extent:
+        return self._ends([x.tolist() if isinstance(x, Tensor) and not x.is_meta else _values(x) for x in self._held])
+
+    def __repr__(self) -> str:
+        named = zip(("", "", "k_lengths="), self._held, strict=True)
+        return f"Packed({', '.join(name + _show(held) for name, held in named if held is not None)})"
