@@ -33,7 +33,8 @@ PLAN = """
 
         batches = 1 if everything else 2
         if everything:
-            mask = masks.Window(99, 0) & masks.Packed([0, 9, queries]) & empty(queries, keys, dtype=torch.bool) & blocks(200)
+            mask = masks.Window(99, 0) & masks.Packed([0, 9, queries]) & blocks(200)
+            mask &= empty(queries, keys, dtype=torch.bool)
             options = dict(mask=mask, bias=empty(8, queries, keys), dropout=0.1, return_lse=True)
             options |= dict(softcap=9.0, alibi=empty(8).detach(), sinks=empty(8))
         inputs = [empty(batches, *axes, size) for axes in ((8, queries), (key_heads, keys), (key_heads, keys))]
@@ -41,16 +42,11 @@ PLAN = """
         return decision.backend, {kernel.name: kernel.shared_bytes for kernel in decision.kernels}, str(decision)
 """
 
-CASES = [
-    "plan(gpu, 80, 'float16')",
-    "plan(gpu, 160, 'float16')",
-    "plan(gpu, 4, 'float32', mask=masks.Causal())",
-    "plan(gpu, 512, 'bfloat16')",
-]
+CASES = ["plan(gpu, 160, 'float16')", "plan(gpu, 4, 'float32', mask=masks.Causal())", "plan(gpu, 512, 'bfloat16')"]
 # sm_80, sm_89 and sm_120 have sm_86's tiles and matrix instructions, and at least its memory, so it stands for them.
 FURTHER_CASES = [
-    "plan(gpu, 40, 'float16')",
-    "plan(gpu, 128, 'bfloat16', 256, 77)",
+    "plan(gpu, 40, 'float16', 256, 77)",
+    "plan(gpu, 80, 'float16')",
     "plan(gpu, 256, 'bfloat16', key_heads=2, mask=masks.Causal())",
     "plan(gpu, 64, 'bfloat16', everything=True)",
     "plan(gpu, 160, 'float32')",
@@ -88,7 +84,7 @@ def test_float32_causal_blocks_of_128_fit_99_and_64_kib():
 
 
 def test_tiles_step_down_and_the_last_refusal_has_its_numbers():
-    call = "limit(n) or plan(gpu, 80, 'float16')"
+    call = "limit(n) or plan(gpu, 80, 'float16', training=False)"
     roomy, tight, none = planned(f"[{call} for n in (101376, 25000, 1000)]", "sm_86", LIMIT)
     assert tight[0] == "triton"
     assert max(tight[1].values()) <= 25000 < max(roomy[1].values())

@@ -5,6 +5,7 @@ import torch
 
 from snugattn import _api, _devices, masks
 from snugattn._backends.triton import planner, tiles
+from snugattn._backends.triton.parts import parts_of
 from snugattn._backends.triton.variant import LISTS, Role, pieces
 from snugattn._problem import Needs, Problem
 
@@ -65,7 +66,7 @@ def test_candidates_shrink_to_the_smallest_tile(card, role):
 
 def parts(found):
     device = _devices.named("H100")._replace(processors=132)
-    return planner.parts(found, device, builds(found, device))
+    return parts_of(found, device, builds(found, device))
 
 
 def test_only_few_keys_split_the_queries():

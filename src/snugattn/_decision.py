@@ -10,7 +10,7 @@ class Kernel:
     _tile: str
 
     def __str__(self) -> str:
-        return f"{self.name:<18} {self.shared_bytes:>7,} bytes of shared memory  {self._tile}"
+        return f"{self.name:<27} {self.shared_bytes:>7,} bytes of shared memory  {self._tile}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -140,6 +140,13 @@ def test_layouts_with_empty_rows(site, home, block, queries, keys):
     )
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(128, 140), (140, 128)])
+def test_one_block_that_spans_several_tiles(site, queries, keys):
+    site.check(
+        *operands(1, 1, queries, keys, 16, HALF), mask=Pattern(layouts=[random_layout(queries, keys, 128, density=1)])
+    )
+
+
 @pytest.mark.parametrize("kind", ["Window", "KeyLengths", "Packed", "BlockSparse"])
 @pytest.mark.parametrize(("first", "stop", "mean"), [(256, 300, 277.5), (0, 44, 21.5)])
 def test_very_negative_scores_behind_masked_tiles(site, kind, first, stop, mean):

@@ -27,6 +27,7 @@ _GPU_BACKWARD_BLOCK = 1 << 24
 # Short blocks waste less of a band or layout, but each costs a dozen operators.
 _FEWEST_CPU_QUERIES = 64
 _FEWEST_GPU_QUERIES = 128
+_ROOM_FOR_COPIES = 8  # in blocks
 _WORTH_GATHERING = 0.75  # of the keys between the first and the last that are seen
 
 
@@ -168,7 +169,9 @@ class Cutter:
         if layouts:  # whole rows of blocks, which are cut up again if they see too many keys
             queries = min(block * max(fewest // 2 // block, 1) for _, block in layouts)
         per_key_head = min(queries, _length(sequence.queries)) * p.group * max(seen, p.widest_head)
-        count = max(self.elements // max(per_key_head, _length(sequence.keys) * p.widest_head), 1) * self.threads
+        # A group's keys are copied whole. Under a narrow band they get more room, or blocks shrink with the length.
+        copied = max(seen, _length(sequence.keys) // _ROOM_FOR_COPIES) * p.widest_head
+        count = max(self.elements // max(per_key_head, copied), 1) * self.threads
         # A block takes the keys that any of its heads sees, so on a CPU those with layouts of their own stay apart.
         apart = [self.on_cpu and any(mask.shape[axis] > 1 for mask, _ in layouts) for axis in (0, 1)]
         key_heads = 1 if apart[1] else min(count, p.key_heads)

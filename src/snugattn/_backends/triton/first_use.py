@@ -16,7 +16,7 @@ from ..._visibility import FAR, Band
 from .. import tiled
 from ..base import WIDEST_FUSED_HEAD, Plan, Saved
 from .launch import Launcher
-from .planner import Parts
+from .parts import Parts
 from .program import Program
 from .variant import ROW_ALIGNMENT, Access, Role, TableKind, Variant, variant_of
 from .wide import Wide

@@ -19,6 +19,7 @@ from ..._problem import Problem
 from ..base import Declined, Plan, Reason
 from . import first_use, planner, toolchain, verdicts
 from .launch import Launcher
+from .parts import parts_of
 from .program import Compiled, Interpreted, Program
 from .variant import LISTS, Build, Role
 from .wide import Wide
@@ -158,7 +159,7 @@ def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
     if Role.SOFTMAX in programs:
         found = Wide(problem, device, programs)
     else:
-        found = Launcher(problem, programs, planner.parts(problem, device, _builds(programs.values())))
+        found = Launcher(problem, programs, parts_of(problem, device, _builds(programs.values())))
     found.kernels = tuple(Kernel(role.value, p.shared_bytes, str(p.build.tile)) for role, p in programs.items())
     found.notices = (*toolchain.notices(), *faults)
     return found

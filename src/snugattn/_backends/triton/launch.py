@@ -25,7 +25,7 @@ from .kernels.tables import Table
 from .kernels.terms import DRIFT_STEP, WIDTH, Operands
 from .kernels.views import View
 from .listing import NO_LISTS, Lister
-from .planner import Parts
+from .parts import Parts
 from .program import Program, on_device_of
 from .variant import LISTS, Role, d_bias_form
 

@@ -28,11 +28,11 @@ class Lister:
         tiles = [-(-problem.queries // tile.queries), -(-problem.keys // tile.keys)]
         owned_axis = 1 if role is Role.D_QUERY_LIST else 0
         self.tiles = tiles[1 - owned_axis]
-        exact = max(problem.options.blocks) > 1 or not varies[2 + owned_axis]
-        self.sharing = 1 if exact else -(-tiles[owned_axis] // _MOST_LISTS)
-        # Where every mask is broadcast, one list serves the whole axis.
+        layouts = max(problem.options.blocks) > 1
+        self.sharing = 1 if layouts or not varies[2 + owned_axis] else -(-tiles[owned_axis] // _MOST_LISTS)
+        # Where every mask is broadcast, one list serves the whole axis. But each list of a layout also names a tile.
         counts = (problem.batches, problem.heads, -(-tiles[owned_axis] // self.sharing))
-        extents = zip(counts, (*varies[:2], varies[2 + owned_axis]), strict=True)
+        extents = zip(counts, (*varies[:2], layouts or varies[2 + owned_axis]), strict=True)
         self.shape = (*(size if differs else 1 for size, differs in extents), 2 * self.tiles + 2)
         self.strides = [math.prod(self.shape[axis + 1 :]) if self.shape[axis] > 1 else 0 for axis in range(3)]
         self.name = (owned_axis, tile.queries, tile.keys, self.shape)

@@ -4,7 +4,6 @@ Lengths choose among a few kinds of problem and no more, so that they cause few 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 
@@ -13,6 +12,7 @@ from ..._problem import Problem
 from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
 from . import tiles
+from .parts import members_in, row_bytes, sequence_queries
 from .variant import LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
@@ -22,20 +22,9 @@ _TALLEST = 128
 _SMALLEST = 16  # rows that a matrix instruction needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _FEW_KEYS = 128
+_MANY_KEYS = 2048
 _FEW_QUERIES = 16
 _DECODE_ROWS = 64
-_QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
-_KEYS_WORTH_A_PART = 256
-_MOST_KEY_PARTS = 128  # see kernels/decode.py
-
-
-class Parts(NamedTuple):
-    """How a problem's work is shared out, where its tiles alone would not fill the card."""
-
-    members: int = 1  # heads of a group in one decoding tile
-    keys: int = 1  # into how many parts decoding cuts the keys
-    queries: int = 1  # and the dK/dV pass the queries
-    abreast: int = 1  # key heads whose programs take turns in the grid
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -44,17 +33,12 @@ def _is_wide(problem: Problem) -> bool:
     return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
 
 
-def _sequence_queries(problem: Problem) -> int:
-    """On average. A packing has two sequences of its own, which are usually empty."""
-    return -(-problem.queries // max(problem.packed - 2, 1))
-
-
 def _decodes(problem: Problem, device: Device) -> bool:
     if problem.keys <= _FEW_KEYS or (problem.packed and (problem.masks or problem.bias)):
         return False
     tiles = problem.batches * problem.heads * -(-problem.queries // _DECODE_ROWS)
-    idle = 2 * tiles <= device.processors and problem.keys_in_band >= max(8 * _KEYS_WORTH_A_PART, 4 * problem.queries)
-    return _sequence_queries(problem) <= _FEW_QUERIES or idle
+    idle = 2 * tiles <= device.processors and problem.keys_in_band >= max(_MANY_KEYS, 4 * problem.queries)
+    return sequence_queries(problem) <= _FEW_QUERIES or idle
 
 
 def roles(problem: Problem, device: Device) -> list[Role]:
@@ -127,22 +111,11 @@ def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
     return problem.queries % side == 0 and problem.keys % side == 0
 
 
-def _members(problem: Problem, rows: int) -> int:
-    """As many heads as fit a tile with all their queries, and can share a list."""
-    if any(mask.strides[1] for mask in problem.masks):
-        return 1
-    return _divisor(problem.group, rows // _sequence_queries(problem))
-
-
-def _row_bytes(problem: Problem) -> int:
-    return problem.widest_head * problem.dtype.itemsize
-
-
 def _decode_tile(problem: Problem, device: Device) -> Tile:
-    rows = _SMALLEST if _sequence_queries(problem) * _members(problem, _DECODE_ROWS) <= _SMALLEST else _DECODE_ROWS
+    rows = _SMALLEST if sequence_queries(problem) * members_in(problem, _DECODE_ROWS) <= _SMALLEST else _DECODE_ROWS
     half, roomy = problem.dtype != torch.float32, device.target == "sm_90"
-    keys = 64 if half and (roomy or _row_bytes(problem) <= 256) else 32
-    stages = 4 if half and roomy and rows == _SMALLEST and _row_bytes(problem) == 256 else 3 if half else 2
+    keys = 64 if half and (roomy or row_bytes(problem) <= 256) else 32
+    stages = 4 if half and roomy and rows == _SMALLEST and row_bytes(problem) == 256 else 3 if half else 2
     return Tile(rows, keys, 4, stages, one_loop=True)
 
 
@@ -205,46 +178,6 @@ def list_builds(roles: list[Role], builds: Mapping[Role, Build]) -> list[Build]:
         forward = Role.FORWARD if Role.FORWARD in builds else Role.DECODE
         _, variant, tile = builds[forward if role is Role.KEY_LIST else Role.BACKWARD]
         tile = tile.of_key_pass() if role is Role.D_QUERY_LIST else tile
-        found.append(
-            Build(
-                role,
-                variant.for_role(role),
-                Tile(tile.queries, tile.keys, 16 if variant.dense_masks else 4, 1),
-            )
-        )
+        warps = 16 if variant.dense_masks else 4
+        found.append(Build(role, variant.for_role(role), Tile(tile.queries, tile.keys, warps, 1)))
     return found
-
-
-def _divisor(number: int, most: int) -> int:
-    """The largest that is not above `most`."""
-    return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
-
-
-def _abreast(problem: Problem, device: Device) -> int:
-    """Tiles of unequal length end best if the short ones of all heads come last. But only so many heads' keys stay in
-    the cache."""
-    keys = min(problem.keys_in_band, problem.keys // max(problem.packed - 2, 1))
-    head_bytes = (
-        problem.group * max(keys, _FEW_KEYS) * (problem.head_size + problem.value_size) * problem.dtype.itemsize
-    )
-    return _divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
-
-
-def parts(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
-    members = key_parts = query_parts = 1
-    if Role.DECODE in builds:
-        rows = builds[Role.DECODE].tile.queries
-        members = _members(problem, rows)
-        sequences = max(problem.packed - 2, problem.batches)
-        programs = sequences * problem.heads // members * -(-_sequence_queries(problem) * members // rows)
-        keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences)
-        # One program to a processor draws all of the memory's bandwidth if its rows are long (H200). Sequences of
-        # unknown lengths need more, to even out.
-        waves = 4 if problem.ragged or problem.masks else 1 if _row_bytes(problem) >= 256 else 2
-        key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
-    if Role.BACKWARD in builds:
-        programs = (
-            problem.batches * problem.key_heads * -(-problem.keys // builds[Role.BACKWARD].tile.of_key_pass().keys)
-        )
-        query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
-    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device))

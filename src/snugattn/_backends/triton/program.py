@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from ..._devices import Device
 from . import signature
 from .compile_cache import compile_kernel
+from .specs import Dialect, specs_of
 from .variant import Build
 
 _TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103
@@ -31,13 +32,13 @@ def _lowering(device: Device) -> dict[str, str]:
     return {"arch": f"sm{device.capability if runs else 80}"}
 
 
-def _dialect(device: Device) -> signature.Dialect:
+def _dialect(device: Device) -> Dialect:
     host = device.host or device
     if device.is_amd or host.is_amd:
         # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
-        return signature.Dialect(split_floats=False, wide_terms=False, lane_sums=False)
+        return Dialect(split_floats=False, wide_terms=False, lane_sums=False)
     hopper = device.target == host.target == "sm_90"
-    return signature.Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper)
+    return Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper)
 
 
 def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -51,7 +52,7 @@ class Interpreted:
 
     def __init__(self, build: Build) -> None:
         self.build = build
-        self._specs = signature.specs_of(build, signature.Dialect())
+        self._specs = specs_of(build, Dialect())
 
     def launch(self, programs: int, *arguments: Any) -> None:
         signature.FUNCTIONS[self.build.role][(programs,)](*arguments, *self._specs)
@@ -62,7 +63,7 @@ class Compiled:
         self.build = build
         self._device = device
         dialect = _dialect(device)
-        self._specs = signature.specs_of(build, dialect)
+        self._specs = specs_of(build, dialect)
         options = {"num_warps": build.tile.warps, "num_stages": build.tile.stages, "enable_fp_fusion": True}
         options["sanitize_overflow"] = False  # its checks are dropped again unless debugging, and slow each compile
         if dialect.early_launch:

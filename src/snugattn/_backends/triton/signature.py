@@ -4,13 +4,11 @@ Stating these ourselves, where Triton would infer them from one call's values, i
 that is not here, and keeps a length that happens to be 1 or a multiple of 16 from causing another compile.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton.language as tl
 from triton.compiler import ASTSource
 
 from .kernels.backward import attention_backward
@@ -23,11 +21,11 @@ from .kernels.lists import Listing, Lists, list_key_tiles, list_query_tiles
 from .kernels.rows import Rows, softmax_gradient_rows, softmax_rows
 from .kernels.scores import Scoring
 from .kernels.sequences import Band, Sizes
-from .kernels.spec import Head, Spec, TableForm
+from .kernels.spec import Spec
 from .kernels.tables import Table
 from .kernels.terms import Operands, attention_prepare
 from .kernels.views import View
-from .variant import LISTS, ROW_ALIGNMENT, Access, Build, Role, TableKind, Tile, Variant, pieces
+from .variant import ROW_ALIGNMENT, Access, Build, Role, TableKind, Variant
 
 FUNCTIONS = {
     Role.KEY_LIST: list_key_tiles,
@@ -47,20 +45,6 @@ FUNCTIONS = {
 # would miss the kernels that another had compiled.
 _KEYS = [getattr(function, "cache_key", None) for function in FUNCTIONS.values()]
 
-_FLAGS = (
-    "folded",
-    "softcap",
-    "alibi",
-    "sinks",
-    "left",
-    "right",
-    "lengths",
-    "packed",
-    "whole_tiles",
-    "grouped",
-    "dropout",
-    "lse_gradient",
-)
 _POINTERS = {
     torch.bool: "*u8",
     torch.int32: "*i32",
@@ -69,16 +53,6 @@ _POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
 }
-
-
-class Dialect(NamedTuple):
-    """What the kernels do differently from one maker's cards to another's. The defaults are the interpreter's."""
-
-    split_floats: bool = True
-    wide_terms: bool = True
-    early_launch: bool = False
-    rough_tanh: bool = False
-    lane_sums: bool = True
 
 
 @dataclass(frozen=True)
@@ -106,88 +80,6 @@ def _table(kind: TableKind | None) -> Table:
     return Table(_pointer(kind.dtype if kind else torch.bool, alignment), stride, stride, stride, _STRIDE)
 
 
-def _cells(size: int, block: int) -> int:
-    """A power of two that covers the blocks under any tile of this size."""
-    latest_start = block - math.gcd(size, block)  # within a block
-    most = (latest_start + size - 1) // block + 1
-    return 1 << (most - 1).bit_length()
-
-
-def _table_form(kind: TableKind | None, tile: Tile, listed: bool = False) -> TableForm:
-    access, block = (kind.access, kind.block) if kind else (None, 1)
-    per_query = access is not Access.ONE_ROW
-    rows, columns = _cells(tile.queries, block) if per_query else 1, _cells(tile.keys, block)
-    # A listed tile that lies within one of a layout's blocks is visible, so the layout need not be read again.
-    present = kind is not None and not (listed and rows == columns == 1)
-    return TableForm(*map(tl.constexpr, (present, per_query, access is not Access.SCATTERED, block, rows, columns)))
-
-
-def _tiles_at_once(variant: Variant, tile: Tile) -> int:
-    """As many as keep a thread's share of the masks' elements in its registers."""
-    forms = [(_table_form(kind, tile), kind.access is Access.VECTORS) for kind in variant.masks]
-    loads = max(form.rows.value * form.columns.value // (4 if vectors else 1) for form, vectors in forms)
-    return min(max(tile.warps * 32 * 16 // loads, 1), 256)
-
-
-def _masks_read(role: Role, variant: Variant) -> str:
-    """See `fetch` in kernels/scores.py."""
-    if not variant.dense_masks:
-        return "never"
-    if role not in (Role.FORWARD, Role.DECODE):
-        return "in the test"
-    return "ahead" if any(kind.access is Access.VECTORS for kind in variant.masks) else "early"
-
-
-def _terms_read(variant: Variant, tile: Tile) -> int:
-    """A load with fewer elements than threads is repeated by several threads, so then even unused terms are read."""
-    return 4 if 2 * tile.queries < 32 * tile.warps and variant.head_size <= 128 else 2
-
-
-def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
-    qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
-    listed = role in (Role.FORWARD, Role.DECODE, Role.BACKWARD) and (
-        variant.masked_per_query if walks_queries else bool(variant.masks)
-    )
-    masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
-    tested = any(form.present.value for form in masks)
-    all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
-    all_inner = all_inner and (tile.one_loop or not walks_queries)  # else the edge's loop serves drifted rows
-    constants = {
-        "block_q": tile.queries,
-        "block_k": tile.keys,
-        "walks_queries": walks_queries,
-        "one_loop": tile.one_loop or tested,
-        "all_inner": all_inner,
-        "branches": variant.sparse or variant.right,
-        "listed": listed,
-        "by_length": listed and variant.by_length,
-        "masks_read": _masks_read(role, variant),
-        "tiles_at_once": _tiles_at_once(variant, tile) if role in LISTS else 0,
-        "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,
-        "terms_read": _terms_read(variant, tile) if dialect.wide_terms else 1,
-        "early_launch": dialect.early_launch,
-        # Never Triton's default, which for float32 is TF32 whatever PyTorch's setting.
-        "precision": "split" if dialect.split_floats and variant.dtype == torch.float32 else "ieee",
-        "rough_tanh": dialect.rough_tanh and variant.dtype != torch.float32,
-        "aligned": bool(variant.masks or variant.bias),
-        **{name: getattr(variant, name) for name in _FLAGS},
-    }
-    return Spec(
-        qk=qk,
-        v=v,
-        masks=masks,
-        bias=_table_form(variant.bias, tile),
-        **{name: tl.constexpr(value) for name, value in constants.items()},
-    )
-
-
-def specs_of(build: Build, dialect: Dialect) -> tuple[Spec, ...]:
-    """The kernel's last arguments."""
-    role, variant, tile = build
-    first = _spec(role, variant, tile, dialect, role is Role.D_BIAS)
-    return (first, _spec(role, variant, tile.of_key_pass(), dialect, True)) if tile.key_pass else (first,)
-
-
 def _parameters(variant: Variant) -> dict[str, Any]:
     """Every kernel's run-time parameters, by name."""
     view, sums = _view(variant.dtype, variant.alignment), _view(torch.float32, variant.alignment)
@@ -195,6 +87,7 @@ def _parameters(variant: Variant) -> dict[str, Any]:
     keys = _Scalar("i32", ROW_ALIGNMENT if variant.aligned_keys else 1)
     dropout = Dropout(_pointer(torch.int32), _COUNT, _FLOAT)
     masks = tuple(map(_table, variant.masks or (None,)))
+    lists = Lists(_pointer(torch.int32), _STRIDE, _STRIDE, _STRIDE, _COUNT, _COUNT)
     alibi = _table(TableKind(Access.SCATTERED, torch.float32))
     return {
         **dict.fromkeys(("query", "key", "value", "output", "d_output", "d_query"), view),
@@ -205,9 +98,8 @@ def _parameters(variant: Variant) -> dict[str, Any]:
         "key_programs": _COUNT,
         "d_bias": BiasGradient(_pointer(variant.d_bias_dtype or torch.float32, 8), _COUNT, _COUNT, _COUNT, _COUNT),
         "split": Split(_COUNT, _COUNT, _pointer(torch.float32, variant.alignment), _pointer(torch.float32)),
-        **dict.fromkeys(
-            ("lists", "query_lists"), Lists(_pointer(torch.int32), _STRIDE, _STRIDE, _STRIDE, _COUNT, _COUNT)
-        ),
+        "lists": lists,
+        "query_lists": lists,
         "listing": Listing(_pointer(torch.int32), _COUNT, _COUNT, _COUNT, _COUNT),
         "masks": masks,
         "scoring": Scoring(_FLOAT, _FLOAT, _FLOAT, masks, _table(variant.bias), alibi, dropout),

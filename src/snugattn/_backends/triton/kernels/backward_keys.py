@@ -125,9 +125,8 @@ def key_gradients(
         if not spec.one_loop:
             span = all_edge(span, drifted)
         query = matrix(operands.query, batch, head, sequence.queries)
-        work = Work(
-            k, v, keys[:, None], query, matrix(operands.d_output, batch, head, sequence.queries), terms, drifted, scorer
-        )
+        d_output = matrix(operands.d_output, batch, head, sequence.queries)
+        work = Work(k, v, keys[:, None], query, d_output, terms, drifted, scorer)
         route = route_at(span, lists, batch, head, first_key // spec.block_k, spec.block_q, spec)
         state = walk(_tile, state, work, route, spec.block_q, spec)
 

@@ -15,7 +15,7 @@ from .bounds import Span
 from .ordering import wait_for_inputs
 from .sequences import KEYS, QUERIES, Sizes
 from .spec import Spec, TableForm
-from .tables import Table, elements
+from .tables import Table, elements, head_of
 
 
 class Lists(NamedTuple):
@@ -83,9 +83,8 @@ def _cut(listed: List, span: Span, block: tl.constexpr) -> Span:
 
 @triton.jit
 def entry_at(listed: List, index: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    return tl.load(
-        listed.ranks + listed.tiles + 1 + index, mask=(listed.tiles > 0) & (index < stop), other=2 * index + 1
-    )
+    wanted = (listed.tiles > 0) & (index < stop)
+    return tl.load(listed.ranks + listed.tiles + 1 + index, mask=wanted, other=2 * index + 1)
 
 
 @triton.jit
@@ -111,9 +110,8 @@ def _cells(
     if size % block == 0:
         exists = cells < tl.cdiv(length, block)
     else:
-        exists = (cells * block < tl.expand_dims(tl.minimum(start + size, length), -1)) & tl.expand_dims(
-            start < length, -1
-        )
+        stop = tl.where(start < length, tl.minimum(start + size, length), 0)
+        exists = cells * block < tl.expand_dims(stop, -1)
     return cells, exists
 
 
@@ -128,7 +126,7 @@ def _coverage(
     rows, rows_exist = _cells(first_query, spec.block_q, sizes.queries, form.block, form.rows)
     columns, wanted = _cells(first_key, spec.block_k, sizes.keys, form.block, form.columns)
     wanted = wanted[:, None, :] & rows_exist[:, :, None]
-    pointers = elements(mask, form, batch, head, rows[:, :, None], columns[:, None, :])
+    pointers = elements(head_of(mask, batch, head), form, rows[:, :, None], columns[:, None, :])
     visible = tl.load(tl.broadcast_to(pointers, wanted.shape), mask=wanted, other=0) != 0
     some = tl.max(tl.max(visible.to(tl.int32), 2), 1)
     return some | (tl.max(tl.max((wanted != visible).to(tl.int32), 2), 1) << 1)

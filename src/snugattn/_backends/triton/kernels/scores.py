@@ -17,7 +17,7 @@ import triton.language as tl
 from .bounds import in_band
 from .dropout import Dropout, Pattern, kept, pattern_at
 from .sequences import Sequence, Sizes, head_number, inside
-from .spec import Spec
+from .spec import Spec, TableForm
 from .tables import Table, head_of, look_up, look_up_blocks
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -57,7 +57,7 @@ class Fetched(NamedTuple):
 
 @triton.jit
 def scorer_at(scoring: Scoring, sizes: Sizes, sequence: Sequence, head: tl.tensor, spec: Spec) -> Scorer:
-    slope = tl.load(head_of(scoring.alibi, sequence.batch, head)) if spec.alibi else scoring.scale
+    slope = tl.load(head_of(scoring.alibi, sequence.batch, head).pointer) if spec.alibi else scoring.scale
     pattern = pattern_at(scoring.dropout, head_number(sizes, sequence, head), spec.dropout)
     return Scorer(scoring, sizes, sequence, head, slope, pattern)
 
@@ -94,21 +94,24 @@ def through_cap(d_scores: tl.tensor, logits: tl.tensor, spec: Spec) -> tl.tensor
 
 
 @triton.jit
+def _read(
+    table: Table, form: TableForm, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    return look_up(head_of(table, scorer.sequence.batch, scorer.head), form, scorer.sizes, queries, keys, wanted)
+
+
+@triton.jit
 def shown_by_masks(
     shown: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, start: tl.tensor, spec: Spec
 ) -> tl.tensor:
     """Narrowed by the masks that are cheap to read: layouts, and those with one row."""
-    batch = scorer.sequence.batch
     for index in tl.static_range(len(spec.masks)):
         mask = scorer.scoring.masks[index]
         if spec.masks[index].present and spec.masks[index].block > 1:
-            shown = shown & look_up_blocks(
-                mask, spec.masks[index], scorer.sizes, batch, scorer.head, queries, keys, start, spec
-            )
+            layout = head_of(mask, scorer.sequence.batch, scorer.head)
+            shown = shown & look_up_blocks(layout, spec.masks[index], scorer.sizes, queries, keys, start, spec)
         elif spec.masks[index].present and not spec.masks[index].per_query:
-            shown = shown & (
-                look_up(mask, spec.masks[index], scorer.sizes, batch, scorer.head, queries, keys, True) != 0
-            )
+            shown = shown & (_read(mask, spec.masks[index], scorer, queries, keys, True) != 0)
     return shown
 
 
@@ -118,10 +121,7 @@ def _dense_masks(scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl
     least = tl.cast(255, tl.uint8)
     for index in tl.static_range(len(spec.masks)):
         if spec.masks[index].present and spec.masks[index].block == 1 and spec.masks[index].per_query:
-            mask = scorer.scoring.masks[index]
-            found = look_up(
-                mask, spec.masks[index], scorer.sizes, scorer.sequence.batch, scorer.head, queries, keys, wanted
-            )
+            found = _read(scorer.scoring.masks[index], spec.masks[index], scorer, queries, keys, wanted)
             least = tl.minimum(least, found.to(tl.uint8))
     return least
 
@@ -137,9 +137,7 @@ def fetch(
     """
     bias = tl.cast(0.0, tl.float32)
     if spec.bias.present:
-        bias = look_up(
-            scorer.scoring.bias, spec.bias, scorer.sizes, scorer.sequence.batch, scorer.head, queries, keys, True
-        )
+        bias = _read(scorer.scoring.bias, spec.bias, scorer, queries, keys, True)
     masks = tl.cast(1, tl.uint8)
     if spec.masks_read == "ahead":
         masks = _dense_masks(scorer, queries, keys, tested, spec)

@@ -19,50 +19,42 @@ class Table(NamedTuple):
     key_stride: tl.tensor
 
 
-@triton.jit
-def head_of(table: Table, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return table.pointer + (tl.cast(batch, tl.int64) * table.batch_stride + tl.cast(head, tl.int64) * table.head_stride)
+class Plane(NamedTuple):
+    """One head of a table, or a column of heads."""
+
+    pointer: tl.tensor
+    query_stride: tl.tensor
+    key_stride: tl.tensor
 
 
 @triton.jit
-def elements(
-    table: Table, form: TableForm, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
-) -> tl.tensor:
-    pointers = head_of(table, batch, head) + (columns if form.unit_stride else columns.to(tl.int64) * table.key_stride)
+def head_of(table: Table, batch: tl.tensor, head: tl.tensor) -> Plane:
+    offset = tl.cast(batch, tl.int64) * table.batch_stride + tl.cast(head, tl.int64) * table.head_stride
+    return Plane(table.pointer + offset, table.query_stride, table.key_stride)
+
+
+@triton.jit
+def elements(plane: Plane, form: TableForm, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    pointers = plane.pointer + (columns if form.unit_stride else columns.to(tl.int64) * plane.key_stride)
     if form.per_query:
-        pointers = pointers + rows.to(tl.int64) * table.query_stride
+        pointers = pointers + rows.to(tl.int64) * plane.query_stride
     return pointers
 
 
 @triton.jit
 def look_up(
-    table: Table,
-    form: TableForm,
-    sizes: Sizes,
-    batch: tl.tensor,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    wanted: tl.tensor,
+    plane: Plane, form: TableForm, sizes: Sizes, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """The element for each query and key, or 0 outside the tensors."""
     wanted = (keys < sizes.keys) & wanted
     if form.per_query:
         wanted = wanted & (queries < sizes.queries)
-    return tl.load(elements(table, form, batch, head, queries, keys), mask=wanted, other=0)
+    return tl.load(elements(plane, form, queries, keys), mask=wanted, other=0)
 
 
 @triton.jit
 def look_up_blocks(
-    layout: Table,
-    form: TableForm,
-    sizes: Sizes,
-    batch: tl.tensor,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    start: tl.tensor,
-    spec: Spec,
+    layout: Plane, form: TableForm, sizes: Sizes, queries: tl.tensor, keys: tl.tensor, start: tl.tensor, spec: Spec
 ) -> tl.tensor:
     """Whether each query and key is in a visible block, in a tile that begins at `start` of the axis that is walked.
 
@@ -74,6 +66,6 @@ def look_up_blocks(
         rows = first + bit if spec.walks_queries else queries // form.block
         columns = keys // form.block if spec.walks_queries else first + bit
         wanted = (rows < tl.cdiv(sizes.queries, form.block)) & (columns < tl.cdiv(sizes.keys, form.block))
-        found = tl.load(elements(layout, form, batch, head, rows, columns), mask=wanted, other=0)
+        found = tl.load(elements(layout, form, rows, columns), mask=wanted, other=0)
         word = word | ((found != 0).to(tl.int32) << bit)
     return (word & (1 << ((queries if spec.walks_queries else keys) // form.block - first))) != 0

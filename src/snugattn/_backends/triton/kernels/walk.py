@@ -49,7 +49,7 @@ def _walk_list(
             start = (upcoming >> 1) * block
             tested = ((upcoming & 1) != 0) | is_edge(span, start)
             upcoming = entry_at(listed, index + 1, entries.stop)
-            state = step(state, work, start, not spec.whole_tiles, tested if spec.branches else True, spec)
+            state = step(state, work, start, not spec.whole_tiles, tested, spec)
     else:  # the masks hide no part of a listed tile
         for index in tl.range(entries.inner_first, entries.inner_stop):
             start = (upcoming >> 1) * block

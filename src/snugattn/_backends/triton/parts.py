@@ -1,0 +1,73 @@
+"""How work is shared among programs, and in what order they start. Pure, and no cause of a compile."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._devices import Device
+from ..._problem import Problem
+from .variant import Build, Role
+
+_QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
+_KEYS_WORTH_A_PART = 256
+_MOST_KEY_PARTS = 128  # see kernels/decode.py
+_TILE_ROWS = 128  # a tile sees this many keys, however narrow the band
+
+
+class Parts(NamedTuple):
+    """How a problem's work is shared out, where its tiles alone would not fill the card."""
+
+    members: int = 1  # heads of a group in one decoding tile
+    keys: int = 1  # into how many parts decoding cuts the keys
+    queries: int = 1  # and the dK/dV pass the queries
+    abreast: int = 1  # key heads whose programs take turns in the grid
+
+
+def sequence_queries(problem: Problem) -> int:
+    """On average. A packing has two sequences of its own, which are usually empty."""
+    return -(-problem.queries // max(problem.packed - 2, 1))
+
+
+def members_in(problem: Problem, rows: int) -> int:
+    """As many heads as fit a tile with all their queries, and can share a list."""
+    if any(mask.strides[1] for mask in problem.masks):
+        return 1
+    return _divisor(problem.group, rows // sequence_queries(problem))
+
+
+def row_bytes(problem: Problem) -> int:
+    return problem.widest_head * problem.dtype.itemsize
+
+
+def _divisor(number: int, most: int) -> int:
+    """The largest that is not above `most`."""
+    return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
+
+
+def _abreast(problem: Problem, device: Device) -> int:
+    """Tiles of unequal length end best if the short ones of all heads come last. But only so many heads' keys stay in
+    the cache."""
+    keys = min(problem.keys_in_band, problem.keys // max(problem.packed - 2, 1))
+    head_bytes = (
+        problem.group * max(keys, _TILE_ROWS) * (problem.head_size + problem.value_size) * problem.dtype.itemsize
+    )
+    return _divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
+
+
+def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
+    members = key_parts = query_parts = 1
+    if Role.DECODE in builds:
+        rows = builds[Role.DECODE].tile.queries
+        members = members_in(problem, rows)
+        sequences = max(problem.packed - 2, problem.batches)
+        programs = sequences * problem.heads // members * -(-sequence_queries(problem) * members // rows)
+        keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences)
+        # One program to a processor draws all of the memory's bandwidth if its rows are long (H200). Sequences of
+        # unknown lengths need more, to even out.
+        waves = 4 if problem.ragged or problem.masks else 1 if row_bytes(problem) >= 256 else 2
+        key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
+    if Role.BACKWARD in builds:
+        programs = (
+            problem.batches * problem.key_heads * -(-problem.keys // builds[Role.BACKWARD].tile.of_key_pass().keys)
+        )
+        query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
+    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device))

@@ -1,0 +1,117 @@
+"""A build as the constants that kernels/spec.py describes."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from .kernels.spec import Head, Spec, TableForm
+from .variant import LISTS, Access, Build, Role, TableKind, Tile, Variant, pieces
+
+_FLAGS = (
+    "folded",
+    "softcap",
+    "alibi",
+    "sinks",
+    "left",
+    "right",
+    "lengths",
+    "packed",
+    "whole_tiles",
+    "grouped",
+    "dropout",
+    "lse_gradient",
+)
+
+
+class Dialect(NamedTuple):
+    """What the kernels do differently from one maker's cards to another's. The defaults are the interpreter's."""
+
+    split_floats: bool = True
+    wide_terms: bool = True
+    early_launch: bool = False
+    rough_tanh: bool = False
+    lane_sums: bool = True
+
+
+def _cells(size: int, block: int) -> int:
+    """A power of two that covers the blocks under any tile of this size."""
+    latest_start = block - math.gcd(size, block)  # within a block
+    most = (latest_start + size - 1) // block + 1
+    return 1 << (most - 1).bit_length()
+
+
+def _table_form(kind: TableKind | None, tile: Tile, listed: bool = False) -> TableForm:
+    access, block = (kind.access, kind.block) if kind else (None, 1)
+    per_query = access is not Access.ONE_ROW
+    rows, columns = _cells(tile.queries, block) if per_query else 1, _cells(tile.keys, block)
+    # A listed tile that lies within one of a layout's blocks is visible, so the layout need not be read again.
+    present = kind is not None and not (listed and rows == columns == 1)
+    return TableForm(*map(tl.constexpr, (present, per_query, access is not Access.SCATTERED, block, rows, columns)))
+
+
+def _tiles_at_once(variant: Variant, tile: Tile) -> int:
+    """As many as keep a thread's share of the masks' elements in its registers."""
+    forms = [(_table_form(kind, tile), kind.access is Access.VECTORS) for kind in variant.masks]
+    loads = max(form.rows.value * form.columns.value // (4 if vectors else 1) for form, vectors in forms)
+    return min(max(tile.warps * 32 * 16 // loads, 1), 256)
+
+
+def _masks_read(role: Role, variant: Variant) -> str:
+    """See `fetch` in kernels/scores.py."""
+    if not variant.dense_masks:
+        return "never"
+    if role not in (Role.FORWARD, Role.DECODE):
+        return "in the test"
+    return "ahead" if any(kind.access is Access.VECTORS for kind in variant.masks) else "early"
+
+
+def _terms_read(variant: Variant, tile: Tile) -> int:
+    """A load with fewer elements than threads is repeated by several threads, so then even unused terms are read."""
+    return 4 if 2 * tile.queries < 32 * tile.warps and variant.head_size <= 128 else 2
+
+
+def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
+    qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
+    listed = role in (Role.FORWARD, Role.DECODE, Role.BACKWARD) and (
+        variant.masked_per_query if walks_queries else bool(variant.masks)
+    )
+    masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
+    tested = any(form.present.value for form in masks)
+    all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
+    all_inner = all_inner and (tile.one_loop or not walks_queries)  # else the edge's loop serves drifted rows
+    constants = {
+        "block_q": tile.queries,
+        "block_k": tile.keys,
+        "walks_queries": walks_queries,
+        "one_loop": tile.one_loop or tested,
+        "all_inner": all_inner,
+        "branches": variant.sparse or variant.right,
+        "listed": listed,
+        "by_length": listed and variant.by_length,
+        "masks_read": _masks_read(role, variant),
+        "tiles_at_once": _tiles_at_once(variant, tile) if role in LISTS else 0,
+        "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,
+        "terms_read": _terms_read(variant, tile) if dialect.wide_terms else 1,
+        "early_launch": dialect.early_launch,
+        # Never Triton's default, which for float32 is TF32 whatever PyTorch's setting.
+        "precision": "split" if dialect.split_floats and variant.dtype == torch.float32 else "ieee",
+        "rough_tanh": dialect.rough_tanh and variant.dtype != torch.float32,
+        "aligned": bool(variant.masks or variant.bias),
+        **{name: getattr(variant, name) for name in _FLAGS},
+    }
+    return Spec(
+        qk=qk,
+        v=v,
+        masks=masks,
+        bias=_table_form(variant.bias, tile),
+        **{name: tl.constexpr(value) for name, value in constants.items()},
+    )
+
+
+def specs_of(build: Build, dialect: Dialect) -> tuple[Spec, ...]:
+    """The kernel's last arguments."""
+    role, variant, tile = build
+    first = _spec(role, variant, tile, dialect, role is Role.D_BIAS)
+    return (first, _spec(role, variant, tile.of_key_pass(), dialect, True)) if tile.key_pass else (first,)
