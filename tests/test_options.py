@@ -38,6 +38,13 @@ def test_alibi_counts_from_the_last_key_that_counts(site):
     assert_values(output, [mean_under([-1, -0.5, 0, -0.5]), mean_under([-1.5, -1, -0.5, 0])])
 
 
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_steep_slopes_over_long_distances(site, dtype):
+    site.check(
+        *operands(1, 2, 40, 300, 16, dtype), mask=Pattern([(None, 80, "top_left")]), alibi=torch.tensor([0.7, 0.1])
+    )
+
+
 def test_a_sink_is_a_key_with_no_value(site):
     results = site.run(*base_case(), sinks=torch.tensor([2.5]), d_lse=torch.zeros(1, 1, 1))
     total = sum(map(math.exp, (0, 1, 2, 3, 2.5)))

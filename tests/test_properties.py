@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from snugattn import _dispatch
@@ -29,11 +29,12 @@ def check_a_random_call(site, data, longest):
     def normal(*shape):
         return scrambled(data, shape, lambda sizes: torch.randn(sizes).to(dtype))
 
+    # Steeper slopes would let a sink push every output below float16's range; see the limits in docs/accuracy.md.
     makers = {
         "bias": lambda: normal(*broadcast(data, scores)),
         "d_lse": lambda: torch.randn(scores[:3]),
         "softcap": lambda: data.draw(st.sampled_from([1.5, 30.0])),
-        "alibi": lambda: torch.rand(scores[data.draw(st.integers(0, 1)) : 2]) / 4,
+        "alibi": lambda: torch.rand(scores[data.draw(st.integers(0, 1)) : 2]) * 8 / max(queries, keys),
         "sinks": lambda: torch.randn(scores[1]) + 2,
         "dropout": lambda: 0.25,
     }
@@ -49,10 +50,11 @@ def check_a_random_call(site, data, longest):
 
 @pytest.mark.parametrize("run", range(4))  # apart, so that several processes can share the compiles
 def test_random_calls(site, run):
+    examples = 4 if site.interpreted else 8 if site in (("cuda", "triton"), ("cuda", "torch")) else 30
+    phases = [Phase.generate, *[Phase.shrink] * (site.device == "cpu")]  # on a GPU each try may be a compile
+
     @seed(run)
-    @settings(
-        max_examples=4 if site.interpreted else 8 if site.backend == "triton" or site == ("cuda", "torch") else 30
-    )
+    @settings(max_examples=examples, phases=phases)
     @given(st.data())
     def check(data):
         check_a_random_call(site, data, 160 if site.interpreted else 400)

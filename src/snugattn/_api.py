@@ -29,7 +29,10 @@ def _visibility(mask: object, scores: tuple[int, ...], device: torch.device) -> 
     if not isinstance(mask, (Mask, torch.Tensor)):
         raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {type(mask).__name__}")
     visibility = resolve(mask, scores, device)
-    check_suits(visibility, scores, device)
+    if isinstance(mask, Mask) and (
+        visibility.masks or visibility.lengths is not None or visibility.packing is not None
+    ):
+        check_suits(visibility, scores, device)
     return visibility
 
 

@@ -57,26 +57,29 @@ class Launcher(Plan):
         band = Band(*(min(side, _WIDEST_BAND) for side in p.options.band))
         self.sizes = Sizes(p.batches, p.heads, p.group, p.queries, p.keys, band, 0, p.packed, parts.abreast)
         scale, cap = p.options.scale, p.options.softcap
-        self.scales = (scale, scale, 0.0) if cap is None else (scale, cap, scale / cap)
-        self.dropout = (dropout.threshold(p.options.dropout), dropout.gain(p.options.dropout))
+        scales = (scale, scale, 0.0) if cap is None else (scale, cap, scale / cap)
+        settings = Dropout(0, dropout.threshold(p.options.dropout), dropout.gain(p.options.dropout))
+        self.scoring = Scoring(*scales, (operands.NO_TABLE,), operands.NO_TABLE, operands.NO_TABLE, settings)
         self.output_strides = operands.writable_strides(p.query, p.output_shape, self.alignment)
         self.gradient_strides = [operands.writable_strides(x, x.shape, self.alignment) for x in p[:3]]
 
     def _call(self, inputs: Inputs) -> _Call:
-        p, device, sizes = self.problem, inputs.query.device, self.sizes
-        masks = tuple(
-            operands.table(_prepared.placed(x, device), y) for x, y in zip(inputs.masks, p.masks, strict=True)
-        )
-        alibi = operands.NO_TABLE
+        """The plan's arguments, with whichever tensors this call has put in."""
+        p, device, scoring, sizes = self.problem, inputs.query.device, self.scoring, self.sizes
+        if inputs.masks:
+            masks = [_prepared.placed(mask, device) for mask in inputs.masks]
+            scoring = scoring._replace(masks=tuple(map(operands.table, masks, p.masks)))
+        if p.bias is not None:
+            scoring = scoring._replace(bias=operands.table(inputs.bias, p.bias))
         if inputs.alibi is not None:
             slopes = inputs.alibi.float().expand(p.batches, -1)
-            alibi = Table(slopes, slopes.stride(0), slopes.stride(1), 0, 0)
+            scoring = scoring._replace(alibi=Table(slopes, slopes.stride(0), slopes.stride(1), 0, 0))
+        if inputs.seed is not None:
+            scoring = scoring._replace(dropout=scoring.dropout._replace(seed=inputs.seed))
         table = inputs.lengths if inputs.packing is None else inputs.packing
         if table is not None:
             sizes = sizes._replace(table=_prepared.placed(table, device).contiguous())
-        settings = Dropout(0 if inputs.seed is None else inputs.seed, *self.dropout)
-        bias = operands.table(inputs.bias, p.bias)
-        return _Call(inputs, Scoring(*self.scales, masks or (operands.NO_TABLE,), bias, alibi, settings), sizes)
+        return _Call(inputs, scoring, sizes)
 
     def _lists(self, role: Role, call: _Call) -> Lists:
         lister = self.listers.get(role)

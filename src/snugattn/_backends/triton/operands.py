@@ -39,5 +39,5 @@ def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> t
     return strides if _usable(strides, alignment) else (heads * rows * features, rows * features, features, 1)
 
 
-def table(tensor: Tensor | None, layout: TableLayout | None) -> Table:
-    return NO_TABLE if layout is None else Table(tensor, *layout.strides)
+def table(tensor: Tensor | None, layout: TableLayout) -> Table:
+    return Table(tensor, *layout.strides)

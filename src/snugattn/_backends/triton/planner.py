@@ -77,9 +77,10 @@ def _table(choices: tiles.Choices, problem: Problem, variant: Variant, device: D
 
 
 def _without_cap(tile: Tile, variant: Variant) -> Tile:
-    """A cap on registers was timed with one extra at most. More of them would spill."""
+    """A cap on registers was timed with one extra at most. More of them would spill, and so does a bias in backward."""
     extras = (variant.bias, variant.dropout, variant.alibi, variant.softcap, variant.dense_masks)
-    return tile._replace(registers=None) if sum(map(bool, extras)) > 1 else tile
+    crowded = sum(map(bool, extras)) > 1 or (variant.bias and tile.key_pass)
+    return tile._replace(registers=None) if crowded else tile
 
 
 def _side_for(block: int) -> int:

@@ -58,7 +58,11 @@ HOPPER_HALF = Family(
             (80, Tile(128, 32, 4, 3, (64, 64), one_loop=True)),
             (160, Tile(64, 32, 4, 3, (32, 64), one_loop=True)),
         ),
-        busy=((128, Tile(64, 32, 4, 3, (32, 64))), (160, Tile(64, 32, 4, 3, (16, 64)))),
+        busy=(
+            (64, Tile(64, 32, 4, 3, (32, 64), registers=168)),
+            (128, Tile(64, 32, 4, 3, (32, 64))),
+            (160, Tile(64, 32, 4, 3, (16, 64))),
+        ),
         masked=((64, Tile(64, 64, 4, 3, (32, 64), registers=168)),),
         sparse=((64, Tile(64, 64, 4, 3, (32, 64), one_loop=True, key_pass_one_loop=True, registers=168)),),
     ),
