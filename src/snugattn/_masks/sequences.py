@@ -89,6 +89,10 @@ class _Numbered(Mask):
     def _combine(self, *tensors: Any) -> Tensor:
         raise NotImplementedError
 
+    def _shown(self, name: str, *labels: str) -> str:
+        arguments = [label + _show(held) for label, held in zip(labels, self._held, strict=True) if held is not None]
+        return f"{name}({', '.join(arguments)})"
+
     def _read(self) -> tuple[list[list[int] | None], Tensor]:
         """(the values that are on the host, the tensor)."""
         values = [_values(held) for held in self._held]
@@ -149,7 +153,7 @@ class KeyLengths(_Numbered):
         return max(_values(self._held[0]) or [0])
 
     def __repr__(self) -> str:
-        return f"KeyLengths({_show(self._held[0] if self._held[0] is not None else [])})"
+        return self._shown("KeyLengths", "")
 
 
 class Packed(_Numbered):
@@ -211,5 +215,4 @@ class Packed(_Numbered):
         return self._ends([x.tolist() if isinstance(x, Tensor) and not x.is_meta else _values(x) for x in self._held])
 
     def __repr__(self) -> str:
-        named = zip(("", "", "k_lengths="), self._held, strict=True)
-        return f"Packed({', '.join(name + _show(held) for name, held in named if held is not None)})"
+        return self._shown("Packed", "", "", "k_lengths=")

@@ -100,6 +100,11 @@ def _slices(axis: slice, step: int) -> Iterator[slice]:
     return (slice(max(start, axis.start), min(start + step, axis.stop)) for start in range(first, axis.stop, step))
 
 
+def cells_under(axis: slice, size: int) -> slice:
+    """Those of a mask with blocks of this size."""
+    return slice(axis.start // size, (axis.stop - 1) // size + 1)
+
+
 def on_host(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
@@ -191,7 +196,7 @@ class Cutter:
         """Those of the keys that each mask on the host shows to some row of the block."""
         seen = torch.ones(_length(keys), dtype=torch.bool, device="cpu")
         for mask, size in self.masks:
-            rows, columns = (slice(axis.start // size, (axis.stop - 1) // size + 1) for axis in (block.queries, keys))
+            rows, columns = cells_under(block.queries, size), cells_under(keys, size)
             shown = block._replace(queries=rows, keys=columns).of(mask).view(torch.uint8).amax((0, 1, 2)).bool()
             if size > 1 and len(shown) > 1:
                 shown = shown.repeat_interleave(size)[keys.start % size :][: len(seen)]

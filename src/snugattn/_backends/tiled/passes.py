@@ -163,9 +163,7 @@ class Tiled(Plan):
     def _attend(self, call: _Call, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
         q = self._per_key_head(call.inputs.query[block.rows], len(k))
         weights = self._weights(call.inputs, block, self._scores(call, block, q, k, False)[0], statistics)
-        dropped = call.scorer.dropped(block)
-        if dropped is not None:
-            weights.masked_fill_(dropped, 0.0)
+        _clear(call.scorer.dropped(block), weights)
         rows = v.new_empty((*q.shape[:2], v.shape[2]))
         return call.weigh(rows, self._per_key_head(weights, len(k)), v, dropout.gain(self.problem.options.dropout))
 

@@ -9,7 +9,7 @@ from ... import _prepared
 from ..._problem import Inputs, Problem
 from ..._visibility import Reach, Visibility, reach
 from .. import dropout
-from .blocks import Block, unread
+from .blocks import Block, cells_under, unread
 
 
 class Scorer:
@@ -48,7 +48,7 @@ class Scorer:
                 visible = block.of(mask)
             else:
                 queries, keys = block.positions(self.device)
-                rows = slice(block.queries.start // size, (block.queries.stop - 1) // size + 1)
+                rows = cells_under(block.queries, size)
                 visible = block._replace(queries=rows, keys=keys // size).of(mask)
                 visible = visible if visible.shape[2] == 1 else visible[:, :, queries[:, 0] // size - rows.start]
             scores.masked_fill_(visible.logical_not(), -torch.inf)
