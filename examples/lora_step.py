@@ -4,11 +4,16 @@ The UNet is diffusers' own, at full size, with random weights, so nothing is dow
 
     python examples/lora_step.py                 # 512 px, float16 on a GPU
     python examples/lora_step.py --pixels 128    # small enough for a CPU
+    python examples/lora_step.py --turns 15      # also time both, in turns
 """
 
 import argparse
+import statistics
 import sys
+import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from diffusers import DDPMScheduler, UNet2DConditionModel
@@ -42,12 +47,32 @@ def loss_and_gradients(
     return loss.item(), torch.cat(gradients)
 
 
+def report_times(step: Callable[[], object], turns: int) -> None:
+    """A step's wall time, and on a GPU the time of its kernels alone."""
+    settings = {"snugattn": snugattn.patch_torch, "PyTorch": nullcontext}
+    times: dict[str, list[float]] = {name: [] for name in settings}
+    for _ in range(turns):
+        for name, setting in settings.items():
+            with setting():
+                start = time.perf_counter()
+                step()  # it reads the loss, and so waits for the GPU
+                times[name].append(time.perf_counter() - start)
+    for name, setting in settings.items():
+        line = f"{name}: {statistics.median(times[name]) * 1e3:.1f} ms"
+        if torch.cuda.is_available():
+            with setting(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                step()
+            line += f", {sum(event.self_device_time_total for event in profile.key_averages()) / 1e3:.1f} ms on the GPU"
+        print(line)
+
+
 def main() -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pixels", type=int, default=512)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--dtype", choices=TOLERANCES, default="float16" if device.type == "cuda" else "float32")
+    parser.add_argument("--turns", type=int, default=0, help="timed steps with each attention")
     arguments = parser.parse_args()
     dtype = getattr(torch, arguments.dtype)
 
@@ -72,6 +97,8 @@ def main() -> int:
     print(f"loss: {loss:.6f} with snugattn, {stock_loss:.6f} with PyTorch")
     print(f"relative difference of the {len(gradients):,} LoRA gradients: {difference:.1e}")
     print(f"attention calls served: {dict(Counter(snugattn.stats()) - before)}")
+    if arguments.turns:
+        report_times(lambda: loss_and_gradients(unet, batch, dtype), arguments.turns)
     tolerance = TOLERANCES[arguments.dtype]
     return 0 if difference < tolerance and abs(loss / stock_loss - 1) < tolerance / 10 else 1
 

@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("support")
 
+from snugattn import _torch_internals  # noqa: E402
+
 from support.sites import SITES  # noqa: E402
 
 settings.register_profile(
@@ -66,7 +68,14 @@ def quicker_interpreter():
 
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
-    """In deterministic mode torch fills every fresh buffer with NaN, so an element that nobody wrote shows."""
+    """In deterministic mode torch fills every fresh buffer with NaN, so an element that nobody wrote shows.
+
+    That is all that is wanted of it, so snugattn is told of the mode only when a test turns it on strictly.
+    """
+    enabled = torch.are_deterministic_algorithms_enabled
+    monkeypatch.setattr(
+        _torch_internals, "must_repeat", lambda: enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
     monkeypatch.delenv("SNUGATTN_BACKEND", raising=False)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)

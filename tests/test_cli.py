@@ -46,7 +46,7 @@ def test_check_as_a_user_runs_it(device):
     assert results["ok"]
     assert {row["shape"].split()[-1] for row in results["rows"]} == {"40", "80", "160", "64", "512"}
     for row in results["rows"]:
-        assert row["backend"] == ("triton" if device == "cuda" else "torch")
+        assert row["backend"] in (("hopper", "triton") if device == "cuda" else ("torch",))
         assert 0 < row["error"] < row["error_limit"] / 3
         assert min(row["microseconds"], row["pytorch_microseconds"]) > 0
 
@@ -80,7 +80,7 @@ def test_bench(small_workloads, tmp_path):
         assert all(0 < found["error"] < 2e-3 for found in race["contestants"].values())
         times = {name: found["microseconds"] for name, found in race["contestants"].items()}
         peers = [time for name, time in times.items() if name in ("cudnn", "flash", "efficient")]
-        assert race["ratio"]["own"] == (min(peers) / times[row["backend"]["own"]] if peers else None)
+        assert race["ratio"]["own"] == (min(peers) / times[race["backend"]["own"]] if peers else None)
     text = invoke("bench", "sm*", "grouped", "--turns", "1").stdout
     assert ["small" in text, "grouped" in text, "padded" in text, "median" in text] == [True, True, False, True]
 

@@ -70,7 +70,7 @@ def test_forcing_a_back_end(monkeypatch):
     assert calls == {"tiled": 1, "torch": 1}
     with pytest.raises(snugattn.Unsupported, match=r"(?s)torch back end cannot.*dropout.*positive scale, not -1"):
         snugattn.attention(*inputs, backend="torch", dropout=0.5, scale=-1)
-    with pytest.raises(snugattn.Unsupported, match="hopper"):
+    with pytest.raises(snugattn.Unsupported, match=r"hopper back end cannot.*\n.*needs an sm_90 GPU"):
         snugattn.attention(*inputs, backend="hopper")
 
 

@@ -9,19 +9,20 @@ pytest.importorskip("triton")
 
 from snugattn import _devices, _dispatch, masks
 from snugattn._backends.triton import first_use, planner, verdicts
+from snugattn._backends.triton.kit import PORTABLE
 from snugattn._backends.triton.program import Compiled, Interpreted
 from snugattn._backends.triton.variant import Role, Tile
 from snugattn._problem import Inputs, Needs, Options, Problem
 from snugattn._visibility import Band
 
-from support.sites import Site, needs_interpreter, operands, served
+from support.sites import Site, needs_hopper, needs_interpreter, operands, served
 
 HALF = torch.float16
 
 
 class WritesNothing(Interpreted):
-    def launch(self, programs, *arguments):
-        pass
+    def bind(self, programs, *arguments):
+        return lambda tensors: None
 
 
 @needs_interpreter
@@ -37,9 +38,10 @@ def test_the_kernel_at_fault_is_named(size, broken):
     for role in planner.roles(problem, cpu):
         build = next(planner.candidates(role, problem, cpu))
         small = Tile(16, 16, 4, 1, (16, 16) if role is Role.BACKWARD else None)  # keeps the interpreter's work short
-        programs[role] = (WritesNothing if role is broken else Interpreted)(build._replace(tile=small))
+        build = build._replace(tile=small)
+        programs[role] = (WritesNothing if role is broken else Interpreted)(build, PORTABLE.recipe(build, None))
     state = torch.get_rng_state()
-    outcomes = first_use.check(problem, cpu, programs)
+    outcomes = first_use.check(PORTABLE, problem, cpu, programs)
     assert [role for role, right in outcomes.items() if not right] == ([broken] if broken else [])
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -89,17 +91,28 @@ class TestOnAGpu:
 
     @pytest.mark.parametrize(("wrong_tiles", "backend"), [(1, "triton"), (99, "torch")])
     def test_a_wrong_kernel_gives_way(self, no_verdicts, monkeypatch, inputs, wrong_tiles, backend):
-        launch, broken = Compiled.launch, set()
+        bind, broken = Compiled.bind, set()
 
         def miscompiled(self, programs, *arguments):
             if self.build.role is Role.FORWARD and len(broken) < wrong_tiles:
                 broken.add(self.build)
-            launch(self, programs - (self.build in broken), *arguments)
+            return bind(self, programs - (self.build in broken), *arguments)
 
-        monkeypatch.setattr(Compiled, "launch", miscompiled)
+        monkeypatch.setattr(Compiled, "bind", miscompiled)
         with served() as calls, pytest.warns(RuntimeWarning, match="gave wrong values in its first-use check"):
             Site("cuda", None).check(*inputs, needs=[])
         assert calls == {backend: 1}
+
+    @needs_hopper
+    @pytest.mark.parametrize("role", [Role.HOPPER_FORWARD, Role.HOPPER_BACKWARD, Role.HOPPER_FINISH])
+    def test_a_wrong_hopper_kernel_gives_way(self, no_verdicts, monkeypatch, role):
+        bind = Compiled.bind
+        monkeypatch.setattr(
+            Compiled, "bind", lambda self, *given: (lambda _: None) if self.build.role is role else bind(self, *given)
+        )
+        with served() as calls, pytest.warns(RuntimeWarning, match="because hopper declined.*gave wrong values"):
+            Site("cuda", None).check(*(x.cuda() for x in operands(1, 2, 600, 800, 64, HALF)))
+        assert calls == {"triton": 1}
 
     def test_an_unchecked_kernel_yields_during_capture(self, no_verdicts, inputs):
         site, graph = Site("cuda", None), torch.cuda.CUDAGraph()
@@ -114,9 +127,9 @@ class TestOnAGpu:
         torch.testing.assert_close(captured, eager, atol=1e-2, rtol=0)
 
     def test_500_lengths_load_a_handful_of_kernels(self, monkeypatch):
-        launch, used = Compiled.launch, set()
-        monkeypatch.setattr(Compiled, "launch", lambda self, *arguments: used.add(self) or launch(self, *arguments))
+        bind, used = Compiled.bind, set()
+        monkeypatch.setattr(Compiled, "bind", lambda self, *arguments: used.add(self) or bind(self, *arguments))
         query = torch.randn(1, 2, 500, 64, device="cuda", dtype=HALF)
         for length in range(1, 501):
             Site("cuda", "triton").run(*[query[:, :, :length].contiguous()] * 3)
-        assert len(used) <= 4
+        assert 0 < len(used) <= 4

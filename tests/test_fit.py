@@ -24,6 +24,8 @@ PLAN = """
     import json, warnings, torch, snugattn
     from snugattn import masks
 
+    backend = None
+
     def blocks(size):
         return masks.BlockSparse(torch.ones(-(-4096 // size), -(-4096 // size), dtype=torch.bool), size)
 
@@ -38,7 +40,7 @@ PLAN = """
             options = dict(mask=mask, bias=empty(8, queries, keys), dropout=0.1, return_lse=True)
             options |= dict(softcap=9.0, alibi=empty(8).detach(), sinks=empty(8))
         inputs = [empty(batches, *axes, size) for axes in ((8, queries), (key_heads, keys), (key_heads, keys))]
-        decision = snugattn.explain(*inputs, gpu=gpu, **options)
+        decision = snugattn.explain(*inputs, gpu=gpu, backend=backend, **options)
         return decision.backend, {kernel.name: kernel.shared_bytes for kernel in decision.kernels}, str(decision)
 """
 
@@ -63,7 +65,8 @@ def planned(expression, gpu, setup="", **variables):
 @pytest.mark.parametrize("target", LIMITS)
 def test_forward_and_backward_fit(target):
     cases = CASES if target in ("sm_80", "sm_89", "sm_120") else CASES + FURTHER_CASES
-    for case, (backend, kernels, text) in zip(cases, planned(f"[{', '.join(cases)}]", target), strict=True):
+    found = planned(f"[{', '.join(cases)}]", target, "backend = 'triton'" * (target == "sm_90"))
+    for case, (backend, kernels, text) in zip(cases, found, strict=True):
         assert backend == "triton", text
         assert {name.split()[0] for name in kernels} == {"forward", *["backward"] * ("training=False" not in case)}
         assert 0 < max(kernels.values()) <= LIMITS[target] * 1024, text

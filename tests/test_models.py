@@ -1,12 +1,15 @@
 """Real architectures, and the inputs on which other libraries' kernels failed."""
 
+import ast
+import re
+
 import pytest
 import torch
 
 import snugattn
 
 from support.children import TESTS, finish, start
-from support.sites import Site, leaves, needs_interpreter, operands, served
+from support.sites import ON_HOPPER, Site, leaves, needs_interpreter, operands, served
 
 HALF = torch.float16
 
@@ -32,8 +35,9 @@ def test_backward_on_a_card_with_99_kib(monkeypatch, size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_unet_backward_with_a_ten_token_prompt(site, monkeypatch, dtype):
     diffusers = pytest.importorskip("diffusers")
+    wide = 4 if site.backend == "hopper" else 1  # for heads that it takes
     unet = diffusers.UNet2DConditionModel(
-        block_out_channels=(32, 64),
+        block_out_channels=(32 * wide, 64 * wide),
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
         layers_per_block=1,
@@ -48,6 +52,8 @@ def test_a_unet_backward_with_a_ten_token_prompt(site, monkeypatch, dtype):
 
     stock, exact = gradients(dtype), gradients(torch.float64)
     backend = "tiled" if site.interpreted and dtype == torch.bfloat16 else site.backend
+    if backend == "hopper" and dtype == torch.float32:
+        backend = "triton"
     monkeypatch.setenv("SNUGATTN_BACKEND", backend)
     with snugattn.patch_torch(), served() as calls:
         ours = gradients(dtype)
@@ -75,6 +81,10 @@ def test_the_lora_example(device):
     pytest.importorskip("diffusers")
     pytest.importorskip("peft")
     pixels, variables = ("512", {}) if device == "cuda" else ("64", {"CUDA_VISIBLE_DEVICES": ""})
-    output, _ = finish(start(str(TESTS.parent / "examples" / "lora_step.py"), "--pixels", pixels, **variables))
+    script = TESTS.parent / "examples" / "lora_step.py"
+    output, _ = finish(start(str(script), "--pixels", pixels, "--turns", "1", **variables))
     print(output)
-    assert f"attention calls served: {{{'triton' if device == 'cuda' else 'torch'!r}: 32}}" in output
+    calls = ast.literal_eval(output.partition("attention calls served: ")[2].splitlines()[0])
+    assert sum(calls.values()) == 32
+    assert calls.keys() == ({"torch"} if device == "cpu" else {"hopper", "triton"} if ON_HOPPER else {"triton"})
+    assert re.search(r"snugattn: [0-9.]+ ms.*\nPyTorch: [0-9.]+ ms", output)

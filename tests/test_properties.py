@@ -50,7 +50,9 @@ def check_a_random_call(site, data, longest):
 
 @pytest.mark.parametrize("run", range(4))  # apart, so that several processes can share the compiles
 def test_random_calls(site, run):
-    examples = 4 if site.interpreted else 8 if site in (("cuda", "triton"), ("cuda", "torch")) else 30
+    examples = (
+        4 if site.interpreted else 8 if site in (("cuda", "hopper"), ("cuda", "triton"), ("cuda", "torch")) else 30
+    )
     phases = [Phase.generate, *[Phase.shrink] * (site.device == "cpu")]  # on a GPU each try may be a compile
 
     @seed(run)

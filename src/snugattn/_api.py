@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 import torch
 from torch.nn.functional import pad
 
-from . import _autograd, _devices, _dispatch, _validate
+from . import _autograd, _devices, _dispatch, _repeats, _validate
 from ._decision import Decision
 from ._masks.base import Mask, check_suits, resolve
 from ._problem import Inputs, Options, Problem
@@ -142,12 +142,19 @@ def attention(
         alibi: (H,) or (B, H) slopes. Adds -slope * |i + Lk - Lq - j| to the score of query i and key j.
         sinks: (H,) logits. Each joins its head's denominator as a key with no value. They may require a gradient.
         return_lse: also return the differentiable natural log-sum-exp of the scores, (B, H, Lq).
-        backend: "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
+        backend: "hopper", "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
 
     Returns:
         (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf,
         or of its sink.
     """
+    known = None
+    if bias is alibi is sinks is None and softcap is None and type(dropout) is float and dropout == 0:
+        known = _repeats.key_of(query, key, value, mask, scale, return_lse, backend)
+        settled = known and _dispatch.recall(known)
+        if settled:
+            output, lse = settled.attend(query, key, value)
+            return output if lse is None else (output, lse)
     inputs, options = _normalise(
         query,
         key,
@@ -162,7 +169,9 @@ def attention(
         return_lse=return_lse,
     )
     _dispatch.check_name("backend", backend)
-    output, lse = _autograd.attend(inputs, options, backend)
+    if known and (inputs.query is not query or inputs.key is not key or inputs.value is not value):
+        known = None  # one was cast or padded
+    output, lse = _autograd.attend(inputs, options, backend, known)
     if value.shape[3] == 0:
         output = output[..., :0]
     return output if lse is None else (output, lse)

@@ -1,13 +1,14 @@
 """Autograd and tracing. Eager calls take an autograd function; tracers see two registered operators.
 
-Every back end saves the same state: the output, and each row's peak and sum. So backward finds its plan by the same
-look-up as forward, and stays right when saved tensors come back with other strides.
+Every back end saves the same state: the output, and each row's peak and sum. So any plan's backward can follow any
+plan's forward. It is looked up anew when a mask or bias may have come back with other strides, or a setting has
+changed since.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,19 +33,38 @@ def _requiring(tensors: Sequence[Any]) -> Needs:
     return Needs(*[tensor is not None and tensor.requires_grad for tensor in tensors[:_NEED_COUNT]])
 
 
-def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tensor, Tensor | None]:
-    """(output, log-sum-exp or None)."""
+class Settled(NamedTuple):
+    """All of an eager call but its tensors."""
+
+    route: _dispatch.Route
+    options: Options
+    needs: Needs
+    backend: str | None
+
+    def attend(self, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Takes the query, key and value alone, or all of `Inputs.flat`."""
+        if True in self.needs:
+            return _Attention.apply(self, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+        output, statistics = _forward(self.route, Inputs.of(tensors), self.options.return_lse)
+        return output, _lse(statistics) if self.options.return_lse else None
+
+
+def attend(
+    inputs: Inputs, options: Options, backend: str | None, key: tuple[object, ...] | None
+) -> tuple[Tensor, Tensor | None]:
+    """(output, log-sum-exp or None). What was settled for the call is kept under the key, if there is one."""
     needs = needs_of(inputs)
     if torch.compiler.is_compiling() or _torch_internals.is_traced(inputs.flat()):
         output, lse, _ = _forward_operator(*_listed(_seeded(inputs, options)), *_listed(options), list(needs), backend)
         return output, lse if options.return_lse else None
-    route = _route(inputs, options, needs, backend)  # first, so that a refusal leaves the generator alone
-    inputs = _seeded(inputs, options)
-    if any(needs) or _torch_internals.is_transformed():
-        output, lse = _Attention.apply(*inputs.flat(), route, options, needs, backend)  # type: ignore[no-untyped-call]
-        return output, lse
-    output, statistics = _forward(route, inputs, options.return_lse)
-    return output, _lse(statistics) if options.return_lse else None
+    # First, so that a refusal leaves the generator alone.
+    settled = Settled(_route(inputs, options, needs, backend), options, needs, backend)
+    if key is not None and settled.route.lasting:
+        _dispatch.remember(key, settled)
+    tensors = _seeded(inputs, options).flat()
+    if _torch_internals.is_transformed():  # it must see the call, to refuse it
+        return _Attention.apply(settled, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+    return settled.attend(*tensors)
 
 
 def _seeded(inputs: Inputs, options: Options) -> Inputs:
@@ -80,26 +100,34 @@ def _traced_backward(saved: Saved, options: Options, needs: Needs, backend: str 
     return [next(found) if needed else None for needed in needs]
 
 
-def _restore(ctx: Any, d_output: Tensor, d_lse: Tensor | None) -> Saved:
+def _restore(ctx: Any, options: Options, d_output: Tensor, d_lse: Tensor | None) -> Saved:
     *inputs, output, statistics = ctx.saved_tensors
-    return Saved(Inputs.of(inputs), output, statistics, d_output, d_lse if ctx.options.return_lse else None)
+    return Saved(Inputs.of(inputs), output, statistics, d_output, d_lse if options.return_lse else None)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        *inputs, route, ctx.options, ctx.needs, ctx.backend = arguments
-        output, statistics = _forward(route, Inputs.of(inputs), True)
+    def forward(ctx: Any, settled: Settled, *inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        ctx.settled = settled
+        output, statistics = _forward(settled.route, Inputs.of(inputs), True)
         ctx.save_for_backward(*inputs, output, statistics)
-        return output, _lse(statistics) if ctx.options.return_lse else None
+        return output, _lse(statistics) if settled.options.return_lse else None
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = _restore(ctx, d_output, d_lse)
+        route, options, needs, backend = ctx.settled
+        saved = _restore(ctx, options, d_output, d_lse)
+        tables = saved.inputs.bias is not None or saved.inputs.masks
+        gradients: Sequence[Tensor | None]
         # Under create_graph=True the operator records a node that refuses a second derivative; else it would be 0.
-        traced = torch.is_grad_enabled() or torch.compiler.is_compiling() or _torch_internals.is_traced((d_output,))
-        gradients = (_traced_backward if traced else _backward)(saved, ctx.options, ctx.needs, ctx.backend)
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or _torch_internals.is_traced((d_output,)):
+            gradients = _traced_backward(saved, options, needs, backend)
+        elif tables or route.environment != _dispatch.environment():
+            gradients = _backward(saved, options, needs, backend)
+        else:
+            gradients = route.plan.backward(saved)
+        # Autograd drops a surplus of Nones.
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 _INPUTS = (
@@ -174,7 +202,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
 
 
 def _differentiate(ctx: Any, d_output: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
-    gradients = _traced_backward(_restore(ctx, d_output, d_lse), ctx.options, ctx.needs, ctx.backend)
+    gradients = _traced_backward(_restore(ctx, ctx.options, d_output, d_lse), ctx.options, ctx.needs, ctx.backend)
     # An argument that autograd took for a list of tensors, as it does an empty one, needs a list back.
     rest = ctx.needs_input_grad[len(gradients) :]
     return *gradients, *[[None] * len(needed) if isinstance(needed, list) else None for needed in rest]

@@ -20,6 +20,9 @@ class Architecture(NamedTuple):
 
     @property
     def backend(self) -> str:
+        """That serves a long float16 call."""
+        if self.target == "sm_90":
+            return "hopper"
         return "triton" if self.oldest_triton else self.fallback
 
 

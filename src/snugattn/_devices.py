@@ -96,14 +96,18 @@ def describe(device: torch.device) -> Device:
 
 
 @functools.cache
+def cuda_driver() -> ctypes.CDLL:
+    """Raises OSError where NVIDIA's driver is not installed."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
 def driver_version() -> str:
     if torch.version.hip:
         return f"ROCm {torch.version.hip}"
     version = ctypes.c_int()
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(
-            ctypes.byref(version)
-        )
+        cuda_driver().cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return "unknown"
     return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"

@@ -3,20 +3,21 @@
 import os
 import threading
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from . import _devices
-from ._backends import tiled, torch_fused, triton
+from . import _devices, _torch_internals
+from ._backends import hopper, tiled, torch_fused, triton
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._decision import Decision, Unsupported
 from ._devices import Device
 from ._problem import Problem
 
 FORCE_VARIABLE = "SNUGATTN_BACKEND"
-_BACKENDS: dict[str, Backend] = {"triton": triton, "torch": torch_fused, "tiled": tiled}  # by preference
-_NAMES = ("hopper", *_BACKENDS)
+_BACKENDS: dict[str, Backend] = {"hopper": hopper, "triton": triton, "torch": torch_fused, "tiled": tiled}  # best first
+_NAMES = tuple(_BACKENDS)
+_STORED_FORCE, _STORED_PRETEND = map(getattr(os.environ, "encodekey", str), (FORCE_VARIABLE, _devices.PRETEND_VARIABLE))
 _MOST_ROUTES = 4096  # generation makes a new problem at every step
 
 
@@ -24,9 +25,11 @@ class Route(NamedTuple):
     backend: str
     plan: Plan
     output_strides: tuple[int, ...]
+    environment: tuple[object, ...]  # when it was chosen
+    lasting: bool  # no better back end declined for a reason that may pass
 
 
-_routes: dict[tuple[object, ...], Route] = {}
+_routes: dict[tuple[object, ...], Any] = {}  # and, under keys of their own, what callers keep with one
 _warned: set[str] = set()
 _lock = threading.RLock()
 
@@ -34,6 +37,25 @@ _lock = threading.RLock()
 def check_name(argument: str, backend: object) -> None:
     if backend is not None and backend not in _NAMES:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, _NAMES))}, got {backend!r}")
+
+
+def environment() -> tuple[object, ...]:
+    """The settings that affect dispatch. `os.environ` would take a microsecond to say that a variable is not set."""
+    values = getattr(os.environ, "_data", None)
+    if values is None:
+        return os.environ.get(FORCE_VARIABLE), _devices.pretended_name(), _torch_internals.must_repeat()
+    return values.get(_STORED_FORCE), values.get(_STORED_PRETEND), _torch_internals.must_repeat()
+
+
+def recall(key: tuple[object, ...]) -> Any:
+    return _routes.get(key)
+
+
+def remember(key: tuple[object, ...], found: object) -> None:
+    with _lock:
+        if len(_routes) >= _MOST_ROUTES:
+            del _routes[next(iter(_routes))]
+        _routes[key] = found
 
 
 def _forced(backend: str | None) -> str | None:
@@ -44,17 +66,16 @@ def _choose(
     problem: Problem, device: Device, forced: str | None, to_run: bool
 ) -> tuple[str, Plan, dict[str, list[Reason]]]:
     check_name(FORCE_VARIABLE, forced)
-    if forced == "hopper":
-        raise Unsupported("the hopper back end is not part of this release; triton serves sm_90")
     if problem.empty:
         forced = "tiled"  # there is nothing to launch, so there is nothing to refuse
     declined: dict[str, list[Reason]] = {}
-    for name in [forced] if forced else _BACKENDS:
+    # On other cards, its refusal would only clutter every decision.
+    for name in [forced] if forced else _NAMES if hopper.serves(device) else _NAMES[1:]:
         backend = _BACKENDS[name]
         reasons = backend.reasons(problem, device, forced is not None)
         if not reasons:
             try:
-                return name, backend.plan(problem, device, to_run), declined
+                return name, backend.plan(problem, device, forced is not None, to_run), declined
             except Declined as refusal:
                 reasons = refusal.reasons
         declined[name] = reasons
@@ -70,23 +91,22 @@ def _warn_once(message: str, cause: str) -> None:
 
 def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
     """The plan for a call that is about to run. Its backward is compiled, fitted and checked as well."""
-    key = (problem, where, _forced(backend), _devices.pretended_name())
-    found = _routes.get(key)
+    key = (problem, where, backend, environment())
+    found: Route | None = recall(key)
     if found is not None:
         return found
     with _lock:
         name, plan, declined = _choose(problem, _devices.describe(where), _forced(backend), to_run=True)
-        found = Route(name, plan, problem.output_strides)
+        lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
+        found = Route(name, plan, problem.output_strides, environment(), lasting)
         for notice in plan.notices:
             _warn_once(str(notice), notice.remedy)
         for other, reasons in declined.items():
             if all(reason.remedy for reason in reasons):
                 causes = " ".join(f"{reason}." for reason in reasons)
                 _warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
-        if not any(reason.passing for reasons in declined.values() for reason in reasons):
-            if len(_routes) >= _MOST_ROUTES:
-                del _routes[next(iter(_routes))]
-            _routes[key] = found
+        if lasting:
+            remember(key, found)
         return found
 
 

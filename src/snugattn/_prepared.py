@@ -28,12 +28,12 @@ def constant(make: Callable[[], Tensor]) -> Tensor:
         return make()
     with torch.inference_mode(False):  # or a later training call could not save it for backward
         tensor = make()
-    if not _capturing(tensor.device):
+    if not capturing(tensor.device):
         _kept[tensor] = {}
     return tensor
 
 
-def _capturing(device: torch.device) -> bool:
+def capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):
@@ -54,7 +54,7 @@ def derived(source: Tensor, name: Hashable, device: torch.device, make: Callable
     if made is None:
         return make()
     by_stream: dict[object, Tensor] = made.setdefault((name, device), {})
-    if _capturing(device):
+    if capturing(device):
         if not by_stream:
             return make()
         found = next(iter(by_stream.values()))
@@ -70,7 +70,7 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device, non_blocking=device.type == "cuda")
     # From ordinary memory, a copy may wait for all that the GPU has queued.
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    if _capturing(device):
+    if capturing(device):
         _in_graphs[id(pinned)] = pinned
     return pinned.to(device, non_blocking=True)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import _torch_internals
 from ._layout import strides_like
 from ._visibility import OPEN, Band
 
@@ -35,6 +36,8 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, flat: Sequence[Any]) -> Inputs:
         single = len(cls._fields) - 1
+        if len(flat) <= single:
+            return cls(*flat)
         return cls._make((*flat[:single], tuple(flat[single:])))
 
 
@@ -97,6 +100,8 @@ class Problem(NamedTuple):
     packed: int  # how many sequences the packing has, or 0
     options: Options
     needs: Needs
+    repeatable: bool  # backward must give the same bits on every run
+    quick_floats: bool  # float32 products may be less accurate than float32
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, needs: Needs) -> Problem:
@@ -113,6 +118,8 @@ class Problem(NamedTuple):
             0 if packing is None else packing.shape[1] - 1,
             options,
             needs,
+            any(needs) and _torch_internals.must_repeat(),
+            query.dtype == torch.float32 and _torch_internals.allows_tf32(),
         )
 
     @property

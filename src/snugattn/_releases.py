@@ -11,6 +11,13 @@ from . import _targets
 
 Release = tuple[int, ...]
 
+# Triton's first and last releases whose Gluon is known. It is experimental, so others are not tried.
+GLUON_TRITONS = ((3, 6), (3, 9))
+
+
+def knows_gluon(triton_version: str | None) -> bool:
+    return GLUON_TRITONS[0] <= release(triton_version) <= GLUON_TRITONS[1]
+
 
 def release(version: str | None, parts: int = 2) -> Release:
     """The leading numbers of any version, such as (2, 8) of "2.8.0a0+git1". Empty if it has none."""

@@ -12,6 +12,8 @@ from ._api import attention, autocast
 from ._masks.bands import Causal
 from ._masks.base import Mask
 
+_CAUSAL = Causal()
+
 
 def _causal_object(attn_mask: object) -> Causal | None:
     """PyTorch's causal bias objects are tensors whose shape is not the mask's, so they are known by type."""
@@ -66,6 +68,19 @@ def _match_batches(*operands: torch.Tensor) -> list[torch.Tensor]:
     return [operand.expand(*batches, -1, -1, -1) for operand in operands]
 
 
+def _as_they_are(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
+    """Whether `attention` takes them with nothing to broadcast."""
+    if (
+        not type(query) is type(key) is type(value) is torch.Tensor
+        or query.is_nested
+        or key.is_nested
+        or value.is_nested
+    ):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or enable_gqa)
+
+
 def _attend(
     operands: list[torch.Tensor], table: torch.Tensor | None, causal: Mask | None, scale: float | None, dropout: float
 ) -> torch.Tensor:
@@ -104,6 +119,13 @@ def scaled_dot_product_attention(
     Takes (..., heads, length, head size) tensors of two or more axes, whose leading axes broadcast. A bool
     `attn_mask` selects keys, and a float one is added. Given together with `is_causal`, both apply.
     """
+    if (
+        attn_mask is None
+        and type(dropout_p) is float
+        and dropout_p == 0
+        and _as_they_are(query, key, value, enable_gqa)
+    ):
+        return attention(query, key, value, mask=_CAUSAL if is_causal else None, scale=scale)
     for name, operand in (("query", query), ("key", key), ("value", value)):
         if _validate.tensor(name, operand).ndim < 2:
             raise ValueError(f"{name} must have at least 2 axes (length, head size), got {tuple(operand.shape)}")
@@ -114,7 +136,7 @@ def scaled_dot_product_attention(
     )
     operands = _match_batches(*_match_heads(query, key, value, enable_gqa))
 
-    causal: Mask | None = Causal() if is_causal else None
+    causal: Mask | None = _CAUSAL if is_causal else None
     table = None
     if attn_mask is not None:
         described = _causal_object(attn_mask)

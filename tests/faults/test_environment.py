@@ -70,12 +70,18 @@ def test_the_advice_names_the_matching_triton(monkeypatch, platform, version, ad
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["missing", "failing"])
-def test_without_a_c_compiler(tmp_path, compiler):
-    found = calls("cuda", CC=compiler, TRITON_CACHE_DIR=tmp_path)
-    assert found["stats"] == {"torch": 3}
-    (warning,) = found["warnings"]
-    assert "Install a C compiler" in warning
+def test_nvidia_cards_need_no_c_compiler(tmp_path):
+    found = calls("cuda", CC="no-such-compiler", TRITON_CACHE_DIR=tmp_path)
+    assert (found["stats"], found["warnings"]) == ({"triton": 3}, [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", [None, "no-such-compiler", "false"], ids=["working", "missing", "failing"])
+def test_tritons_own_launcher_as_amd_cards_use_it(tmp_path, compiler):
+    setup = "from snugattn._backends.triton import toolchain; toolchain.launches_directly = lambda device: False"
+    found = json.loads(run_code(setup + CALLS.format(device="cuda"), CC=compiler, TRITON_CACHE_DIR=tmp_path))
+    assert found["stats"] == {"torch" if compiler else "triton": 3}
+    assert ["Install a C compiler" in warning for warning in found["warnings"]] == [True] * bool(compiler)
 
 
 @pytest.mark.gpu
@@ -93,7 +99,8 @@ def test_eight_processes_share_a_cold_cache_that_is_then_damaged(tmp_path):
     folders = {"TRITON_CACHE_DIR": tmp_path / "triton", "XDG_CACHE_HOME": tmp_path / "ours"}
     children = [start("-c", CALLS.format(device="cuda"), **folders) for _ in range(8)]
     for child in children:
-        assert json.loads(finish(child)[0]) == {"warnings": [], "stats": {"triton": 3}, "declined": {}}
+        found = json.loads(finish(child)[0])
+        assert (found["stats"], found["warnings"]) == ({"triton": 3}, [])
     for path in filter(Path.is_file, [*tmp_path.rglob("*.json"), *(tmp_path / "ours").rglob("*")]):
         path.write_bytes(path.read_bytes()[:3])
     found = calls("cuda", **folders)

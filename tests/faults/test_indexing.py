@@ -7,17 +7,21 @@ from snugattn import masks
 
 from support.accuracy import Definition, assert_accurate
 from support.memory import peak_bytes
-from support.sites import Site, operands
+from support.sites import GPU_BACKENDS, Site, operands
 from support.values import assert_values, base_case, column
 
 HALF = torch.float16
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("tiled", "torch", "triton")])
+@pytest.fixture(params=GPU_BACKENDS)
 def giant_site(request):
     with torch.device("cuda"):
         yield Site("cuda", request.param)
     torch.cuda.empty_cache()
+
+
+def smallest_head(site):
+    return 40 if site.backend == "hopper" else 16
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["batch", "head", "row"])
@@ -48,12 +52,12 @@ def test_a_mask_of_two_gibibytes(giant_site):
 
 @pytest.mark.parametrize("shape", [(65536, 1, 2, 2), (1, 65536, 2, 2), (256, 256, 2, 2), (1, 1, 8388609, 2)], ids=str)
 def test_grid_limits(giant_site, shape):
-    query, key, value = operands(*shape, 16, HALF)
+    query, key, value = operands(*shape, smallest_head(giant_site), HALF)
     giant_site.check(query, key, value, d_output=torch.randn_like(query) / 16)
 
 
 def test_eight_million_keys(giant_site):
-    giant_site.check(*operands(1, 1, 2, 8388609, 16, torch.bfloat16))
+    giant_site.check(*operands(1, 1, 2, 8388609, smallest_head(giant_site), torch.bfloat16))
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3, 5), (2, 0, 3, 5), (2, 2, 0, 5), (2, 2, 3, 0)], ids=str)

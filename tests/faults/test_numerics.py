@@ -152,7 +152,7 @@ def test_loss_scaling_is_right_or_not_finite(site):
     query, key, value, d_output = ((torch.randn(1, 1, 8, 64) * spread).half() for spread in (0.01, 0.01, 100, 4096))
     results = site.run(query, key, value, d_output=d_output)
     exact = Definition(query, key, value, d_output).evaluate(torch.float64)
-    may_overflow = site.backend == "triton" or site == ("cuda", "torch")
+    may_overflow = site.backend in ("triton", "hopper") or site == ("cuda", "torch")
     for name, result in results.items():
         finite = result.isfinite()
         assert may_overflow or finite.all()

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import snugattn
 
 from support.children import run_code
-from support.sites import Site, leaves, operands, served
+from support.sites import GPU_BACKENDS, Site, leaves, operands, served
 from support.values import assert_values, base_case
 
 HALF, BRAIN = torch.float16, torch.bfloat16
@@ -105,7 +105,7 @@ def test_threads_make_the_first_call_together(device, backend):
     assert all(torch.equal(output, expected) for output in outputs)
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("tiled", "torch", "triton")])
+@pytest.fixture(params=GPU_BACKENDS)
 def gpu_site(request):
     with torch.device("cuda"):
         yield Site("cuda", request.param)

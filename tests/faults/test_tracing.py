@@ -102,7 +102,7 @@ def test_the_patch_under_checkpointing_and_dropout(device):
 @pytest.mark.parametrize("place", SITES)
 @pytest.mark.parametrize("shape", [(2, 2, 9, 7), (2, 1, 1, 7)])
 def test_the_operators_declare_what_they_return(place, shape):
-    query, key, value = on(place.device, operands(*shape, 8, HALF, value_size=16))
+    query, key, value = on(place.device, operands(*shape, 40, HALF, value_size=48))
     inputs = leaves(query, key.mT.contiguous().mT, value.contiguous())
     settings = (0.3, 0.0, None, False, list(Band()), [], [True, True, True, False, False], place.backend)
     absent = (*[None] * 6, [])

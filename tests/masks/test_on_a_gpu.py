@@ -26,7 +26,7 @@ def unchecked(monkeypatch, place, numbers):
 
 @pytest.mark.parametrize("place", OURS)
 def test_wild_lengths_are_clamped(monkeypatch, place):
-    inputs = [x.to(place.device) for x in operands(4, 1, 5, 70, 16, HALF)]
+    inputs = [x.to(place.device) for x in operands(4, 1, 5, 70, 40, HALF)]
     expected = place.run(*inputs, mask=masks.KeyLengths([0, 70, 70, 0]))
     wild = masks.KeyLengths(unchecked(monkeypatch, place, [-3, 71, 2**32 + 5, -(2**63)]))
     torch.testing.assert_close(place.run(*inputs, mask=wild), expected, atol=2e-3, rtol=0)
@@ -97,15 +97,14 @@ def test_a_replay_sees_new_lengths(backend):
 
 @pytest.mark.parametrize("place", [site for site in SITES if site.values[0].backend == "triton"])
 def test_a_layout_is_prepared_once(monkeypatch, place):
-    from snugattn._backends.triton.program import Compiled, Interpreted
+    from snugattn._backends.triton.arguments import Step
 
     inputs = leaves(*[x.to(place.device) for x in operands(1, 1, 64, 64, 16, HALF)])
     layout, lists = torch.eye(2, dtype=torch.bool), []
     place.run(*inputs, mask=masks.BlockSparse(layout, 32))
-    kind = Interpreted if place.interpreted else Compiled
-    launch = kind.launch
+    launch = Step.__call__
     monkeypatch.setattr(
-        kind, "launch", lambda self, *given: lists.append(self.build.role in LISTS) or launch(self, *given)
+        Step, "__call__", lambda self, tensors: lists.append(self._program.build.role in LISTS) or launch(self, tensors)
     )
     mask = masks.BlockSparse(layout, 32)
     place.run(*inputs, mask=mask)

@@ -21,7 +21,7 @@ homes = pytest.mark.parametrize(
         pytest.param(site.values[0], hidden, id=site.id + "-unread" * hidden, marks=site.marks)
         for site in SITES
         for hidden in (False, True)
-        if not hidden or site.id in ("cpu-tiled", "gpu-tiled", "gpu-triton")
+        if not hidden or site.id in ("cpu-tiled", "gpu-tiled", "gpu-triton", "gpu-hopper")
     ],
     indirect=True,
 )

@@ -1,6 +1,7 @@
 """The places where a test runs: each back end, on each device."""
 
 import importlib.util
+import os
 import re
 from collections import Counter
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ _MAY_DECLINE = {
     "torch": "mask|bias|softcap|dropout|log-sum-exp|positive scale|no float64|"
     "batches or heads|32 bits|held to our tests",
     "triton": "takes no float64|interpreter multiplies bfloat16",
+    "hopper": "it takes (float16 and bfloat16|heads of 40 to 256|no )|positive scale",
 }
 
 _INPUTS = ("query", "key", "value", "bias", "sinks")
@@ -28,6 +30,18 @@ needs_interpreter = pytest.mark.skipif(
     torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
     reason="Triton's interpreter is used only where Triton is installed and no GPU is visible",
 )
+
+
+ON_HOPPER = (
+    torch.cuda.is_available()
+    and torch.cuda.get_device_capability() == (9, 0)
+    and not os.environ.get("SNUGATTN_PRETEND_GPU")
+)
+needs_hopper = pytest.mark.skipif(torch.cuda.is_available() and not ON_HOPPER, reason="needs an sm_90 GPU")
+GPU_BACKENDS = [
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tiled", "torch", "triton")),
+    pytest.param("hopper", marks=[pytest.mark.gpu, needs_hopper]),
+]
 
 
 @contextmanager
@@ -142,8 +156,5 @@ SITES = [
     pytest.param(Site("cpu", "tiled"), id="cpu-tiled"),
     pytest.param(Site("cpu", "torch"), id="cpu-torch"),
     pytest.param(Site("cpu", "triton"), id="interpreter", marks=needs_interpreter),
-    *(
-        pytest.param(Site("cuda", name), id=f"gpu-{name}", marks=pytest.mark.gpu)
-        for name in ("tiled", "torch", "triton")
-    ),
+    *(pytest.param(Site("cuda", *one.values), id=f"gpu-{one.values[0]}", marks=one.marks) for one in GPU_BACKENDS),
 ]

@@ -74,5 +74,5 @@ class Backend(Protocol):
     def reasons(self, problem: Problem, device: Device, forced: bool) -> list[Reason]:
         """Why it will not serve the problem. Unless it is forced, being slower than a later back end counts."""
 
-    def plan(self, problem: Problem, device: Device, to_run: bool) -> Plan:
+    def plan(self, problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
         """Raises `Declined`. Unless the plan is to run, nothing is launched and the device need not be here."""

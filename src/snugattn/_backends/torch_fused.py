@@ -58,7 +58,7 @@ def _cuda_refusals(problem: Problem, device: Device, forced: bool) -> dict[str, 
     }
 
 
-def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
     return _Flash(problem) if device.target == "cpu" else _Efficient(problem)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import _devices
 from .._api import attention, explain
 from .._decision import Unsupported
 from . import sparse_peers
@@ -35,15 +36,17 @@ def ours(backend: str | None) -> Attend:
     return lambda case: attention(case.query, case.key, case.value, backend=backend, **_options(case))
 
 
-def served_by(case: Case, backend: str | None = None) -> str:
-    with torch.set_grad_enabled(not case.workload.forward_only):
+def served_by(case: Case, mode: str, backend: str | None = None) -> str:
+    with torch.set_grad_enabled(mode == "training"):
         return explain(case.query, case.key, case.value, backend=backend, **_options(case)).backend
 
 
-def own_backend(case: Case) -> str:
+def own_backend(case: Case, mode: str) -> str:
     """The best back end that borrows no attention kernel."""
+    if served_by(case, mode) == "hopper":
+        return "hopper"
     try:
-        return served_by(case, "triton") if case.query.is_cuda else "tiled"
+        return served_by(case, mode, "triton") if case.query.is_cuda else "tiled"
     except Unsupported:
         return "tiled"
 
@@ -82,4 +85,6 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
         return True
 
     found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in _PEERS.items()}
+    if _devices.describe(case.query.device).host is not None:
+        found.pop("cudnn", None)  # it would use instructions that the pretended card lacks
     return {name: attend for name, attend in found.items() if runs(attend)}

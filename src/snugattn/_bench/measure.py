@@ -42,8 +42,9 @@ def _describe(workload: Workload) -> Data:
     return {"name": workload.name, "shape": workload.shape, "dtype": workload.dtype}
 
 
-def _race(case: Case, mode: str, backends: dict[str, str], turns: int) -> Data:
+def _race(case: Case, mode: str, turns: int) -> Data:
     device = case.query.device
+    backends = {"own": contestants.own_backend(case, mode), "default": contestants.served_by(case, mode)}
     peers = contestants.peers(case, mode)
     entrants = {
         backends["own"]: contestants.ours(backends["own"]),
@@ -57,6 +58,7 @@ def _race(case: Case, mode: str, backends: dict[str, str], turns: int) -> Data:
     times = timing.gpu_times(calls, device, turns) if device.type == "cuda" else wall
     fastest = min(peers, key=times.__getitem__, default=None)
     return {
+        "backend": backends,
         "fastest_peer": fastest,
         "ratio": {kind: times[fastest] / times[name] if fastest else None for kind, name in backends.items()},
         "contestants": {
@@ -75,10 +77,9 @@ def race(workload: Workload, device: torch.device, turns: int) -> Data:
     """Our own kernels and default dispatch against every peer."""
     with timing.side_stream(device):
         case = Case(workload, device)
-        backends = {"own": contestants.own_backend(case), "default": contestants.served_by(case)}
         modes = MODES[:1] if workload.forward_only else MODES
-        row = _describe(workload) | {"in_means": not workload.is_vae and not workload.is_sparse, "backend": backends}
-        return row | {mode: _race(case, mode, backends, turns) for mode in modes}
+        row = _describe(workload) | {"in_means": not workload.is_vae and not workload.is_sparse}
+        return row | {mode: _race(case, mode, turns) for mode in modes}
 
 
 def summary(rows: list[Data]) -> Data:
@@ -110,7 +111,7 @@ def verify(workload: Workload, device: torch.device) -> Data:
         times = timing.gpu_times(calls, device, 5) if device.type == "cuda" else timing.wall_times(calls, device, 1)
         limit = ERROR_LIMITS[workload.dtype]
         return _describe(workload) | {
-            "backend": contestants.served_by(case),
+            "backend": contestants.served_by(case, "training"),
             "error": error,
             "error_limit": limit,
             "ok": error <= limit,

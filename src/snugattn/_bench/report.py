@@ -56,7 +56,7 @@ def _bar(ratio: float | None) -> Text:
 def _speed_table(results: Data, mode: str) -> Table:
     table = _table(f"{mode.capitalize()}: speed", ["", "peer"], ["its time", "ours", "ratio", "", "by default"])
     for row in (row for row in results["rows"] if mode in row):
-        race, backend = row[mode], row["backend"]
+        race, backend = row[mode], row[mode]["backend"]
         times = {name: found["microseconds"] for name, found in race["contestants"].items()}
         borrowed = "*" if backend["default"] == "torch" else ""
         default = f"{backend['default']}{borrowed} {_ratio(race['ratio']['default'])}"
@@ -83,7 +83,7 @@ def _cost_table(results: Data) -> Table:
     table = _table("Training: our own kernels / the fastest peer", [""], ["eager wall time", "peak MiB", "error"])
     for row in results["rows"]:
         race = row.get("training", row["forward"])
-        pair = [race["contestants"][name] for name in (row["backend"]["own"], race["fastest_peer"]) if name]
+        pair = [race["contestants"][name] for name in (race["backend"]["own"], race["fastest_peer"]) if name]
         table.add_row(
             row["name"],
             " / ".join(_time(found["eager_microseconds"]) for found in pair),

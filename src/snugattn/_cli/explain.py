@@ -24,7 +24,7 @@ def explain(
     mask: Annotated[bool, typer.Option("--mask", help="With a dense bool mask.")] = False,
     bias: Annotated[bool, typer.Option("--bias", help="With a bias, which training gives a gradient.")] = False,
     dropout: Annotated[float, typer.Option(min=0.0, max=1.0)] = 0.0,
-    backend: Annotated[str | None, typer.Option(help="Force triton, torch or tiled.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Force hopper, triton, torch or tiled.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say which back end and kernels would serve a call, and why the others would not. Needs no GPU."""

@@ -16,7 +16,12 @@ from .snapshot import Library, Snapshot, to_data
 
 _WIDTH = 120
 _LABEL = 11
-_BACKENDS = {"triton": "triton (its own kernels)", "torch": "torch (PyTorch's kernels)", "tiled": "tiled"}
+_BACKENDS = {
+    "hopper": "hopper (its own kernels)",
+    "triton": "triton (its own kernels)",
+    "torch": "torch (PyTorch's kernels)",
+    "tiled": "tiled",
+}
 
 
 def _printable(text: str) -> str:

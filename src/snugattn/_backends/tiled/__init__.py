@@ -14,5 +14,5 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     return []
 
 
-def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
     return Tiled(problem, device)

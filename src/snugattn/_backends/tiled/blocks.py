@@ -19,11 +19,10 @@ from ..._problem import Inputs, Problem
 from ..._visibility import FAR, Band
 
 # Scores in a block. A CPU wants them in its cache (measured on an EPYC 7003). A GPU wants products that fill it
-# (H200), and backward keeps twice as many blocks alive as forward does.
+# (H200), but gets half as many when it is `crowded`: in a backward whose operands are as large as its scores.
 _CPU_BLOCK = 1 << 20  # for each thread
 _MOST_THREADS = 16
-_GPU_FORWARD_BLOCK = 1 << 25
-_GPU_BACKWARD_BLOCK = 1 << 24
+_GPU_BLOCK = 1 << 25
 # Short blocks waste less of a band or layout, but each costs a dozen operators.
 _FEWEST_CPU_QUERIES = 64
 _FEWEST_GPU_QUERIES = 128
@@ -132,7 +131,7 @@ def _sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
 
 
 class Cutter:
-    def __init__(self, problem: Problem, inputs: Inputs, backward: bool) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, crowded: bool) -> None:
         self.problem, self.inputs = problem, inputs
         self.on_cpu = on_host(inputs.query)
         self.masks = [pair for pair in zip(inputs.masks, problem.options.blocks, strict=True) if on_host(pair[0])]
@@ -141,7 +140,7 @@ class Cutter:
             self.band = Band() if problem.packed else self.band._replace(end_left=FAR, end_right=FAR)
         # Threads that each take a head are faster than threads that share one product.
         self.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.on_cpu else 1
-        self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BACKWARD_BLOCK if backward else _GPU_FORWARD_BLOCK
+        self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BLOCK // 2 if crowded else _GPU_BLOCK
 
     def groups(self) -> Iterator[Group]:
         p = self.problem

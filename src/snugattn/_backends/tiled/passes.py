@@ -152,7 +152,7 @@ class Tiled(Plan):
                 if inputs.sinks is not None:
                     statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
         with _without_autocast(output):
-            for group in Cutter(p, inputs, backward=False).groups():
+            for group in Cutter(p, inputs, crowded=False).groups():
                 key, value = self._keys_and_values(inputs, group)
                 for block in group.blocks:
                     keys = group.within(block)
@@ -181,7 +181,7 @@ class Tiled(Plan):
         if p.needs.sinks:
             offsets = torch.zeros_like(saved.statistics[0]) if saved.d_lse is None else -saved.d_lse
         with _without_autocast(inputs.query):
-            for group in Cutter(p, inputs, backward=True).groups():
+            for group in Cutter(p, inputs, crowded=self.operand_dtype == self.score_dtype).groups():
                 self._add_group(call, saved, group, _Totals(d_query, d_key, d_value, d_bias, offsets))
         d_bias = None if d_bias is None or p.bias is None else d_bias.to(p.bias.dtype)
         if offsets is None or inputs.sinks is None:

@@ -41,7 +41,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     return found or toolchain.reasons(device, architecture.oldest_triton)
 
 
-def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
+def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
     from . import fit
 
     return fit.plan(problem, device, to_run)

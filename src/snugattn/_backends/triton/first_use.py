@@ -11,15 +11,14 @@ from torch import Tensor
 
 from ... import _devices
 from ..._devices import Device
-from ..._problem import Inputs, Problem
+from ..._problem import Inputs, Needs, Problem
 from ..._visibility import FAR, Band
 from .. import tiled
 from ..base import WIDEST_FUSED_HEAD, Plan, Saved
-from .launch import Launcher
+from .kit import Kit
 from .parts import Parts
 from .program import Program
 from .variant import ROW_ALIGNMENT, Access, Role, TableKind, Variant, variant_of
-from .wide import Wide
 
 # Of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
@@ -30,7 +29,9 @@ _WRITES = {
     Role.FORWARD: ("output", "lse"),
     Role.DECODE: ("output", "lse"),
     Role.MERGE: ("output", "lse"),
+    Role.HOPPER_FORWARD: ("output", "lse"),
     Role.BACKWARD: ("query", "key", "value"),
+    Role.HOPPER_BACKWARD: ("query", "key", "value"),
     Role.SUM: ("key", "value"),
     Role.D_BIAS: ("bias",),
     Role.SOFTMAX: ("output", "lse"),
@@ -45,6 +46,9 @@ def _lengths(programs: Mapping[Role, Program], variant: Variant) -> tuple[int, i
     spare = 2 if variant.masks or variant.left or variant.packed else 1  # tiles that the pipeline does not get
     queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
     keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
+    walk = programs.get(Role.HOPPER_BACKWARD)
+    if walk is not None and walk.build.variant.one_key_tile:
+        return queries + 7, walk.build.tile.keys - 21
     if any(program.build.variant.whole_tiles for program in programs.values()):
         step = max(max(tile[:2]) for tile in tiles)
         return -(-queries // step) * step, -(-keys // step) * step
@@ -100,6 +104,10 @@ def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs,
         normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         tuple(map(table, variant.masks)),
     )
+    if Role.HOPPER_FORWARD in programs and not problem.training:
+        # In one head the tile that it takes last has scores far above the rest, so that it must raise its peaks.
+        inputs.query[:, 0, :, 0], inputs.query[:, 1, :, 0], inputs.key[..., 0] = 0, 8, 0
+        inputs.key[:, :, : programs[Role.HOPPER_FORWARD].build.tile.keys, 0] = variant.head_size**0.5
     return inputs, normal(batches, 2, queries, variant.value_size), normal(batches, 2, queries, dtype=torch.float32)
 
 
@@ -114,7 +122,7 @@ def _results(plan: Plan, inputs: Inputs, d_output: Tensor, d_lse: Tensor | None,
     return found | {"lse": (peak + total.log()).nan_to_num(nan=torch.nan, neginf=0.0)}
 
 
-def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
+def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
     inputs, d_output, d_lse = _sample(problem, programs)
     options = problem.options._replace(
         scale=inputs.query.shape[3] ** -0.5,
@@ -123,12 +131,12 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
         dropout=0.25 if problem.options.dropout else 0.0,
     )
     needs = problem.needs
-    if Role.BACKWARD in programs or Role.D_SOFTMAX in programs:
+    if any("query" in _WRITES.get(role, ()) for role in programs):
         needs = needs._replace(query=True, key=True, value=True)
     lse_gradient = d_lse if options.return_lse else None
 
     exact = Inputs.of([x.double() if x is not None and x.is_floating_point() else x for x in inputs.flat()])
-    reference = tiled.plan(Problem.of(exact, options, needs), _devices.describe(_CPU), True)
+    reference = tiled.plan(Problem.of(exact, options, needs), _devices.describe(_CPU), True, True)
     right = _results(reference, exact, d_output.double(), lse_gradient, problem.training)
 
     where = _CPU if device.ordinal is None else torch.device("cuda", device.ordinal)
@@ -141,19 +149,23 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
         dtypes = [torch.bfloat16 if Role.SOFTMAX in programs else problem.dtype]
         if name == "bias" and problem.bias is not None:
             dtypes.append(problem.bias.dtype)
+        if problem.quick_floats:
+            dtypes.append(torch.float16)
         tolerance = max(_TOLERANCES[dtype] for dtype in dtypes)
         return bool((found[name] - right[name]).abs().max() <= tolerance * right[name].abs().max())
 
-    plan = Wide(small, device, programs) if Role.SOFTMAX in programs else Launcher(small, programs, Parts())
-    found = _results(plan, moved, *gradients, problem.training)
+    def run(parts: Parts, training: bool) -> dict[str, Tensor]:
+        return _results(kit.plan(small, device, programs, parts), moved, *gradients, training)
+
+    found = run(Parts(), problem.training)
     outcomes = {}
     for role in (role for role in _WRITES if role in programs):
         split = None
         if role is Role.SUM:
-            split = _results(Launcher(small, programs, Parts(queries=3)), moved, *gradients, True)
+            split = run(Parts(queries=3), True)
         elif role is Role.MERGE:
             members = 1 if small.masks else small.group  # heads share a list only if one tile has all their queries
-            split = _results(Launcher(small, programs, Parts(members, 3)), moved, *gradients, False)
+            split = run(Parts(members, 3), False)
         outcomes[role] = all(agrees(split or found, name) for name in _WRITES[role])
         if not outcomes[role]:
             return outcomes  # later kernels read what this one wrote
@@ -161,10 +173,16 @@ def _check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -
     return dict.fromkeys(programs, True)
 
 
-def check(problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
+def check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
     """Whether each kernel is right, up to the first that is not.
 
     It runs in a thread of its own, out of reach of the caller's autocast, dispatch modes and default device.
     """
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_check, problem, device, programs).result()
+        if problem.training and (Role.HOPPER_FORWARD in programs or Role.HOPPER_BACKWARD in programs):
+            # Forward needs a sample of its own: with higher scores, or with more keys than that backward may take.
+            forward = {role: program for role, program in programs.items() if "output" in _WRITES.get(role, ())}
+            outcomes = pool.submit(_check, kit, problem._replace(needs=Needs()), device, forward).result()
+            if not all(outcomes.values()):
+                return outcomes
+        return pool.submit(_check, kit, problem, device, programs).result()

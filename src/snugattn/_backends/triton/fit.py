@@ -7,22 +7,20 @@ and one that fails gives way to the next candidate.
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
 
+from ... import _prepared
 from ..._decision import Kernel
 from ..._devices import Device
 from ..._problem import Problem
 from ..base import Declined, Plan, Reason
 from . import first_use, planner, toolchain, verdicts
-from .launch import Launcher
-from .parts import parts_of
+from .kit import PORTABLE, Kit, builds_of
 from .program import Compiled, Interpreted, Program
 from .variant import LISTS, Build, Role
-from .wide import Wide
 
 _REPORT = "Please report this, with the output of `snugattn check --json`"
 
@@ -36,13 +34,13 @@ def _leave_damaged_cache(error: Exception) -> bool:
     return toolchain.leave_cache(f"is damaged or full ({toolchain.summary(error)})", "Delete it")
 
 
-def _compile(build: Build, device: Device) -> Compiled | Reason:
+def _compile(kit: Kit, build: Build, device: Device) -> Compiled | Reason:
     try:
         try:
-            return Compiled(build, device)
+            return Compiled(build, kit.recipe(build, device), device)
         except (OSError, ValueError, KeyError, StopIteration) as error:  # from reading or writing a cache entry
             _leave_damaged_cache(error)
-            return Compiled(build, device)
+            return Compiled(build, kit.recipe(build, device), device)
     except Exception as error:  # the compiler's own failures have no common type
         cause = f"Triton {triton.__version__} could not compile {build.role.value} ({toolchain.summary(error)})"
         return Reason(cause, _REPORT)
@@ -53,14 +51,14 @@ def _wrong(program: Compiled) -> Reason:
     return Reason(f"{role.value} with {tile} gave wrong values in its first-use check", _REPORT)
 
 
-def _first_fit(builds: list[Build], device: Device) -> tuple[Program | None, list[Reason]]:
+def _first_fit(kit: Kit, builds: list[Build], device: Device) -> tuple[Program | None, list[Reason]]:
     """The best candidate that is usable, and why those before it were not."""
     passed_over = []
     for build in builds:
         if toolchain.interpreting():
-            return Interpreted(build), []
+            return Interpreted(build, kit.recipe(build, None)), []
         if (build, device) not in _compiled:
-            _compiled[build, device] = _compile(build, device)
+            _compiled[build, device] = _compile(kit, build, device)
         program = _compiled[build, device]
         if isinstance(program, Reason):
             passed_over.append(program)
@@ -73,31 +71,27 @@ def _first_fit(builds: list[Build], device: Device) -> tuple[Program | None, lis
     return None, passed_over
 
 
-def _fit_each(candidates: list[list[Build]], device: Device) -> tuple[list[Program], list[Reason]]:
+def _fit_each(kit: Kit, candidates: list[list[Build]], device: Device) -> tuple[dict[Role, Program], list[Reason]]:
     if toolchain.interpreting() or all((builds[0], device) in _compiled for builds in candidates):
-        found = [_first_fit(builds, device) for builds in candidates]
+        found = [_first_fit(kit, builds, device) for builds in candidates]
     else:
         with ThreadPoolExecutor(len(candidates)) as pool:  # most of a compile is spent outside Python's lock
-            found = list(pool.map(lambda builds: _first_fit(builds, device), candidates))
+            found = list(pool.map(lambda builds: _first_fit(kit, builds, device), candidates))
     refusals = [passed_over[-1] for program, passed_over in found if program is None]
     if refusals:
         raise Declined(*refusals)
     faults = [reason for _, passed_over in found for reason in passed_over if reason.remedy]
-    return [program for program, _ in found if program is not None], faults
+    return {program.build.role: program for program, _ in found if program is not None}, faults
 
 
-def _builds(programs: Iterable[Program]) -> dict[Role, Build]:
-    return {program.build.role: program.build for program in programs}
-
-
-def _fit(problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Reason]]:
+def _fit(kit: Kit, problem: Problem, device: Device) -> tuple[dict[Role, Program], list[Reason]]:
     """The problem's kernels, and any faults of the compiler that cost it a better tile."""
-    roles = planner.roles(problem, device)
-    candidates = [[*planner.candidates(role, problem, device)] for role in roles if role not in LISTS]
-    programs, faults = _fit_each(candidates, device)
-    programs += _fit_each([[build] for build in planner.list_builds(roles, _builds(programs))], device)[0]
-    by_role = {program.build.role: program for program in programs}
-    return {role: by_role[role] for role in roles}, faults
+    roles = kit.roles(problem, device)
+    candidates = [[*kit.candidates(role, problem, device)] for role in roles if role not in LISTS]
+    programs, faults = _fit_each(kit, candidates, device)
+    lists = planner.list_builds(roles, builds_of(programs))
+    programs |= _fit_each(kit, [[build] for build in lists], device)[0]
+    return {role: programs[role] for role in roles}, faults
 
 
 def _load_one(program: Compiled) -> None:
@@ -111,7 +105,7 @@ def _load(programs: list[Compiled], capturing: bool) -> bool:
     if _load_failure is not None:
         raise Declined(_load_failure)
     try:
-        # Each may run the C compiler, so they load side by side. But a capture forbids much to other threads.
+        # For AMD each may run the C compiler, so they load side by side. But a capture forbids much to other threads.
         with ThreadPoolExecutor(len(programs)) as pool:
             list((map if capturing else pool.map)(_load_one, programs))
     except Exception as error:
@@ -130,14 +124,14 @@ def _load(programs: list[Compiled], capturing: bool) -> bool:
     return True
 
 
-def _ready(problem: Problem, device: Device, programs: dict[Role, Program]) -> bool:
+def _ready(kit: Kit, problem: Problem, device: Device, programs: dict[Role, Program]) -> bool:
     """Loads and checks the kernels. False if the fit must be done again without one of them."""
     compiled = {role: program for role, program in programs.items() if isinstance(program, Compiled)}
     unchecked = any(verdicts.recall(program.digest, device) is None for program in compiled.values())
     if not compiled or (not unchecked and _loaded.issuperset(compiled.values())):
         return True
-    with torch.cuda.device(device.ordinal):
-        capturing = torch.cuda.is_current_stream_capturing()
+    assert device.ordinal is not None
+    capturing = _prepared.capturing(torch.device("cuda", device.ordinal))
     if unchecked and capturing:
         cause = "its kernels cannot have their first-use check while a CUDA graph is captured"
         raise Declined(Reason(cause, "Make the same call once before capturing it", passing=True))
@@ -145,21 +139,17 @@ def _ready(problem: Problem, device: Device, programs: dict[Role, Program]) -> b
         return False
     if not unchecked:
         return True
-    outcomes = first_use.check(problem, device, compiled)
+    outcomes = first_use.check(kit, problem, device, compiled)
     for role, right in outcomes.items():
         verdicts.record(compiled[role].digest, device, right)
     return all(outcomes.values())
 
 
-def plan(problem: Problem, device: Device, to_run: bool) -> Plan:
-    programs, faults = _fit(problem, device)
-    while to_run and not _ready(problem, device, programs):
-        programs, faults = _fit(problem, device)
-    found: Plan
-    if Role.SOFTMAX in programs:
-        found = Wide(problem, device, programs)
-    else:
-        found = Launcher(problem, programs, parts_of(problem, device, _builds(programs.values())))
+def plan(problem: Problem, device: Device, to_run: bool, kit: Kit = PORTABLE) -> Plan:
+    programs, faults = _fit(kit, problem, device)
+    while to_run and not _ready(kit, problem, device, programs):
+        programs, faults = _fit(kit, problem, device)
+    found = kit.plan(problem, device, programs, kit.parts(problem, device, programs))
     found.kernels = tuple(Kernel(role.value, p.shared_bytes, str(p.build.tile)) for role, p in programs.items())
     found.notices = (*toolchain.notices(), *faults)
     return found

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from ... import _prepared
-from ..._problem import Problem
+from ..._problem import Inputs
+from .arguments import Slot, Step
+from .call import Call
 from .kernels.lists import Listing, Lists
-from .kernels.sequences import Sizes
-from .kernels.tables import Table
 from .program import Program
 from .variant import Role
 
-NO_LISTS = Lists(torch.empty(0, dtype=torch.int32, device="cpu"), 0, 0, 0, 1, 0)
+NO_LISTS = Lists(torch.empty(0, dtype=torch.int32, device="cpu"), 0, 0, 0, 1, 0)  # the interpreter needs a type
 _MOST_LISTS = 128  # for a head, unless there is a layout. It keeps memory linear, at the price of a few more tiles
 
 
 class Lister:
-    def __init__(self, problem: Problem, program: Program) -> None:
-        self.program = program
+    def __init__(self, call: Call, program: Program) -> None:
+        problem = call.problem
         role, variant, tile = program.build
         self.sorts = variant.by_length  # even under a band, since the same lists may serve without it
         varies = [any(mask.strides[axis] for mask in problem.masks) for axis in range(4)]
@@ -34,23 +34,21 @@ class Lister:
         counts = (problem.batches, problem.heads, -(-tiles[owned_axis] // self.sharing))
         extents = zip(counts, (*varies[:2], layouts or varies[2 + owned_axis]), strict=True)
         self.shape = (*(size if differs else 1 for size, differs in extents), 2 * self.tiles + 2)
-        self.strides = [math.prod(self.shape[axis + 1 :]) if self.shape[axis] > 1 else 0 for axis in range(3)]
+        strides = [math.prod(self.shape[axis + 1 :]) if self.shape[axis] > 1 else 0 for axis in range(3)]
         self.name = (owned_axis, tile.queries, tile.keys, self.shape)
+        self.slot = Slot(role.name)
+        self.lists = Lists._make((self.slot, *strides, self.sharing, self.tiles))
+        listing = Listing(self.slot, self.shape[1], self.shape[2], self.sharing, self.tiles)
+        self.step = Step(program, lambda: (math.prod(self.shape[:3]), listing, call.scoring.masks, call.sizes))
 
-    def lists(self, masks: tuple[Tensor, ...], tables: tuple[Table, ...], sizes: Sizes) -> Lists:
-        device = tables[0].pointer.device
+    def add_to(self, tensors: dict[str, Tensor], inputs: Inputs) -> None:
+        device, masks = inputs.query.device, inputs.masks
 
         def make() -> Tensor:
             lists = torch.empty(self.shape, dtype=torch.int32, device=device)
-            self.program.launch(
-                math.prod(self.shape[:3]),
-                Listing(lists, self.shape[1], self.shape[2], self.sharing, self.tiles),
-                tables,
-                sizes,
-            )
+            self.step({**tensors, self.slot.name: lists})
             if self.sorts:
                 lists[..., -1] = lists[..., self.tiles].argsort(dim=2, descending=True, stable=True)
             return lists
 
-        found = _prepared.derived(masks[0], self.name, device, make) if len(masks) == 1 else make()
-        return Lists._make((found, *self.strides, self.sharing, self.tiles))
+        tensors[self.slot.name] = _prepared.derived(masks[0], self.name, device, make) if len(masks) == 1 else make()

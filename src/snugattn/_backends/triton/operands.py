@@ -9,35 +9,54 @@ import torch
 from torch import Tensor
 
 from ..._problem import Layout, TableLayout
+from .arguments import Slot
 from .kernels.tables import Table
 from .kernels.views import MAX_ROW_STRIDE, View
 
 _MAX_ROW_STRIDE = MAX_ROW_STRIDE.value
-_NO_VIEW = View(0, 0, 0, 0)
+NO_VIEW = View(0, 0, 0, 0)
 NO_TABLE = Table(0, 0, 0, 0, 0)
 
+Strides = tuple[int, ...]
 
-def _usable(strides: tuple[int, ...], alignment: int) -> bool:
+
+def _usable(strides: Strides, alignment: int) -> bool:
     batch, head, row, feature = strides
     return feature == 1 and (batch | head | row) % alignment == 0 and row < _MAX_ROW_STRIDE
 
 
-def view(tensor: Tensor | None) -> View:
-    return _NO_VIEW if tensor is None else View(tensor, *tensor.stride()[:3])
+def view(name: str, strides: Strides) -> View:
+    return View(Slot(name), *strides[:3])
 
 
-def readable(tensor: Tensor, alignment: int) -> View:
-    if not _usable(tensor.stride(), alignment) or tensor.data_ptr() % (alignment * tensor.itemsize):
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return view(tensor)
+def dense_strides(shape: tuple[int, ...]) -> Strides:
+    _, heads, rows, features = shape
+    return heads * rows * features, rows * features, features, 1
 
 
-def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> tuple[int, ...]:
+class Reader:
+    """Copies the tensors that the kernels cannot read."""
+
+    def __init__(self, dtype: torch.dtype, alignment: int) -> None:
+        self._alignment, self._bytes = alignment, alignment * dtype.itemsize
+        self._known: set[Strides] = set()  # to be usable
+
+    def mend(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name, tensor in tensors.items():
+            if tensor.stride() in self._known and not tensor.data_ptr() % self._bytes:
+                continue
+            if _usable(tensor.stride(), self._alignment) and not tensor.data_ptr() % self._bytes:
+                self._known.add(tensor.stride())
+            else:
+                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        return tensors
+
+
+def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> Strides:
     """For a result: the model's memory order if the kernels can write it, else the contiguous one."""
     strides = model.dense_strides(shape)
-    _, heads, rows, features = shape
-    return strides if _usable(strides, alignment) else (heads * rows * features, rows * features, features, 1)
+    return strides if _usable(strides, alignment) else dense_strides(shape)
 
 
-def table(tensor: Tensor | None, layout: TableLayout) -> Table:
-    return Table(tensor, *layout.strides)
+def table(name: str, layout: TableLayout) -> Table:
+    return Table(Slot(name), *layout.strides)

@@ -20,6 +20,7 @@ class Parts(NamedTuple):
     keys: int = 1  # into how many parts decoding cuts the keys
     queries: int = 1  # and the dK/dV pass the queries
     abreast: int = 1  # key heads whose programs take turns in the grid
+    processors: int = 3  # for a kernel that keeps one program on each
 
 
 def sequence_queries(problem: Problem) -> int:
@@ -31,14 +32,14 @@ def members_in(problem: Problem, rows: int) -> int:
     """As many heads as fit a tile with all their queries, and can share a list."""
     if any(mask.strides[1] for mask in problem.masks):
         return 1
-    return _divisor(problem.group, rows // sequence_queries(problem))
+    return divisor(problem.group, rows // sequence_queries(problem))
 
 
 def row_bytes(problem: Problem) -> int:
     return problem.widest_head * problem.dtype.itemsize
 
 
-def _divisor(number: int, most: int) -> int:
+def divisor(number: int, most: int) -> int:
     """The largest that is not above `most`."""
     return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
 
@@ -50,7 +51,7 @@ def _abreast(problem: Problem, device: Device) -> int:
     head_bytes = (
         problem.group * max(keys, _TILE_ROWS) * (problem.head_size + problem.value_size) * problem.dtype.itemsize
     )
-    return _divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
+    return divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
 
 
 def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
@@ -70,4 +71,4 @@ def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> 
             problem.batches * problem.key_heads * -(-problem.keys // builds[Role.BACKWARD].tile.of_key_pass().keys)
         )
         query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
-    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device))
+    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device), device.processors)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from triton.backends.compiler import GPUTarget
 
 from ..._devices import Device
-from . import signature
+from . import driver, toolchain
+from .arguments import Launch, Slot, Tensors, changed, leaves
 from .compile_cache import compile_kernel
-from .specs import Dialect, specs_of
+from .recipe import Recipe
 from .variant import Build
 
 _TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103
@@ -32,46 +35,35 @@ def _lowering(device: Device) -> dict[str, str]:
     return {"arch": f"sm{device.capability if runs else 80}"}
 
 
-def _dialect(device: Device) -> Dialect:
-    host = device.host or device
-    if device.is_amd or host.is_amd:
-        # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
-        return Dialect(split_floats=False, wide_terms=False, lane_sums=False)
-    hopper = device.target == host.target == "sm_90"
-    return Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper)
-
-
-def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """Kernels are launched on the current device."""
-    elsewhere = tensor.is_cuda and tensor.get_device() != torch.cuda.current_device()
-    return torch.cuda.device(tensor.device) if elsewhere else nullcontext()
+def _through_triton(
+    start: Callable[..., None], arguments: tuple[Any, ...], ordinal: int | None, tensors: Tensors
+) -> None:
+    with nullcontext() if ordinal is None else torch.cuda.device(ordinal):
+        start(*changed(arguments, lambda leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf))
 
 
 class Interpreted:
     shared_bytes = 0
 
-    def __init__(self, build: Build) -> None:
-        self.build = build
-        self._specs = specs_of(build, Dialect())
+    def __init__(self, build: Build, recipe: Recipe) -> None:
+        self.build, self._recipe = build, recipe
 
-    def launch(self, programs: int, *arguments: Any) -> None:
-        signature.FUNCTIONS[self.build.role][(programs,)](*arguments, *self._specs)
+    def bind(self, programs: int, *arguments: Any) -> Launch:
+        start = self._recipe.function[(programs,)]
+        return functools.partial(_through_triton, start, (*arguments, *self._recipe.constants), None)
 
 
 class Compiled:
-    def __init__(self, build: Build, device: Device) -> None:
-        self.build = build
-        self._device = device
-        dialect = _dialect(device)
-        self._specs = specs_of(build, dialect)
-        options = {"num_warps": build.tile.warps, "num_stages": build.tile.stages, "enable_fp_fusion": True}
-        options["sanitize_overflow"] = False  # its checks are dropped again unless debugging, and slow each compile
-        if dialect.early_launch:
-            options["launch_pdl"] = True
-        if build.tile.registers and (device.host or device).is_nvidia:
-            options["maxnreg"] = build.tile.registers
-        source = signature.source(build, self._specs)
-        self._kernel = compile_kernel(source, _target(device.host or device), options | _lowering(device))
+    def __init__(self, build: Build, recipe: Recipe, device: Device) -> None:
+        self.build, self._recipe, self._device = build, recipe, device
+        options: Mapping[str, Any] = {
+            "enable_fp_fusion": True,
+            "sanitize_overflow": False,  # its checks are dropped again unless debugging, and slow each compile
+            **recipe.options,
+            **_lowering(device),
+        }
+        self._kernel = compile_kernel(recipe.source(), _target(device.host or device), dict(options))
+        self._function: driver.Function | None = None
         self.shared_bytes: int = self._kernel.metadata.shared
         self.digest = hashlib.sha256(self._kernel.kernel).hexdigest()
 
@@ -85,12 +77,20 @@ class Compiled:
         return None
 
     def load(self) -> None:
-        """Builds the launcher and puts the code on the device."""
-        with torch.cuda.device(self._device.ordinal):
-            self._kernel[(1, 1, 1)]
+        """Puts the code on the device."""
+        assert self._device.ordinal is not None
+        if not toolchain.launches_directly(self._device):
+            with torch.cuda.device(self._device.ordinal):
+                self._kernel[(1, 1, 1)]  # builds Triton's launcher
+        elif self._function is None:
+            types = self._recipe.types()
+            self._function = driver.Function(self._kernel.kernel, self._kernel.metadata, types, self._device.ordinal)
 
-    def launch(self, programs: int, *arguments: Any) -> None:
-        self._kernel[(programs, 1, 1)](*arguments, *self._specs)
+    def bind(self, programs: int, *arguments: Any) -> Launch:
+        if self._function is not None:
+            return driver.Bound(self._function, programs, [leaf for _, leaf in leaves(arguments)])
+        start = self._kernel[(programs, 1, 1)]
+        return functools.partial(_through_triton, start, (*arguments, *self._recipe.constants), self._device.ordinal)
 
 
 Program = Compiled | Interpreted

@@ -72,6 +72,13 @@ def _terms_read(variant: Variant, tile: Tile) -> int:
     return 4 if 2 * tile.queries < 32 * tile.warps and variant.head_size <= 128 else 2
 
 
+def _precision(variant: Variant, dialect: Dialect) -> str:
+    """Never Triton's default, which for float32 is TF32 whatever PyTorch's setting."""
+    if variant.dtype != torch.float32 or not dialect.split_floats:
+        return "ieee"
+    return "tf32" if variant.quick_floats else "split"
+
+
 def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
     qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
     listed = role in (Role.FORWARD, Role.DECODE, Role.BACKWARD) and (
@@ -95,8 +102,7 @@ def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_quer
         "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,
         "terms_read": _terms_read(variant, tile) if dialect.wide_terms else 1,
         "early_launch": dialect.early_launch,
-        # Never Triton's default, which for float32 is TF32 whatever PyTorch's setting.
-        "precision": "split" if dialect.split_floats and variant.dtype == torch.float32 else "ieee",
+        "precision": _precision(variant, dialect),
         "rough_tanh": dialect.rough_tanh and variant.dtype != torch.float32,
         "aligned": bool(variant.masks or variant.bias),
         **{name: getattr(variant, name) for name in _FLAGS},

@@ -1,7 +1,8 @@
 """First choices of tile. Each table lists (the widest head that it is for, the tile), narrowest first.
 
 Hopper's come from timings on an H200 with Triton 3.6. The portable ones were timed there too, lowered for sm_86, which
-is only a proxy for the cards that use them. Rows between the timed head sizes follow their neighbours and the
+is only a proxy for the cards that use them; tools/sweep.py times them on a real one.
+ Rows between the timed head sizes follow their neighbours and the
 compiler's count of spilled registers.
 """
 
@@ -69,7 +70,10 @@ HOPPER_HALF = Family(
 )
 
 HOPPER_SINGLE = Family(
-    Choices(usual=((96, Tile(64, 32, 4, 1)), (128, Tile(32, 32, 4, 1))), large=((96, Tile(128, 64, 8, 1)),)),
+    Choices(
+        usual=((96, Tile(64, 32, 4, 1)), (128, Tile(32, 32, 4, 1))),
+        large=((64, Tile(128, 64, 8, 1)), (96, Tile(128, 64, 8, 3))),
+    ),
     Choices(
         usual=(
             (64, Tile(64, 32, 4, 1, (32, 64))),
@@ -83,19 +87,21 @@ PORTABLE_HALF = Family(
     Choices(
         usual=((160, Tile(64, 64, 4, 2)), (256, Tile(64, 32, 4, 2))),
         large=((80, Tile(128, 64, 4, 2)), (128, Tile(128, 32, 4, 2))),
-        few_keys=((160, Tile(64, 32, 4, 2, one_loop=True)),),
+        few_keys=((80, Tile(128, 32, 4, 2, one_loop=True)), (160, Tile(64, 32, 4, 2, one_loop=True))),
         busy=((160, Tile(64, 32, 4, 2)),),
         masked=((64, Tile(128, 64, 4, 2)),),
     ),
     Choices(
         usual=(
             (80, Tile(64, 64, 4, 2, (64, 64))),
-            (128, Tile(64, 32, 4, 2, (32, 64))),
-            (160, Tile(64, 32, 4, 2, (16, 64))),
+            (160, Tile(64, 32, 4, 2, (32, 64))),
             (256, Tile(32, 32, 8, 1, (32, 32))),
         ),
         large=((48, Tile(128, 32, 4, 2, (32, 128))),),
-        few_keys=((128, Tile(64, 32, 4, 2, (32, 64), one_loop=True)),),
+        few_keys=(
+            (48, Tile(128, 32, 4, 2, (64, 64), one_loop=True)),
+            (128, Tile(64, 32, 4, 2, (32, 64), one_loop=True)),
+        ),
         busy=((96, Tile(64, 32, 4, 2, (32, 64))), (160, Tile(64, 32, 4, 2, (16, 64)))),
     ),
 )

@@ -27,6 +27,11 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def launches_directly(device: Device) -> bool:
+    """Through driver.py, and not through Triton's launcher."""
+    return (device.host or device).is_nvidia
+
+
 def _install_advice(oldest: str) -> str:
     matching, package = _releases.triton_of(torch.__version__), _releases.triton_package(sys.platform)
     if matching is None or Version(matching) < Version(oldest):
@@ -125,6 +130,6 @@ def reasons(device: Device, oldest: str) -> list[Reason]:
     reason = _import_reason(oldest)
     if reason is None and not interpreting():
         _check_cache()
-        if device.ordinal is not None:
+        if device.ordinal is not None and not launches_directly(device):
             reason = _driver_reason()
     return [] if reason is None else [reason]

@@ -29,6 +29,11 @@ class Role(enum.Enum):
     # Wide heads have these two in place of all the above.
     SOFTMAX = "forward softmax"
     D_SOFTMAX = "backward softmax"
+    # The hopper back end's, in place of FORWARD, PREPARE and BACKWARD.
+    HOPPER_FORWARD = "forward for Hopper"
+    HOPPER_PREPARE = "backward row terms for Hopper"
+    HOPPER_BACKWARD = "backward in one pass"
+    HOPPER_FINISH = "backward dQ from its sums"
 
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
@@ -49,6 +54,11 @@ class TableKind(NamedTuple):
     block: int = 1  # queries and keys that one element stands for
 
 
+def alignment_of(dtype: torch.dtype, head_size: int, value_size: int) -> int:
+    """In elements: what every row of the query, key and value starts on a multiple of."""
+    return math.gcd(16 // dtype.itemsize, head_size, value_size)
+
+
 class Variant(NamedTuple):
     dtype: torch.dtype
     head_size: int
@@ -59,6 +69,7 @@ class Variant(NamedTuple):
     lengths: bool = False
     packed: bool = False
     whole_tiles: bool = False  # the lengths are multiples of every tile
+    one_key_tile: bool = False  # holds all the keys
     softcap: bool = False
     alibi: bool = False
     sinks: bool = False
@@ -68,6 +79,7 @@ class Variant(NamedTuple):
     bias: TableKind | None = None
     lse_gradient: bool = False
     d_bias_dtype: torch.dtype | None = None
+    quick_floats: bool = False  # TF32 is allowed
 
     @property
     def aligned_keys(self) -> bool:
@@ -95,8 +107,7 @@ class Variant(NamedTuple):
 
     @property
     def alignment(self) -> int:
-        """In elements: what every row of the query, key and value starts on a multiple of."""
-        return math.gcd(16 // self.dtype.itemsize, self.head_size, self.value_size)
+        return alignment_of(self.dtype, self.head_size, self.value_size)
 
     def for_role(self, role: Role) -> Variant:
         """Without what the role ignores, so that more calls share its kernel."""
@@ -193,6 +204,7 @@ def variant_of(problem: Problem) -> Variant:
         bias=problem.bias and _table_kind(problem.bias, problem.keys),
         lse_gradient=options.return_lse,
         d_bias_dtype=d_bias_form(problem)[1] if problem.needs.bias else None,
+        quick_floats=problem.quick_floats,
     )
 
 

@@ -95,10 +95,13 @@ def expected_backend(snapshot: Snapshot, card: Card | None) -> str | None:
     if (code := coverage.of_torch(snapshot, card.target or "")) and not code[0]:
         return None
     architecture = _cards.ARCHITECTURES.get(card.target or "")
-    builds = toolchain is None or (toolchain.compiler and toolchain.headers)
     if architecture is None:
         return "tiled"
-    return "triton" if builds and _triton_suffices(snapshot, card) else architecture.fallback
+    launches = architecture.target.startswith("sm_") or toolchain is None or (toolchain.compiler and toolchain.headers)
+    if not launches or not _triton_suffices(snapshot, card):
+        return architecture.fallback
+    triton = snapshot.package(*known.TRITONS)
+    return architecture.backend if triton and _releases.knows_gluon(triton.version) else "triton"
 
 
 def _compiler_fixes(remedies: Remedies) -> list[Fix]:
@@ -111,7 +114,7 @@ def _compiler_fixes(remedies: Remedies) -> list[Fix]:
 
 
 def no_compiler(name: str, evidence: list[str], remedies: Remedies) -> Finding:
-    cause = "Triton builds a small C module at first use. Without it no Triton kernel runs."
+    cause = "Triton builds a small C module at first use. torch.compile needs it, as snugattn's kernels do on AMD."
     return Finding("no-compiler", name, "Triton cannot build its launcher", evidence, cause, _compiler_fixes(remedies))
 
 

@@ -63,6 +63,7 @@ def attention_forward(
     value: View,
     output: View,
     statistics: tl.tensor,
+    keep_statistics: tl.tensor,
     sinks: tl.tensor,
     lists: Lists,
     scoring: Scoring,
@@ -83,5 +84,6 @@ def attention_forward(
     )
     rows, peak, total = attend(work, route, tl.load(sinks + head) if spec.sinks else 0.0, spec)
     store(matrix(output, batch, head, sequence.queries), first_query, rows, spec.v)
-    place = statistics_at(statistics, sizes, sequence, head)
-    save(place, work.queries, inside(sequence.queries, work.queries), peak, total)
+    if keep_statistics != 0:
+        place = statistics_at(statistics, sizes, sequence, head)
+        save(place, work.queries, inside(sequence.queries, work.queries), peak, total)

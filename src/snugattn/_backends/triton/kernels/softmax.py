@@ -69,15 +69,17 @@ def reciprocal(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _output_share(running: Running, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tensor:
-    """What turns the sum of weighted values, whose weights were rounded to `dtype`, into the output."""
-    share = reciprocal(running.total)
-    if spec.folded:
-        # A folded peak is rounded, so with scores in the thousands the top weight is not quite 1, and `dtype` rounds
-        # it. Such a row is all top weight. Undoing that rounding makes it return its value exactly.
-        top_weight = below_peak(finite(running.top_score), finite(running.peak), scorer, spec)
-        share = share * (top_weight / top_weight.to(dtype).to(tl.float32))
-    return share
+def undo_rounding(share: tl.tensor, top_weight: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A folded peak is rounded, so with scores in the thousands the top weight is not quite 1, and `dtype` rounds it.
+    Such a row is all top weight. Undoing that rounding makes it return its value exactly."""
+    return share * (top_weight / top_weight.to(dtype).to(tl.float32))
+
+
+@triton.jit
+def in_natural_units(peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Changing a folded peak's base rounds it. The sum takes up the difference, here and in `restore`."""
+    natural = peak * LN_2
+    return natural, total * tl.exp2(tl.fma(-finite(natural), LOG2_E, finite(peak)))
 
 
 @triton.jit
@@ -87,11 +89,10 @@ def finish(running: Running, sink: tl.tensor, scorer: Scorer, dtype: tl.constexp
         running = Running(running.top_score, running.peak, tl.sum(running.total, 1))
     peak = running.peak
     total = running.total
-    share = _output_share(running, scorer, dtype, spec)
+    share = reciprocal(total)
     if spec.folded:
-        # Changing base rounds the peak. The sum takes up the difference, here and in `restore`.
-        peak = running.peak * LN_2
-        total = total * tl.exp2(tl.fma(-finite(peak), LOG2_E, finite(running.peak)))
+        share = undo_rounding(share, below_peak(finite(running.top_score), finite(peak), scorer, spec), dtype)
+        peak, total = in_natural_units(peak, total)
     if spec.sinks:
         top = tl.maximum(peak, sink)
         of_keys = total * tl.exp2((peak - finite(top)) * LOG2_E)
@@ -114,7 +115,7 @@ def save(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, peak: tl
 
 
 @triton.jit
-def restore(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, spec: Spec) -> tl.tuple:
+def restore(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, folded: tl.constexpr) -> tl.tuple:
     """(base, share), such that a weight is below_peak(score, base) * share.
 
     In a folded kernel the base is the whole log-sum-exp, and the share only undoes its rounding. So the share is 1
@@ -123,7 +124,7 @@ def restore(statistics: Statistics, queries: tl.tensor, wanted: tl.tensor, spec:
     peak = finite(tl.load(statistics.peaks + queries, mask=wanted, other=0.0))
     share = reciprocal(tl.load(statistics.totals + queries, mask=wanted, other=0.0))
     base = peak
-    if spec.folded:
+    if folded:
         # Only a sink can put the peak this far out, and then every key's weight is 0 whatever the base is.
         peak = tl.minimum(tl.maximum(peak, -_FARTHEST_PEAK), _FARTHEST_PEAK)
         log_total = -tl.log2(share)

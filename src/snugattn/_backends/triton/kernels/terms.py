@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .grid import query_program
-from .ordering import wait_for_inputs
+from .ordering import let_next_kernel_start, wait_for_inputs
 from .sequences import Range, Sequence, Sizes, head_number, inside
 from .softmax import restore, statistics_at
 from .spec import Spec
@@ -117,12 +117,14 @@ def attention_prepare(
     output: View, d_output: View, statistics: tl.tensor, d_lse: tl.tensor, terms: tl.tensor, sizes: Sizes, spec: Spec
 ) -> None:
     wait_for_inputs(spec)
+    if spec.early_launch:
+        let_next_kernel_start()
     sequence, head, _key_head, start = query_program(tl.program_id(0), sizes, None, spec)
     queries = start + tl.arange(0, spec.block_q)
     exists = queries < sizes.queries
     out = load(matrix(output, sequence.batch, head, sequence.queries), start, spec.block_q, spec.v, True)
     d_out = load(matrix(d_output, sequence.batch, head, sequence.queries), start, spec.block_q, spec.v, True)
-    base, share = restore(statistics_at(statistics, sizes, sequence, head), queries, exists, spec)
+    base, share = restore(statistics_at(statistics, sizes, sequence, head), queries, exists, spec.folded)
     offset = row_products(out, d_out)
     if spec.lse_gradient:
         offset -= tl.load(d_lse + head_number(sizes, sequence, head) * sizes.queries + queries, mask=exists, other=0.0)

@@ -163,20 +163,23 @@ def _tf32_parts(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, spec: Spec) -> tl.tensor:
-    """total + left @ right. A "split" product gets float32's accuracy from three TF32 ones.
+def _add_small_products(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    left_high, left_low = _tf32_parts(left)
+    right_high, right_low = _tf32_parts(right)
+    total = tl.dot(left_low, right_high, total, input_precision="tf32")
+    return tl.dot(left_high, right_low, total, input_precision="tf32")
 
-    It is Triton's "tf32x3" less the tests that keep an infinity from turning into NaN, which softmax does anyway.
+
+@triton.jit
+def _add_main_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, spec: Spec) -> tl.tensor:
+    """In "tf32" it is all there is. With the small ones, it makes a "split" product, which has float32's accuracy.
+
+    That is Triton's "tf32x3" less the tests that keep an infinity from turning into NaN, which softmax does anyway.
     """
-    if spec.precision == "split":
-        left_high, left_low = _tf32_parts(left)
-        right_high, right_low = _tf32_parts(right)
-        product = tl.dot(left_low, right_high, input_precision="tf32")
-        product = tl.dot(left_high, right_low, product, input_precision="tf32")
-        # Tensor cores round their sums towards zero, which would add up over a long row, so the total stays outside.
-        total += tl.dot(left_high, right_high, product, input_precision="tf32")
-    else:
-        total = tl.dot(left, right, total, input_precision=spec.precision)
+    if spec.precision == "ieee":
+        total = tl.dot(left, right, total, input_precision="ieee")
+    else:  # tensor cores would cut the operands off, which shrinks every result by a thousandth
+        total = tl.dot(_tf32_parts(left)[0], _tf32_parts(right)[0], total, input_precision="tf32")
     return total
 
 
@@ -184,8 +187,11 @@ def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, spec: Spec
 def pair_products(left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
     """left @ right.T: (left rows, right rows), in float32."""
     products = tl.full((left[0].shape[0], right[0].shape[0]), 0.0, tl.float32)
+    if spec.precision == "split":
+        for piece in tl.static_range(len(left)):
+            products = _add_small_products(products, left[piece], tl.trans(right[piece]))
     for piece in tl.static_range(len(left)):
-        products = _add_product(products, left[piece], tl.trans(right[piece]), spec)
+        products = _add_main_product(products, left[piece], tl.trans(right[piece]), spec)
     return products
 
 
@@ -200,7 +206,7 @@ def row_products(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _add_weighted(total: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: Spec) -> tl.tensor:
-    if spec.precision == "split":
+    if spec.precision != "ieee":
         # A thread holds columns 2t and 2t + 1 of a product, but t and t + 4 of a TF32 operand. Reordering the summed
         # axis on both sides changes no result, and leaves every weight in the register where it is.
         groups: tl.constexpr = rows.shape[0] // 8
@@ -208,7 +214,13 @@ def _add_weighted(total: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: S
             tl.permute(tl.reshape(weights, (weights.shape[0], groups, 4, 2)), (0, 1, 3, 2)), weights.shape
         )
         rows = tl.reshape(tl.permute(tl.reshape(rows, (groups, 4, 2, rows.shape[1])), (0, 2, 1, 3)), rows.shape)
-    return _add_product(total, weights.to(rows.dtype), rows, spec)
+    if spec.precision == "split":
+        # Tensor cores round their sums towards zero, which would add up over a long row, so the total stays outside.
+        small = _add_small_products(tl.full(total.shape, 0.0, tl.float32), weights, rows)
+        total += _add_main_product(small, weights, rows, spec)
+    else:
+        total = _add_main_product(total, weights.to(rows.dtype), rows, spec)
+    return total
 
 
 @triton.jit

@@ -1,0 +1,54 @@
+"""dQ, dK and dV in one pass of five products. A program owns a tile of keys and walks the queries, 64 at a time.
+
+Two of its groups own 64 keys each, keep their dK and dV in registers, and leave dS in shared memory. The third fetches
+the tiles, multiplies dS with the keys, and adds that share of dQ to sums in memory. The programs add in no fixed order,
+so the last bit of dQ may differ between runs.
+
+A wide head's dK and dV would not fit one group's registers. Its tile is 64 keys, and the two groups take one gradient
+each. A program that is `alone` has all the keys, and writes dQ itself.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from ...triton.kernels.backward_keys import KeyGradients
+from ...triton.kernels.ordering import let_next_kernel_start, wait_for_earlier_kernels
+from . import backward_keys, backward_query, rows, sums
+from .backward_job import Shared, Sources, own_job
+from .backward_query import QueryGradient
+from .ring import copy_barriers, new_ring
+from .spec import ROWS, Sizes, Spec
+from .terms import TERMS
+
+
+@gluon.jit
+def hopper_backward(
+    sources: Sources, target: QueryGradient, results: KeyGradients, scale: gl.tensor, sizes: Sizes, spec: Spec
+) -> None:
+    owners: gl.constexpr = spec.block_k // ROWS
+    rooms = Sources(
+        rows.allocate(spec.stages, ROWS, spec.qk, spec),
+        rows.allocate(owners, ROWS, spec.qk, spec),
+        rows.allocate(owners, ROWS, spec.v, spec),
+        rows.allocate(spec.stages, ROWS, spec.v, spec),
+        gl.allocate_shared_memory(gl.float32, [spec.stages, 1, TERMS * ROWS], sums.plain_layout(2)),
+    )
+    d_scores = gl.allocate_shared_memory(spec.dtype, [spec.stages * owners, ROWS, ROWS], rows.shared_layout(ROWS, 2))
+    shared = Shared(rooms, d_scores, new_ring(spec.stages, 0, spec), copy_barriers(1))
+    staging = sums.staging_room(spec)
+    fence_async_shared()
+    wait_for_earlier_kernels()
+    let_next_kernel_start()
+    job = own_job(results.parts, sizes, spec)
+    of_queries = backward_query.Work(sources, target, scale, shared, job, sizes)
+    of_keys = backward_keys.Work(results, scale, shared, job, sizes)
+    gl.warp_specialize(
+        [
+            (backward_query.fetch_and_sum, (of_queries, staging, spec)),
+            (backward_keys.key_gradients, (of_keys, 0, spec)),
+            (backward_keys.key_gradients, (of_keys, 1, spec)),
+        ],
+        [4, 4],
+        [spec.registers - (0 if owners > 1 else 40), spec.registers],  # dV alone needs no room for dP
+    )

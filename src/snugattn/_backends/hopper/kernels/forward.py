@@ -1,0 +1,232 @@
+"""output = softmax(scores) @ value. Each group owns 64 queries, and all share the tiles of keys, last tile first.
+
+The groups take turns at the tensor cores, so that one's products run during the others' exponentials.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from ...triton.kernels.ordering import wait_for_earlier_kernels
+from ...triton.kernels.scores import LOG2_E
+from ...triton.kernels.views import View
+from . import rows, softmax
+from .ring import Ring, await_filled, await_turn, claim, drain, new_ring, pass_turn, release, slot_of
+from .schedule import Job, Schedule, job_in, rounds, steps_for
+from .spec import ROWS, Sizes, Spec, tile_start
+
+
+class Sources(NamedTuple):
+    """For each tensor, a tensor map for each piece of its head."""
+
+    query: gl.tuple
+    key: gl.tuple
+    value: gl.tuple
+
+
+class Results(NamedTuple):
+    output: View
+    statistics: gl.tensor
+    keep_statistics: gl.tensor
+
+
+class Shared(NamedTuple):
+    rooms: Sources
+    query: Ring
+    key: Ring
+    value: Ring
+
+
+class Call(NamedTuple):
+    shared: Shared
+    gain: gl.tensor  # scale * log2(e)
+    schedule: Schedule
+    sizes: Sizes
+
+
+class Walk(NamedTuple):
+    """One group's share of a job."""
+
+    q: gl.tuple
+    job: Job
+    first: gl.tensor  # query
+    step: gl.tensor  # of the rings, at its first tile
+    steps: gl.tensor
+
+
+@gluon.jit
+def _fetch(sources: Sources, call: Call, spec: Spec) -> None:
+    shared = call.shared
+    qk_bytes: gl.constexpr = 2 * (spec.qk.main + spec.qk.tail)
+    v_bytes: gl.constexpr = 2 * (spec.v.main + spec.v.tail)
+    step = gl.to_tensor(0)
+    for number in range(rounds(call.schedule)):
+        job = job_in(number, call.schedule, call.sizes, spec)
+        key_head = job.head // call.sizes.group
+        for index in range(gl.maximum(job.steps, 1)):
+            corner = (
+                job.batch,
+                key_head,
+                tile_start(job.sequence, (job.steps - 1 - index) * spec.block_k, spec.block_k),
+            )
+            if job.steps > 0:
+                barrier = claim(shared.key, step, spec.block_k * qk_bytes)
+                rows.fetch(sources.key, corner, shared.rooms.key, slot_of(shared.key, step), barrier)
+            if index == 0:  # the first keys need not wait for the last job to be done with its queries
+                barrier = claim(shared.query, number, spec.groups * ROWS * qk_bytes)
+                for member in gl.static_range(spec.groups):
+                    own = (job.batch, job.head, job.first + member * ROWS)
+                    rows.fetch(sources.query, own, shared.rooms.query, member, barrier)
+            if job.steps > 0:
+                barrier = claim(shared.value, step, spec.block_k * v_bytes)
+                rows.fetch(sources.value, corner, shared.rooms.value, slot_of(shared.value, step), barrier)
+                step += 1
+    drain(shared.query, rounds(call.schedule))
+    drain(shared.key, step)
+    drain(shared.value, step)
+
+
+@gluon.jit
+def _hide(scores: gl.tensor, walk: Walk, index: gl.tensor, may_be_ragged: gl.constexpr, spec: Spec) -> gl.tensor:
+    first_key = (walk.steps - 1 - index) * spec.block_k
+    start = first_key
+    columns = gl.arange(0, spec.block_k, gl.SliceLayout(0, scores.type.layout))[None, :]
+    if may_be_ragged:
+        start = tile_start(walk.job.sequence, first_key, spec.block_k)
+        if start < first_key:
+            scores = gl.where(columns >= first_key - start, scores, -float("inf"))
+    if spec.causal:
+        reach = walk.first + walk.job.sequence.reach - start
+        if reach < spec.block_k - 1:
+            last = reach + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+            scores = gl.where(columns <= last, scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec: Spec) -> gl.tuple:
+    """(the running softmax, the sum of weighted values). A turn has one tile's values and the next one's keys."""
+    shared = call.shared
+    keys = rows.tile_at(shared.rooms.key, await_filled(shared.key, walk.step))
+    await_turn(member)
+    scoring = rows.start_pair_products(walk.q, keys, spec.qk)
+    pass_turn(member, spec)
+    scores = warpgroup_mma_wait(0, deps=[scoring])
+    release(shared.key, walk.step)
+    scores = _hide(scores, walk, 0, True, spec)
+    running, weights, _decay = softmax.raise_peaks(softmax.start_rows(spec), scores, call.gain, spec)
+    weighted = rows.zeros(spec.v)
+    for index in range(1, walk.steps):
+        step = walk.step + index
+        keys = rows.tile_at(shared.rooms.key, await_filled(shared.key, step))
+        values = rows.tile_at(shared.rooms.value, await_filled(shared.value, step - 1))
+        await_turn(member)
+        adding = rows.start_weighted(weighted, rows.from_pairs(weights, spec), values)
+        scoring = rows.start_pair_products(walk.q, keys, spec.qk)
+        pass_turn(member, spec)
+        weighted = rows.await_weighted(adding, len(walk.q))
+        release(shared.value, step - 1)
+        scores = warpgroup_mma_wait(0, deps=[scoring])
+        release(shared.key, step)
+        scores = _hide(scores, walk, index, False, spec)
+        running, weighted, weights = softmax.absorb(running, weighted, scores, call.gain, spec)
+    if not spec.held:
+        release(shared.query, number)
+    step = walk.step + walk.steps - 1
+    values = rows.tile_at(shared.rooms.value, await_filled(shared.value, step))
+    weighted = rows.await_weighted(rows.start_weighted(weighted, rows.from_pairs(weights, spec), values), 0)
+    release(shared.value, step)
+    return running, weighted
+
+
+@gluon.jit
+def _sit_out(first_step: gl.tensor, steps: gl.tensor, shared: Shared, member: gl.constexpr, spec: Spec) -> None:
+    """For tiles that only the other groups need."""
+    for step in range(first_step, first_step + steps):
+        await_filled(shared.key, step)
+        await_turn(member)
+        pass_turn(member, spec)
+        release(shared.key, step)
+        await_filled(shared.value, step)
+        release(shared.value, step)
+
+
+@gluon.jit
+def _save(results: Results, walk: Walk, running: softmax.Running, weighted: gl.tuple, call: Call, spec: Spec) -> None:
+    job, sizes = walk.job, call.sizes
+    peak, total, share = softmax.finish(running, call.gain, spec)
+    corner = (job.batch, job.head, walk.first)
+    rows.store(results.output, corner, rows.times_rows(weighted, share), (walk.first, job.stop), spec.v)
+    if results.keep_statistics != 0:
+        queries = walk.first + gl.arange(0, ROWS, total.type.layout)
+        peaks = results.statistics + (job.batch.to(gl.int64) * sizes.heads + job.head) * sizes.queries + queries
+        gl.store(peaks, peak, mask=queries < job.stop)
+        gl.store(peaks + sizes.batches.to(gl.int64) * sizes.heads * sizes.queries, total, mask=queries < job.stop)
+
+
+@gluon.jit
+def _attend(results: Results, call: Call, member: gl.constexpr, spec: Spec) -> None:
+    shared = call.shared
+    if member == spec.groups - 1:
+        pass_turn(member, spec)
+    step = gl.to_tensor(0)
+    for number in range(rounds(call.schedule)):
+        job = job_in(number, call.schedule, call.sizes, spec)
+        first = job.first + member * ROWS
+        steps = gl.where(first < job.stop, steps_for(job.sequence, gl.minimum(first + ROWS, job.stop), spec), 0)
+        await_filled(shared.query, number)
+        q = rows.left_side(rows.tile_at(shared.rooms.query, member), spec.qk, spec.block_k, spec)
+        if spec.held:
+            fence_async_shared()
+            release(shared.query, number)
+        walk = Walk(q, job, first, step + job.steps - steps, steps)
+        _sit_out(step, job.steps - steps, shared, member, spec)
+        running = softmax.start_rows(spec)
+        weighted = rows.zeros(spec.v)
+        if steps > 0:
+            running, weighted = _walk(walk, number, call, member, spec)
+        elif not spec.held:
+            release(shared.query, number)
+        _save(results, walk, running, weighted, call, spec)
+        step += job.steps
+    if member == 0:
+        await_turn(member)  # leaves no barrier half passed
+
+
+@gluon.jit
+def hopper_forward(
+    sources: Sources, results: Results, scale: gl.tensor, schedule: Schedule, sizes: Sizes, spec: Spec
+) -> None:
+    rooms = Sources(
+        rows.allocate(spec.groups, ROWS, spec.qk, spec),
+        rows.allocate(spec.stages, spec.block_k, spec.qk, spec),
+        rows.allocate(spec.stages, spec.block_k, spec.v, spec),
+    )
+    shared = Shared(
+        rooms,
+        new_ring(1, spec.groups, spec),
+        new_ring(spec.stages, spec.groups + 1, spec),
+        new_ring(spec.stages, spec.groups + 1 + spec.stages, spec),
+    )
+    fence_async_shared()
+    wait_for_earlier_kernels()
+    call = Call(shared, scale * LOG2_E, schedule, sizes)
+    if spec.groups == 2:
+        gl.warp_specialize(
+            [(_fetch, (sources, call, spec)), (_attend, (results, call, 0, spec)), (_attend, (results, call, 1, spec))],
+            [4, 4],
+            [spec.registers, spec.registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_fetch, (sources, call, spec)),
+                (_attend, (results, call, 0, spec)),
+                (_attend, (results, call, 1, spec)),
+                (_attend, (results, call, 2, spec)),
+            ],
+            [4, 4, 4],
+            [spec.registers, spec.registers, spec.registers],
+        )

@@ -1,0 +1,130 @@
+"""Runs the Gluon kernels: tensor maps, buffers and grids. A pass that they do not take is the portable kernels'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..._devices import Device
+from ..._problem import Problem
+from ..base import Gradients, Saved
+from ..triton import backward as portable
+from ..triton.arguments import Mapped, Slot, Step
+from ..triton.call import Call, tiles
+from ..triton.forward import Forward
+from ..triton.kit import Kit, Programs
+from ..triton.operands import NO_VIEW, Strides
+from ..triton.parts import Parts
+from ..triton.recipe import Recipe
+from ..triton.variant import Build, Role
+from . import planner, signature
+from .kernels import forward
+from .kernels.backward_job import Sources
+from .kernels.backward_query import QueryGradient
+from .kernels.schedule import Schedule
+from .kernels.spec import Sizes
+from .kernels.sums import LINE, Sums
+from .kernels.terms import TERMS
+from .tiles import ROWS
+
+
+def _sizes(call: Call) -> Sizes:
+    sizes = call.sizes
+    return Sizes(*sizes[:5], sizes.band.right, sizes.band.end_right, sizes.table, sizes.abreast)
+
+
+def _maps(problem: Problem, build: Build, strides: tuple[Strides, ...]) -> list[tuple[Mapped, ...]]:
+    """Of the query, key and value, and of the output's gradient if its strides are given."""
+    qk, v = signature.form_for(build)[:2]
+    shapes = (problem.query.shape, problem.key.shape, problem.value.shape, problem.output_shape)
+    return [
+        tuple(Mapped(name, shape, steps) for width in pair if width)
+        for name, shape, steps, pair in zip(portable.OPERANDS, shapes, strides, (qk, qk, v, v), strict=False)
+    ]
+
+
+class _Forward(Forward):
+    def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
+        p, build, processors = self.problem, self.program.build, self.call.parts.processors
+        count = self.call.query_programs(build.tile.queries)
+        schedule = Schedule(*planner.schedule(count, signature.form_for(build).groups, processors, build.variant.right))
+        results = forward.Results(self.output, *((Slot("statistics"), 1) if keep_statistics else (0, 0)))
+        sources = forward.Sources(*_maps(p, build, strides))
+        return min(schedule.jobs, processors), sources, results, p.options.scale, schedule, _sizes(self.call)
+
+
+class _Backward:
+    def __init__(self, call: Call, programs: Programs) -> None:
+        p = self.problem = call.problem
+        self.call, self.sizes, self.build = call, _sizes(call), programs[Role.HOPPER_BACKWARD].build
+        self.tiles = call.query_programs(ROWS)
+        self.terms_shape = (self.tiles, TERMS.value * ROWS)
+        self.results = portable.Results(call, programs[Role.SUM])
+        self.prepare = Step(programs[Role.HOPPER_PREPARE], self._arrange_prepare, "output", "d_output")
+        self.walk = Step(programs[Role.HOPPER_BACKWARD], self._arrange_walk, *portable.OPERANDS)
+        self.finish = None
+        self.sums: Slot | int = 0
+        if Role.HOPPER_FINISH in programs:
+            self.sums = Slot("sums")
+            arguments = (self.tiles, self.sums, self.results.d_query, p.options.scale, self.sizes)
+            self.finish = Step(programs[Role.HOPPER_FINISH], lambda: arguments)
+
+    def _arrange_prepare(self, output: Strides, d_output: Strides) -> tuple[Any, ...]:
+        return self.tiles, *portable.saved_arguments(self.call, output, d_output), Slot("terms"), self.sums, self.sizes
+
+    def _arrange_walk(self, *strides: Strides) -> tuple[Any, ...]:
+        p, results = self.problem, self.results
+        count = results.parts * p.batches * p.key_heads * tiles(p.keys, self.build.tile.keys)
+        terms = Mapped("terms", self.terms_shape, (self.terms_shape[1], 1))
+        sources = Sources._make((*_maps(p, self.build, strides), terms))
+        # A kernel that never uses the map still needs one.
+        lines = (self.tiles, p.head_size * ROWS // LINE.value, LINE.value)
+        of_sums = Mapped("sums" if self.finish else "terms", lines, (p.head_size * ROWS, LINE.value, 1))
+        target = QueryGradient(NO_VIEW if self.finish else results.d_query, Sums(self.sums, of_sums))
+        return count, sources, target, results.of_keys, p.options.scale, self.sizes
+
+    def __call__(self, saved: Saved) -> Gradients:
+        tensors, results = portable.saved_tensors(self.call, saved), self.results
+        tensors["terms"] = saved.statistics.new_empty(self.terms_shape)
+        if self.finish is None:
+            results.allocate_for_queries(tensors)
+        else:
+            tensors["sums"] = saved.statistics.new_empty(self.tiles * ROWS * self.problem.head_size)
+        results.allocate_for_keys(tensors)
+        self.prepare(tensors)
+        self.walk(tensors)
+        results.add_parts(tensors)
+        if self.finish is not None:
+            del tensors["terms"]  # which lowers the peak
+            results.allocate_for_queries(tensors)
+            self.finish(tensors)
+        return Gradients(tensors["d_query"], tensors["d_key"], tensors["d_value"])
+
+
+class HopperKit(Kit):
+    method = "our Gluon kernels for Hopper"
+
+    def __init__(self, forced: bool) -> None:
+        self.forced = forced
+
+    def roles(self, problem: Problem, device: Device) -> list[Role]:
+        return planner.roles(problem, device, self.forced)
+
+    def candidates(self, role: Role, problem: Problem, device: Device) -> Iterator[Build]:
+        if role in planner.ROLES:
+            return iter([planner.build_of(role, problem)])
+        return super().candidates(role, problem, device)
+
+    def recipe(self, build: Build, device: Device | None) -> Recipe:
+        return signature.recipe(build) if build.role in planner.ROLES else super().recipe(build, device)
+
+    def parts(self, problem: Problem, device: Device, programs: Programs) -> Parts:
+        parts, own = super().parts(problem, device, programs), programs.get(Role.HOPPER_BACKWARD)
+        return parts if own is None else planner.backward_parts(parts, problem, device, own.build.tile)
+
+    def _forward(self, call: Call, programs: Programs) -> Forward:
+        own = programs.get(Role.HOPPER_FORWARD)
+        return super()._forward(call, programs) if own is None else _Forward(call, own)
+
+    def _backward(self, call: Call, programs: Programs) -> Callable[[Saved], Gradients]:
+        return _Backward(call, programs) if Role.HOPPER_BACKWARD in programs else super()._backward(call, programs)

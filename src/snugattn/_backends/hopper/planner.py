@@ -1,0 +1,81 @@
+"""Which of a problem's passes these kernels take, and how their work is shared out. Pure, like the portable planner."""
+
+from ..._devices import Device
+from ..._problem import Problem
+from ..triton import planner as portable
+from ..triton.parts import Parts, divisor
+from ..triton.variant import Build, Role, Tile, Variant, variant_of
+from .tiles import ROWS, backward_tile, forward_tile
+
+ROLES = (Role.HOPPER_FORWARD, Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.HOPPER_FINISH)
+_PORTABLE_FORWARD = (Role.FORWARD, Role.DECODE, Role.MERGE)
+
+# A tile takes about 2 microseconds longer to start than a portable one, which short walks do not repay (H200).
+_FEWEST_KEY_FEATURES = 96 * 1024  # that forward reads, of keys and values; a head counts as at least 64
+_FEWEST_QUERIES = 384  # that backward walks, unless there are many keys
+_MANY_KEYS = 1024
+_QUERIES_WORTH_A_PART = 256
+_LATE_ROUNDS = 3  # at least, of a causal forward. Fewer even out worse, and more keep fewer keys in the cache
+
+
+def _heads(problem: Problem) -> Variant:
+    return Variant(problem.dtype, problem.head_size, problem.value_size)
+
+
+def _alone(problem: Problem) -> bool:
+    return problem.keys <= backward_tile(_heads(problem)).keys
+
+
+def _forward_pays(problem: Problem) -> bool:
+    features = max(problem.head_size, ROWS) + max(problem.value_size, ROWS)
+    return problem.queries >= 2 * ROWS and problem.keys * features >= _FEWEST_KEY_FEATURES
+
+
+def _backward_pays(problem: Problem) -> bool:
+    return problem.queries * problem.group >= (2 * ROWS if problem.keys >= _MANY_KEYS else _FEWEST_QUERIES)
+
+
+def roles(problem: Problem, device: Device, forced: bool) -> list[Role]:
+    """The kernels, in the order in which they run."""
+    usual, needs = portable.roles(problem, device), problem.needs
+    forward = [role for role in usual if role in _PORTABLE_FORWARD]
+    backward = [role for role in usual if role not in _PORTABLE_FORWARD]
+    if forced or (Role.DECODE not in usual and _forward_pays(problem)):
+        forward = [Role.HOPPER_FORWARD]
+    # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
+    one_pass = needs.query and (needs.key or needs.value) and (_alone(problem) or not problem.repeatable)
+    if one_pass and (forced or _backward_pays(problem)):
+        backward = [Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.SUM]
+        backward += [] if _alone(problem) else [Role.HOPPER_FINISH]
+    return forward + backward
+
+
+def build_of(role: Role, problem: Problem) -> Build:
+    """There is one choice. If it does not fit or fails its check, the portable kernels serve."""
+    whole, variant = variant_of(problem), _heads(problem)
+    masked = variant._replace(right=whole.right, lengths=whole.lengths)
+    if role is Role.HOPPER_FORWARD:
+        return Build(role, masked, forward_tile(masked))
+    if role is Role.HOPPER_BACKWARD:
+        masked = masked._replace(one_key_tile=_alone(problem))
+        return Build(role, masked, backward_tile(masked))
+    if role is Role.HOPPER_PREPARE:
+        variant = variant._replace(one_key_tile=_alone(problem), lse_gradient=whole.lse_gradient)
+    return Build(role, variant, Tile(ROWS, 16, 4, 1))
+
+
+def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -> Parts:
+    """Programs that start together walk in step, so several key heads abreast still find their rows in the cache."""
+    key_heads, tiles = problem.batches * problem.key_heads, -(-problem.keys // tile.keys)
+    queries = min(device.processors // (key_heads * tiles), problem.queries // _QUERIES_WORTH_A_PART)
+    abreast = divisor(key_heads, 2 * device.processors // tiles)
+    return parts._replace(queries=max(queries, 1), abreast=abreast)
+
+
+def schedule(tiles: int, groups: int, processors: int, causal: bool) -> tuple[int, int, int, int]:
+    """The numbers of `Schedule` in kernels/schedule.py."""
+    if causal:
+        return tiles, tiles, 1, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
+    rest = tiles % processors
+    split = min(processors // rest, groups) if rest else 1
+    return tiles + rest * (split - 1), tiles - rest, split, 0

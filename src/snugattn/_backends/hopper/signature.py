@@ -1,0 +1,96 @@
+"""The Gluon kernels' recipes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from ..triton import signature as portable
+from ..triton.recipe import COUNT, FLOAT, TYPE_NAMES, Recipe, Scalar, fix_keys, pointer, view
+from ..triton.variant import Build, Role
+from .kernels import backward, forward, sums, terms
+from .kernels.backward_job import Sources
+from .kernels.backward_query import QueryGradient
+from .kernels.releases import CAN_HOLD_OPERANDS, Source
+from .kernels.rows import shared_layout
+from .kernels.schedule import Schedule
+from .kernels.spec import Head, Sizes, Spec
+from .tiles import ROWS, Form, Widths, form_of
+
+_FUNCTIONS = {
+    Role.HOPPER_FORWARD: forward.hopper_forward,
+    Role.HOPPER_PREPARE: terms.hopper_prepare,
+    Role.HOPPER_BACKWARD: backward.hopper_backward,
+    Role.HOPPER_FINISH: terms.hopper_finish,
+}
+fix_keys(*_FUNCTIONS.values())
+
+_REGISTERS = 1 << 16  # of a processor
+
+
+def form_for(build: Build) -> Form:
+    return form_of(build, CAN_HOLD_OPERANDS)
+
+
+def _spec(build: Build) -> Spec:
+    (_, variant, tile), form = build, form_for(build)
+    constants = {
+        "dtype": gl.float16 if variant.dtype == torch.float16 else gl.bfloat16,
+        "groups": form.groups,
+        "block_k": tile.keys,
+        "stages": tile.stages,
+        "registers": tile.registers,
+        "held": form.held,
+        "causal": variant.right,
+        "lengths": variant.lengths,
+        "lse_gradient": variant.lse_gradient,
+        "alone": variant.one_key_tile,
+        "chunk": form.chunk,
+        "staged": form.staged,
+    }
+    return Spec(
+        qk=Head(*map(gl.constexpr, (variant.head_size, *form.qk))),
+        v=Head(*map(gl.constexpr, (variant.value_size, *form.v))),
+        **{name: gl.constexpr(value) for name, value in constants.items()},
+    )
+
+
+def _tensor_map(dtype: torch.dtype, box: Sequence[int], layout: gl.NVMMASharedLayout) -> Scalar:
+    return Scalar(f"tensordesc<{TYPE_NAMES[dtype]}{list(box)},{layout!r}>")
+
+
+def _parameters(build: Build) -> dict[str, Any]:
+    (role, variant, tile), form = build, form_for(build)
+
+    def maps(rows: int, widths: Widths) -> tuple[Scalar, ...]:
+        return tuple(_tensor_map(variant.dtype, (1, 1, rows, n), shared_layout(n, 4)) for n in widths if n)
+
+    rows, floats = view(variant.dtype, variant.alignment), pointer(torch.float32, 4)
+    shared = portable.parameters(variant) | {
+        "sizes": Sizes._make([*[COUNT] * 7, pointer(torch.int64), COUNT]),
+        "sums": floats,
+        "scale": FLOAT,
+    }
+    if role is Role.HOPPER_FORWARD:
+        return shared | {
+            "sources": forward.Sources(maps(ROWS, form.qk), maps(tile.keys, form.qk), maps(tile.keys, form.v)),
+            "results": forward.Results(rows, pointer(torch.float32), COUNT),
+            "schedule": Schedule(COUNT, COUNT, COUNT, COUNT),
+        }
+    qk, v = maps(ROWS, form.qk), maps(ROWS, form.v)
+    of_terms = _tensor_map(torch.float32, (1, terms.TERMS.value * ROWS), sums.plain_layout(2))
+    of_sums = _tensor_map(torch.float32, sums.STAGED_BOX.value, sums.plain_layout(3))
+    return shared | {
+        "sources": Sources(qk, qk, v, v, of_terms),
+        "target": QueryGradient(rows, sums.Sums(floats, of_sums)),
+    }
+
+
+def recipe(build: Build) -> Recipe:
+    found = Recipe(_FUNCTIONS[build.role], _parameters(build), (_spec(build),), {"num_warps": 4, "launch_pdl": True})
+    if build.role not in (Role.HOPPER_FORWARD, Role.HOPPER_BACKWARD):
+        return found
+    # Each thread starts with an even share. The group that fetches then gives up what the others are to have.
+    even_share = _REGISTERS // (32 * build.tile.warps) // 8 * 8
+    return found._replace(options={**found.options, "maxnreg": even_share}, source_type=Source)

@@ -1,0 +1,179 @@
+"""Loads and launches compiled kernels through NVIDIA's driver.
+
+Triton's own launcher reads every argument anew at each call, and needs a C compiler. Here the arguments are packed
+once, and a call only writes its stream and its tensors' addresses over the last ones.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from torch import Tensor
+
+from ... import _devices, _torch_internals
+from .arguments import Mapped, Slot, Tensors
+
+# From cuda.h.
+_DYNAMIC_SHARED_BYTES = 8
+_EARLY_LAUNCH = 6
+_PROMOTE_128_BYTES = 2
+_MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
+_MAP_BYTES = 128
+_CONFIG = struct.Struct("7I4x")  # a CUlaunchConfig, up to its stream
+_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xi", _EARLY_LAUNCH, 1), 72)
+
+_FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x"}  # every argument gets 8 bytes
+_SCRATCH_POINTERS = 2  # Triton adds them to every kernel's parameters. Ours use none
+_LARGEST_FLOAT = 3.4028234663852886e38
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _devices.cuda_driver().cuGetErrorString(status, byref(text))
+        raise DriverError(f"CUDA error: {(text.value or b'unknown error').decode()}")
+
+
+@functools.cache
+def _context(ordinal: int) -> c_void_p:
+    """The one that PyTorch uses."""
+    library, device, context = _devices.cuda_driver(), ctypes.c_int(), c_void_p()
+    _check(library.cuInit(0))
+    _check(library.cuDeviceGet(byref(device), ordinal))
+    _check(library.cuDevicePrimaryCtxRetain(byref(context), device))
+    return context
+
+
+@contextmanager
+def _inside(context: c_void_p) -> Iterator[None]:
+    library = _devices.cuda_driver()
+    _check(library.cuCtxPushCurrent_v2(context))
+    try:
+        yield
+    finally:
+        library.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+class Function:
+    """A kernel on a device, where it stays: a CUDA graph may launch it at any time."""
+
+    def __init__(self, code: bytes, metadata: Any, types: Sequence[str], ordinal: int) -> None:
+        """`types` are those of the parameters, flattened, in Triton's words."""
+        self.metadata, self.types, self.ordinal = metadata, types, ordinal
+        self.context, self.handle = _context(ordinal), c_void_p()
+        library, module = _devices.cuda_driver(), c_void_p()
+        with _inside(self.context):
+            _check(library.cuModuleLoadData(byref(module), code))
+            _check(library.cuModuleGetFunction(byref(self.handle), module, metadata.name.encode()))
+            _check(library.cuFuncSetAttribute(self.handle, _DYNAMIC_SHARED_BYTES, metadata.shared))
+
+
+class _TensorMap:
+    def __init__(self, mapped: Mapped, kind: str, form: Mapping[str, Any]) -> None:
+        self.mapped, self.form = mapped, form
+        self.dtype = _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]]
+        self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.place = c_void_p(-(-addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES)
+        self.address = c_void_p()  # of the tensor
+
+    def encode(self) -> None:
+        """The driver counts axes from the innermost, and leaves out that one's stride."""
+        rank = len(self.mapped.shape)
+        shape = (c_uint64 * rank)(*reversed(self.mapped.shape))
+        strides = (c_uint64 * rank)(*[stride * self.form["elem_size"] for stride in reversed(self.mapped.strides[:-1])])
+        box, steps = (c_uint32 * rank)(*reversed(self.form["block_size"])), (c_uint32 * rank)(*[1] * rank)
+        manner = (0, self.form["swizzle"], _PROMOTE_128_BYTES, 0)
+        encode = _devices.cuda_driver().cuTensorMapEncodeTiled
+        _check(encode(self.place, self.dtype, rank, self.address, shape, strides, box, steps, *manner))
+
+
+def _as_float32(value: float) -> float:
+    """`struct` refuses to round to an infinity."""
+    return value if abs(value) <= _LARGEST_FLOAT else value * float("inf")
+
+
+class Bound:
+    """A function with its grid and arguments."""
+
+    def __init__(self, function: Function, programs: int, arguments: Sequence[Any]) -> None:
+        self._function, self._lock, self._library = function, threading.Lock(), _devices.cuda_driver()
+        self._current = c_void_p()
+        self._current_place = byref(self._current)
+        metadata = function.metadata
+        named = [argument.name for argument in arguments if isinstance(argument, Slot)]
+        self._names = list(dict.fromkeys(named))
+        # The rest of the CUlaunchConfig, then the addresses.
+        self._changing = struct.Struct(f"QQI4x{len(self._names)}Q")
+        self._attributes = (addressof(_ATTRIBUTE), int(bool(getattr(metadata, "launch_pdl", False))))
+        first_fixed = _CONFIG.size + self._changing.size
+
+        self._maps: list[_TensorMap] = []
+        forms, formats = iter(getattr(metadata, "tensordesc_meta", None) or ()), []
+        values: list[float] = []
+        places: list[int | _TensorMap] = []
+
+        def fix(form: str, value: float) -> None:
+            places.append(first_fixed + 8 * len(values))
+            formats.append(form)
+            values.append(value)
+
+        for kind, argument in zip(function.types, arguments, strict=True):
+            if isinstance(argument, Slot):
+                places.append(first_fixed - 8 * (len(self._names) - self._names.index(argument.name)))
+            elif isinstance(argument, Mapped):
+                self._maps.append(_TensorMap(argument, kind, next(forms)))
+                places.append(self._maps[-1])
+                for form, numbers in (("i4x", argument.shape), ("q", argument.strides)):
+                    for number in numbers:
+                        fix(form, number)
+            elif kind.startswith("*"):  # the kernel does not follow it
+                fix("Q", 0)
+            else:
+                fix(_FORMATS[kind], _as_float32(argument) if kind == "fp32" else argument)
+        for _ in range(_SCRATCH_POINTERS):
+            fix("Q", 0)
+
+        self._memory = (c_uint64 * (first_fixed // 8 + len(values)))()
+        _CONFIG.pack_into(self._memory, 0, programs, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared)
+        struct.pack_into("".join(formats), self._memory, first_fixed, *values)
+        start = addressof(self._memory)
+        self._parameters = (c_void_p * len(places))(*[start + p if isinstance(p, int) else p.place for p in places])
+
+    def _point_maps(self, tensors: Tensors) -> None:
+        for tensor_map in self._maps:
+            last, address = tensor_map.address.value, tensors[tensor_map.mapped.name].data_ptr()
+            if address != last:
+                tensor_map.address.value = address
+                if last is None:
+                    tensor_map.encode()
+                else:
+                    _check(self._library.cuTensorMapReplaceAddress(tensor_map.place, tensor_map.address))
+
+    def __call__(self, tensors: Tensors) -> None:
+        function, library = self._function, self._library
+        with self._lock:
+            library.cuCtxGetCurrent(self._current_place)
+            current = self._current.value
+            if current is None:  # as in autograd's threads. CUDA's runtime would do the same
+                _check(library.cuCtxSetCurrent(function.context))
+            if current is None or current == function.context.value:
+                if self._maps:
+                    self._point_maps(tensors)
+                stream = _torch_internals.current_stream(function.ordinal)
+                addresses = map(Tensor.data_ptr, map(tensors.__getitem__, self._names))
+                self._changing.pack_into(self._memory, _CONFIG.size, stream, *self._attributes, *addresses)
+                _check(library.cuLaunchKernelEx(self._memory, function.handle, self._parameters, None))
+                return
+        with _inside(function.context):  # another GPU is current
+            self(tensors)

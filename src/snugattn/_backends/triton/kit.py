@@ -1,0 +1,73 @@
+"""A set of kernels, as fitting and the first-use check see it. The portable set is here, and `hopper` builds on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import Tensor
+
+from ..._devices import Device
+from ..._problem import Inputs, Problem
+from ..base import Gradients, Plan, Saved
+from . import planner, signature
+from .backward import Backward
+from .call import Call
+from .forward import Decode, Forward
+from .parts import Parts, parts_of
+from .program import Program
+from .recipe import Recipe
+from .variant import Build, Role
+from .wide import Wide
+
+Programs = Mapping[Role, Program]
+
+
+class Fused(Plan):
+    def __init__(self, method: str, forward: Forward, backward: Callable[[Saved], Gradients] | None) -> None:
+        self.method, self._forward, self._backward = method, forward, backward
+
+    def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
+        return self._forward(inputs, keep_statistics)
+
+    def backward(self, saved: Saved) -> Gradients:
+        assert self._backward is not None
+        return self._backward(saved)
+
+
+def builds_of(programs: Programs) -> dict[Role, Build]:
+    return {role: program.build for role, program in programs.items()}
+
+
+class Kit:
+    method = "our fused Triton kernels"
+
+    def roles(self, problem: Problem, device: Device) -> list[Role]:
+        return planner.roles(problem, device)
+
+    def candidates(self, role: Role, problem: Problem, device: Device) -> Iterator[Build]:
+        return planner.candidates(role, problem, device)
+
+    def recipe(self, build: Build, device: Device | None) -> Recipe:
+        """Without a device, for the interpreter."""
+        return signature.recipe(build, device)
+
+    def parts(self, problem: Problem, device: Device, programs: Programs) -> Parts:
+        return parts_of(problem, device, builds_of(programs))
+
+    def _forward(self, call: Call, programs: Programs) -> Forward:
+        if Role.DECODE in programs:
+            return Decode(call, programs)
+        return Forward(call, programs[Role.FORWARD], programs.get(Role.KEY_LIST))
+
+    def _backward(self, call: Call, programs: Programs) -> Callable[[Saved], Gradients]:
+        return Backward(call, programs)
+
+    def plan(self, problem: Problem, device: Device, programs: Programs, parts: Parts) -> Plan:
+        if Role.SOFTMAX in programs:
+            return Wide(problem, device, programs)
+        call = Call(problem, parts)
+        backward = self._backward(call, programs) if problem.training else None
+        return Fused(self.method, self._forward(call, programs), backward)
+
+
+PORTABLE = Kit()

@@ -1,0 +1,50 @@
+"""The key under which an eager call is found again, so that repeating it costs one look-up and the plan's launches.
+
+It is for calls whose only tensors are the query, key and value. It holds all that validation and dispatch would look
+at, so a call that is found needs neither.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _dispatch, _torch_internals
+from ._masks.bands import Causal, Window
+
+_PLAIN_MASKS = (type(None), Causal, Window)
+_PLAIN_SCALES = (type(None), float)
+
+
+def _autocast_dtype(kind: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def key_of(
+    query: Any, key: Any, value: Any, mask: object, scale: object, return_lse: object, backend: object
+) -> tuple[object, ...] | None:
+    """None for a call that must take the long way."""
+    if (
+        torch.compiler.is_compiling()
+        or not type(query) is type(key) is type(value) is Tensor
+        or type(mask) not in _PLAIN_MASKS
+        or type(scale) not in _PLAIN_SCALES
+        or (backend is not None and type(backend) is not str)
+        or _torch_internals.is_watched()
+        or _torch_internals.is_transformed()
+    ):
+        return None
+    dtype, device, training = query.dtype, query.device, torch.is_grad_enabled()
+    try:
+        return (
+            query.shape, query.stride(), query.layout, dtype, device, training and query.requires_grad,
+            key.shape, key.stride(), key.layout, key.dtype, key.device, training and key.requires_grad,
+            value.shape, value.stride(), value.layout, value.dtype, value.device, training and value.requires_grad,
+            mask, scale, bool(return_lse), backend, _dispatch.environment(),
+            _torch_internals.may_autocast() and _autocast_dtype(device.type),
+            dtype is torch.float32 and _torch_internals.allows_tf32(),
+        )  # fmt: skip
+    except RuntimeError:  # a nested or compressed tensor, which validation will name
+        return None

@@ -1,0 +1,152 @@
+"""What only the Gluon kernels have: their head sizes, schedules, lazy peaks and sums of dQ."""
+
+import random
+
+import pytest
+import torch
+
+import snugattn
+from snugattn import masks
+from snugattn._backends.triton.variant import Role
+
+from support.memory import peak_bytes
+from support.patterns import Pattern
+from support.sites import Site, leaves, needs_hopper, operands, served
+
+pytestmark = [pytest.mark.gpu, needs_hopper]
+
+HALF, BRAIN = torch.float16, torch.bfloat16
+HOPPER = Site("cuda", "hopper")
+
+
+@pytest.fixture(autouse=True)
+def served_here():
+    with torch.device("cuda"), served() as calls:
+        yield
+    assert calls.keys() == {"hopper"}
+
+
+def kernels(*inputs, **options):
+    return {Role(kernel.name) for kernel in snugattn.explain(*leaves(*inputs), backend="hopper", **options).kernels}
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size"), [*((n, n) for n in range(40, 257, 8)), (192, 128), (96, 64), (40, 256), (192, 56)]
+)
+def test_every_head_with_every_option(size, value_size):
+    inputs = operands(3, 4, 601, 733, size, BRAIN if size % 16 else HALF, key_heads=2, value_size=value_size)
+    pattern = Pattern([(None, 0, "bottom_right")], lengths=[733, 390, 0], home="cuda")
+    assert Role.HOPPER_FINISH in kernels(*inputs, mask=pattern.mask(), return_lse=True)
+    HOPPER.check(*inputs, mask=pattern, d_lse=torch.randn(3, 4, 601))
+
+
+@pytest.mark.parametrize("size", [40, 80, 128, 160, 256])
+@pytest.mark.parametrize("keys", [50, 777])
+def test_few_programs_share_out_the_queries(size, keys):
+    inputs = operands(1, 2, 2100, keys, size, HALF)
+    assert (Role.HOPPER_FINISH in kernels(*inputs)) == (keys > 128)
+    HOPPER.check(*inputs)
+
+
+@pytest.mark.parametrize("size", [64, 128], ids=["three groups", "two groups"])
+@pytest.mark.parametrize("causal", [None, "top_left"])
+def test_every_kind_of_round(size, causal):
+    """From a last round that is split three ways, to paired rounds that end in the middle of a head."""
+    for heads, queries in ((9, 700), (27, 900), (47, 650), (61, 1000), (151, 1200), (801, 100)):
+        HOPPER.check(*operands(1, heads, queries, min(queries, 600), size, HALF), causal=causal)
+
+
+@pytest.mark.parametrize("reach", [1, 130, 1000])
+def test_a_band_that_reaches_right(reach):
+    HOPPER.check(*operands(1, 2, 400, 500, 64, HALF), mask=Pattern([(None, reach, "top_left")]))
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN])
+@pytest.mark.parametrize("slope", [-1.0, -0.04, -0.01, 0.04], ids=str)
+def test_scores_that_rise_from_tile_to_tile(dtype, slope):
+    """The walk goes backwards. Weights overflow, or pass the limit in every tile, or in some, or never."""
+    query, key, value = operands(1, 2, 200, 1000, 64, dtype)
+    query[..., 0], key[..., 0] = 8, torch.arange(1000) * slope
+    query[:, :, 70:90, 0] = 0  # so that one group's warps differ
+    HOPPER.check(query, key, value)
+
+
+@pytest.mark.parametrize("place", [0, 500, 999])
+def test_a_huge_score_in_any_tile_returns_its_value_exactly(place):
+    query, key, value = operands(1, 1, 64, 1000, 64, HALF)
+    query[...], key[:, :, place] = 30, 30
+    assert torch.equal(HOPPER.attention(query, key, value), value[:, :, place : place + 1].expand_as(query))
+
+
+def test_a_nan_in_a_later_tile_reaches_the_output():
+    query, key, value = operands(1, 1, 64, 1000, 64, HALF)
+    key[:, :, 3, 3] = torch.nan
+    assert HOPPER.attention(query, key, value).isnan().all()
+
+
+def test_a_launch_follows_its_tensors():
+    """Tensor maps are kept from call to call, and must not keep the last call's memory or strides."""
+    first, second = (operands(2, 2, 300, 300, 64, HALF) for _ in range(2))
+    for inputs, d_output in (
+        (first, second[0]),
+        (second, first[0].contiguous()),
+        (first, first[0][:1].expand(2, -1, -1, -1)),
+    ):
+        HOPPER.check(*inputs, d_output=d_output)
+
+
+def test_determinism_takes_the_portable_backward():
+    inputs = operands(1, 2, 700, 700, 64, HALF)
+    torch.use_deterministic_algorithms(True)
+    assert kernels(*inputs) == {Role.HOPPER_FORWARD, Role.PREPARE, Role.BACKWARD, Role.SUM}
+    HOPPER.check(*inputs)
+
+
+def test_determinism_may_be_asked_for_after_forward():
+    inputs = leaves(*operands(1, 8, 2048, 2048, 64, BRAIN))
+    output = snugattn.attention(*inputs)
+    torch.use_deterministic_algorithms(True)
+    first, *others = (torch.autograd.grad(output, inputs[0], inputs[1], retain_graph=True)[0] for _ in range(10))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_memory_is_the_results_and_one_float32_copy_of_dq():
+    inputs = leaves(*operands(4, 8, 4096, 4096, 40, HALF))
+    size, statistics = inputs[0].nbytes, 2 * 4 * 4 * 8 * 4096
+
+    def train():
+        return torch.autograd.grad(snugattn.attention(*inputs), inputs, inputs[0].detach())
+
+    def infer():
+        return snugattn.attention(*(x.detach() for x in inputs))
+
+    for call, expected in ((infer, size), (train, 6 * size + statistics)):
+        _kept = call()  # or autograd's thread might free them during the next
+        torch.cuda.empty_cache()
+        assert peak_bytes(call, "cuda") == expected
+
+
+def test_ten_thousand_mixed_calls_repeat_their_bits():
+    """On two streams, with backward passes in between. A race would show as other bits, or as a hang."""
+    draw, cases = random.Random(0), []
+    for index in range(120):
+        size, causal = [(40, False), (64, True), (80, False), (128, True), (128, False), (256, False)][index % 6]
+        shape = draw.randint(1, 4), 2 * draw.randint(1, 12), draw.randint(1, 1500), draw.randint(130, 1500)
+        inputs = leaves(*operands(*shape, size, HALF, key_heads=draw.choice([2, None])))
+        inputs[1].data[:, :, draw.randrange(shape[3])] *= 6  # some warps raise their peaks
+        options = {"mask": masks.Causal() if causal else None, "backend": "hopper"}
+        cases.append((inputs, options, snugattn.attention(*inputs, **options).detach()))
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    changed = [torch.zeros((), dtype=torch.int64) for _ in streams]
+    torch.cuda.synchronize()
+    for index in range(10_000):
+        inputs, options, expected = draw.choice(cases)
+        with torch.cuda.stream(streams[index % 2]):
+            inputs = leaves(*inputs)
+            output = snugattn.attention(*inputs, **options)
+            changed[index % 2] += (output != expected).any()
+            if index % 5 == 0:
+                changed[index % 2] += ~torch.autograd.grad(output, inputs, expected)[0].isfinite().all()
+    torch.cuda.synchronize()
+    assert sum(changed) == 0

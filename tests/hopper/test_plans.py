@@ -1,0 +1,143 @@
+"""What the hopper back end takes and declines, and that its kernels compile well. None of it needs a GPU."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+
+from snugattn import _api, _devices, masks
+from snugattn._backends import hopper
+from snugattn._backends.hopper import planner, tiles
+from snugattn._backends.triton.variant import Role, Variant
+from snugattn._problem import Needs, Problem
+
+from support.children import run_code
+
+H100 = _devices.named("H100")._replace(processors=132)
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, True, True), **options):
+    query, key = (torch.empty(1, 8, length, size, dtype=dtype, device="meta") for length in (queries, keys))
+    return Problem.of(*_api._normalise(query, key, key, **options), Needs(*needs))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dtype": torch.float32}, "it takes float16 and bfloat16, not float32"),
+        ({"size": 32}, "it takes heads of 40 to 256 in steps of 8, not 32"),
+        ({"size": 68}, "it takes heads of 40 to 256 in steps of 8, not 68"),
+        ({"mask": masks.Window(9, 0), "dropout": 0.1}, "it takes no window, dropout"),
+        ({"mask": masks.Packed([0, 9])}, "it takes no packed sequences"),
+        ({"mask": torch.ones(4096, dtype=torch.bool, device="meta")}, "it takes no bool mask or layout"),
+        ({"bias": torch.ones(4096, device="meta"), "softcap": 9.0}, "it takes no bias, softcap"),
+        ({"alibi": torch.ones(8, device="meta"), "sinks": torch.ones(8, device="meta")}, "it takes no alibi, sinks"),
+        ({"scale": -1.0}, "it needs a positive scale between 2^-60 and 2^60, not -1.0"),
+        ({"queries": 1}, "triton is as fast at these sizes"),
+    ],
+)
+def test_each_refusal_has_its_reason(monkeypatch, options, cause):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert [str(reason) for reason in hopper.reasons(problem(**options), H100, False)] == [cause]
+
+
+def test_each_pass_goes_to_the_faster_kernels():
+    def own(found):
+        return [role in planner.roles(found, H100, False) for role in (Role.HOPPER_FORWARD, Role.HOPPER_BACKWARD)]
+
+    assert own(problem()) == [True, True]
+    assert own(problem(keys=77)) == [False, True]
+    assert own(problem(needs=(True, False, False))) == [True, False]
+    assert own(problem()._replace(repeatable=True)) == [True, False]
+    assert own(problem(keys=77)._replace(repeatable=True)) == [False, True]
+
+
+def test_500_lengths_need_a_handful_of_kernels():
+    found = [problem(8 * n, 8 * n) for n in range(1, 501)]
+    builds = {
+        planner.build_of(role, one) for one in found for role in planner.roles(one, H100, True) if role in planner.ROLES
+    }
+    assert len(builds) <= 6
+
+
+def test_every_pair_of_heads_has_at_least_two_stages():
+    variants = [Variant(torch.half, size, other) for size in range(40, 257, 8) for other in range(40, 257, 8)]
+    assert min(make(variant).stages for variant in variants for make in (tiles.forward_tile, tiles.backward_tile)) == 2
+
+
+def test_a_thin_last_round_is_split():
+    assert [planner.schedule(count, 3, 132, False)[:3] for count in (264, 300, 320, 360)] == [
+        (264, 264, 1), (372, 264, 3), (376, 264, 2), (360, 264, 1),
+    ]  # fmt: skip
+
+
+EXPLAIN = """
+    import json, re, subprocess, tempfile, torch, triton, snugattn
+    from triton.backends.nvidia.compiler import get_ptxas
+    from snugattn import masks
+    from snugattn._backends.triton import fit
+
+    def explain(size, keys=4096, **options):
+        query, key = (torch.empty(2, 8, n, size, device="meta").half().requires_grad_() for n in (4096, keys))
+        return snugattn.explain(query, key, key, gpu="H100", **options)
+"""
+
+COMPILE = """
+    backends = [explain(*case[:2], mask=case[2]).backend for case in CASES]
+    found = []
+    for (build, _), program in fit._compiled.items():
+        if "Hopper" not in build.role.value and "one pass" not in build.role.value:
+            continue
+        code = program._kernel.asm["ptx"]
+        with tempfile.TemporaryDirectory() as folder:
+            open(f"{folder}/k.ptx", "w").write(code)
+            command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "k.ptx"]
+            remarks = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        declared = re.findall(r"[.]param [.](\\w+)", code.partition(".entry")[2].partition(")")[0])
+        found.append((declared, program._recipe.types(), remarks, program.shared_bytes))
+    print(json.dumps([backends, found]))
+"""
+_DECLARED = {"i32": ["u32"], "i64": ["u64"], "fp32": ["f32"]}
+
+
+def declared_for(kind):
+    """How driver.py expects the compiler to pass a parameter."""
+    if not kind.startswith("tensordesc"):
+        return _DECLARED.get(kind, ["u64"])
+    axes = kind.partition("]")[0].count(",") + 1
+    return ["align", *["u32"] * axes, *["u64"] * axes]
+
+
+@pytest.mark.fit
+@needs_triton
+@pytest.mark.parametrize(
+    "cases",
+    [
+        "[(40, 4096, None), (256, 4096, masks.Causal())]",
+        "[(80, 77, None), (72, 4096, None), (128, 4096, masks.Causal() & masks.KeyLengths([9, 99]))]",
+    ],
+    ids=["40 and 256", "72 to 128"],
+)
+def test_the_kernels_compile_with_their_products_in_flight(cases):
+    backends, found = json.loads(run_code(EXPLAIN + COMPILE.replace("CASES", cases)))
+    assert set(backends) == {"hopper"}
+    assert len(found) >= 6
+    for declared, types, remarks, shared_bytes in found:
+        assert declared == [*(part for kind in types for part in declared_for(kind)), "u64", "u64"]
+        assert "Performance Loss" not in remarks
+        assert shared_bytes <= 227 * 1024
+
+
+@needs_triton
+@pytest.mark.parametrize("version", ["3.5.1", "3.10.0"])
+def test_an_unknown_gluon_is_declined(version):
+    code = f"""
+    triton.__version__ = {version!r}
+    try:
+        explain(64, backend="hopper")
+    except snugattn.Unsupported as error:
+        print(error)
+    """
+    assert f"it knows the Gluon of Triton 3.6 to 3.9, not of {version}" in run_code(EXPLAIN + code)
