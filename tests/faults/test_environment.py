@@ -15,9 +15,9 @@ from support.children import finish, run_code, start
 # Without a GPU, CPU tensors are planned for as if they were on one. That reaches every step before a launch.
 CALLS = """
 import json, warnings, torch, snugattn
-from snugattn import _devices
-from support.sites import Site, operands
+from snugattn import _api, _devices
 assert not torch.cuda.is_initialized()
+from support.sites import Site, operands
 device = {device!r}
 if device == "cpu":
     _devices.describe = lambda _: _devices.Device("RX 7900", "gfx1100", 65536, 48, ordinal=0)

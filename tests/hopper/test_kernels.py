@@ -115,13 +115,13 @@ def test_memory_is_the_results_and_one_float32_copy_of_dq():
     size, statistics = inputs[0].nbytes, 2 * 4 * 4 * 8 * 4096
 
     def train():
-        return torch.autograd.grad(snugattn.attention(*inputs), inputs, inputs[0].detach())
+        torch.autograd.grad(snugattn.attention(*inputs), inputs, inputs[0].detach())
 
     def infer():
-        return snugattn.attention(*(x.detach() for x in inputs))
+        snugattn.attention(*(x.detach() for x in inputs))
 
     for call, expected in ((infer, size), (train, 6 * size + statistics)):
-        _kept = call()  # or autograd's thread might free them during the next
+        call()
         torch.cuda.empty_cache()
         assert peak_bytes(call, "cuda") == expected
 

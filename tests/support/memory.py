@@ -6,6 +6,10 @@ import torch
 def peak_bytes(call, device):
     """The most that the call has allocated at any time."""
     if device == "cuda":
+        # Autograd's thread may still hold the last call's gradients, until it is given other work.
+        nothing = torch.zeros(0, device=device, requires_grad=True)
+        with torch.enable_grad():
+            torch.autograd.grad(-nothing, nothing, nothing)
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         call()

@@ -14,7 +14,7 @@ from .spec import ROWS, Head, Spec
 
 @gluon.constexpr_function
 def shared_layout(width: int, rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(2 * width, 128) if width > 8 else 0, 16, rank)
+    return gl.NVMMASharedLayout(min(2 * width, 128), 16, rank)
 
 
 @gluon.constexpr_function
@@ -31,8 +31,6 @@ def _operand_layout(width: int) -> gl.DotOperandLayout:
 @gluon.constexpr_function
 def _store_layout(width: int) -> gl.DistributedLinearLayout:
     """A product's, after neighbouring threads swap pairs of columns so that four of them write a whole sector."""
-    if width == 8:
-        return product_layout(width)
     registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
