@@ -51,9 +51,17 @@ def test_few_programs_share_out_the_queries(size, keys):
 @pytest.mark.parametrize("size", [64, 128], ids=["three groups", "two groups"])
 @pytest.mark.parametrize("causal", [None, "top_left"])
 def test_every_kind_of_round(size, causal):
-    """From a last round that is split three ways, to paired rounds that end in the middle of a head."""
+    """From a last round that is split, to paired rounds that end in the middle of a head."""
     for heads, queries in ((9, 700), (27, 900), (47, 650), (61, 1000), (151, 1200), (801, 100)):
         HOPPER.check(*operands(1, heads, queries, min(queries, 600), size, HALF), causal=causal)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(40, 5), (64, 70), (80, 50), (128, 3)])
+def test_groups_that_share_out_the_keys(size, heads):
+    """After whole tiles or none, for one round or two, with lengths that leave some groups nothing to see."""
+    query, key, value = operands(3, heads, 150, 2700, size, BRAIN)
+    key[:, :, 1000] *= 8
+    HOPPER.check(query, key, value, mask=Pattern(lengths=[2700, 129, 0], home="cuda"), d_lse=torch.randn(3, heads, 150))
 
 
 @pytest.mark.parametrize("reach", [1, 130, 1000])

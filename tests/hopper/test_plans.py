@@ -68,9 +68,14 @@ def test_every_pair_of_heads_has_at_least_two_stages():
 
 
 def test_a_thin_last_round_is_split():
-    assert [planner.schedule(count, 3, 132, False)[:3] for count in (264, 300, 320, 360)] == [
-        (264, 264, 1), (372, 264, 3), (376, 264, 2), (360, 264, 1),
-    ]  # fmt: skip
+    def jobs(heads, keys=4096):
+        found = Problem.of(
+            *_api._normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
+        )
+        return planner.schedule(found, planner.build_of(Role.HOPPER_FORWARD, found), True, 132)[:2]
+
+    assert [jobs(heads) for heads in (264, 300, 340, 360)] == [(264, 264), (372, 264), (492, 264), (360, 360)]
+    assert jobs(340, keys=512) == (340, 340)
 
 
 EXPLAIN = """

@@ -46,8 +46,7 @@ def _maps(problem: Problem, build: Build, strides: tuple[Strides, ...]) -> list[
 class _Forward(Forward):
     def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
         p, build, processors = self.problem, self.program.build, self.call.parts.processors
-        count = self.call.query_programs(build.tile.queries)
-        schedule = Schedule(*planner.schedule(count, signature.form_for(build).groups, processors, build.variant.right))
+        schedule = Schedule(*planner.schedule(p, build, signature.form_for(build).splits, processors))
         results = forward.Results(self.output, *((Slot("statistics"), 1) if keep_statistics else (0, 0)))
         sources = forward.Sources(*_maps(p, build, strides))
         return min(schedule.jobs, processors), sources, results, p.options.scale, schedule, _sizes(self.call)

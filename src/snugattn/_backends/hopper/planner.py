@@ -15,6 +15,7 @@ _FEWEST_KEY_FEATURES = 96 * 1024  # that forward reads, of keys and values; a he
 _FEWEST_QUERIES = 384  # that backward walks, unless there are many keys
 _MANY_KEYS = 1024
 _QUERIES_WORTH_A_PART = 256
+_STEPS_TO_START = 3  # starting and finishing a job takes about as long as these tiles of keys
 _LATE_ROUNDS = 3  # at least, of a causal forward. Fewer even out worse, and more keep fewer keys in the cache
 
 
@@ -72,10 +73,14 @@ def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -
     return parts._replace(queries=max(queries, 1), abreast=abreast)
 
 
-def schedule(tiles: int, groups: int, processors: int, causal: bool) -> tuple[int, int, int, int]:
+def schedule(problem: Problem, build: Build, splits: bool, processors: int) -> tuple[int, int, int]:
     """The numbers of `Schedule` in kernels/schedule.py."""
-    if causal:
-        return tiles, tiles, 1, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
-    rest = tiles % processors
-    split = min(processors // rest, groups) if rest else 1
-    return tiles + rest * (split - 1), tiles - rest, split, 0
+    groups = build.tile.queries // ROWS
+    tiles = problem.batches * problem.heads * -(-problem.queries // build.tile.queries)
+    if build.variant.right:
+        return tiles, tiles, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
+    rest, steps = tiles % processors, -(-problem.keys // build.tile.keys)
+    split_steps = -(-rest * groups // processors) * (-(-steps // groups) + _STEPS_TO_START)
+    if not splits or split_steps >= steps + _STEPS_TO_START:
+        rest = 0
+    return tiles + rest * (groups - 1), tiles - rest, 0

@@ -42,6 +42,7 @@ def _spec(build: Build) -> Spec:
         "stages": tile.stages,
         "registers": tile.registers,
         "held": form.held,
+        "splits": form.splits,
         "causal": variant.right,
         "lengths": variant.lengths,
         "lse_gradient": variant.lse_gradient,
@@ -76,7 +77,7 @@ def _parameters(build: Build) -> dict[str, Any]:
         return shared | {
             "sources": forward.Sources(maps(ROWS, form.qk), maps(tile.keys, form.qk), maps(tile.keys, form.v)),
             "results": forward.Results(rows, pointer(torch.float32), COUNT),
-            "schedule": Schedule(COUNT, COUNT, COUNT, COUNT),
+            "schedule": Schedule(COUNT, COUNT, COUNT),
         }
     qk, v = maps(ROWS, form.qk), maps(ROWS, form.v)
     of_terms = _tensor_map(torch.float32, (1, terms.TERMS.value * ROWS), sums.plain_layout(2))

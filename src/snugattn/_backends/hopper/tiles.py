@@ -1,4 +1,4 @@
-"""How a head is laid out in a program, from what its registers and shared memory hold. Timed on an H200, Triton 3.6."""
+"""How a head is laid out in a program, from what its registers and shared memory hold. Timed on Hopper, Triton 3.6."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Form(NamedTuple):
     v: Widths
     groups: int
     held: bool
+    splits: bool = False
     chunk: int = 0
     staged: bool = False
 
@@ -47,10 +48,15 @@ def forward_tile(variant: Variant) -> Tile:
     qk, v = _widths(variant)
     groups = 3 if variant.head_size <= 96 and variant.value_size <= ROWS else 2
     room = _SHARED_BYTES - groups * ROWS * 2 * sum(qk)
-    key_bytes = 2 * sum(qk + v)
-    keys = 128 if 2 * 128 * key_bytes <= room and sum(v) <= 192 else 64
-    stages = 3 if groups == 2 and keys * key_bytes <= 48 * 1024 and 3 * keys * key_bytes <= room else 2
-    return Tile(groups * ROWS, keys, 4 * (groups + 1), stages, registers=160 if groups == 3 else 240)
+    keys = 128 if groups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
+    return Tile(groups * ROWS, keys, 4 * (groups + 1), groups, registers=160 if groups == 3 else 240)
+
+
+def _splits(variant: Variant, tile: Tile) -> bool:
+    """Whether there is room to merge the groups' results. A causal mask has short tiles to end with."""
+    qk, v = _widths(variant)
+    tiles = 2 * (tile.queries * sum(qk) + tile.stages * tile.keys * sum(qk + v))
+    return not variant.right and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
 
 
 def backward_tile(variant: Variant) -> Tile:
@@ -71,7 +77,7 @@ def form_of(build: Build, can_hold: bool) -> Form:
     if role is Role.HOPPER_FORWARD:
         v = pieces(variant.value_size) if can_hold else v  # which leaves a head of 40 room for its queries
         spare -= 3 * tile.keys // 4 + sum(v) // 2  # scores, weights and the output
-        return Form(qk, v, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
+        return Form(qk, v, tile.queries // ROWS, _held_registers(variant.head_size) <= spare, _splits(variant, tile))
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     held = _held_registers(variant.head_size, variant.value_size) <= spare
-    return Form(qk, v, 2, held, 32 if tile.registers == 224 else ROWS, _staged(variant))
+    return Form(qk, v, 2, held, False, 32 if tile.registers == 224 else ROWS, _staged(variant))

@@ -31,7 +31,7 @@ class Role(enum.Enum):
     D_SOFTMAX = "backward softmax"
     # The hopper back end's, in place of FORWARD, PREPARE and BACKWARD.
     HOPPER_FORWARD = "forward for Hopper"
-    HOPPER_PREPARE = "backward row terms for Hopper"
+    HOPPER_PREPARE = "backward terms for Hopper"
     HOPPER_BACKWARD = "backward in one pass"
     HOPPER_FINISH = "backward dQ from its sums"
 

@@ -15,7 +15,7 @@ from ...triton.kernels.views import View
 from . import rows
 from .backward_job import Job, Place, Shared, after, first_place
 from .order import anew, opaque
-from .ring import await_filled, release
+from .ring import await_filled, position_of, release
 from .spec import ROWS, Head, Sizes, Spec, tile_start
 from .sums import as_line
 from .terms import DRIFT, MINUS_BASE, OFFSET, SHARE, TERMS
@@ -100,7 +100,8 @@ def key_gradients(work: Work, member: gl.constexpr, spec: Spec) -> None:
     d_v = rows.zeros(spec.v)
     place = first_place(work.job)
     for step in range(work.job.steps):
-        slot = opaque(await_filled(shared.ring, step))
+        position = position_of(shared.ring, step)
+        slot = opaque(await_filled(shared.ring, position))
         if not spec.held:
             k, v = _own_rows(shared, anew(owner, slot), spec)
         q = rows.tile_at(shared.rooms.query, slot)
@@ -123,7 +124,7 @@ def key_gradients(work: Work, member: gl.constexpr, spec: Spec) -> None:
             d_v = rows.await_weighted(adding_values, 0)
         if for_key:
             fence_async_shared()  # not earlier: with a product in flight, it crashes the assembler of CUDA 12.8
-        release(shared.ring, step)
+        release(shared.ring, position)
         place = after(place, work.sizes)
     if for_key:
         _store(results.d_key, results.partial_d_key, rows.times(d_k, work.scale), first_key, work, spec.qk, spec)

@@ -13,7 +13,23 @@ from ...triton.kernels.ordering import wait_for_earlier_kernels
 from ...triton.kernels.scores import LOG2_E
 from ...triton.kernels.views import View
 from . import rows, softmax
-from .ring import Ring, await_filled, await_turn, claim, drain, new_ring, pass_turn, release, slot_of
+from .merge import merge, new_tray
+from .order import boundary
+from .ring import (
+    NEVER,
+    Ring,
+    advanced,
+    await_filled,
+    await_turn,
+    claim,
+    drain,
+    for_one_user,
+    new_ring,
+    pass_turn,
+    position_of,
+    release,
+    slot_of,
+)
 from .schedule import Job, Schedule, job_in, rounds, steps_for
 from .spec import ROWS, Sizes, Spec, tile_start
 
@@ -53,7 +69,18 @@ class Walk(NamedTuple):
     job: Job
     first: gl.tensor  # query
     step: gl.tensor  # of the rings, at its first tile
-    steps: gl.tensor
+    stop: gl.tensor  # after the job's last
+
+
+@gluon.jit
+def _first_query(job: Job, member: gl.constexpr) -> gl.tensor:
+    return job.first + gl.where(job.split, 0, member * ROWS)
+
+
+@gluon.jit
+def _corner(job: Job, index: gl.tensor, sizes: Sizes, spec: Spec) -> gl.tuple:
+    first_key = (job.steps - 1 - index) * spec.block_k
+    return job.batch, job.head // sizes.group, tile_start(job.sequence, first_key, spec.block_k)
 
 
 @gluon.jit
@@ -62,35 +89,36 @@ def _fetch(sources: Sources, call: Call, spec: Spec) -> None:
     qk_bytes: gl.constexpr = 2 * (spec.qk.main + spec.qk.tail)
     v_bytes: gl.constexpr = 2 * (spec.v.main + spec.v.tail)
     step = gl.to_tensor(0)
+    first_single = gl.to_tensor(NEVER)
     for number in range(rounds(call.schedule)):
         job = job_in(number, call.schedule, call.sizes, spec)
-        key_head = job.head // call.sizes.group
-        for index in range(gl.maximum(job.steps, 1)):
-            corner = (
-                job.batch,
-                key_head,
-                tile_start(job.sequence, (job.steps - 1 - index) * spec.block_k, spec.block_k),
-            )
-            if job.steps > 0:
-                barrier = claim(shared.key, step, spec.block_k * qk_bytes)
-                rows.fetch(sources.key, corner, shared.rooms.key, slot_of(shared.key, step), barrier)
+        first_single = gl.minimum(first_single, gl.where(job.split, step, NEVER))
+        # In a split job each group has a slot to itself, so its values must not hold up the next group's keys.
+        lag = gl.where(job.split, spec.groups, 0)
+        for index in range(gl.maximum(job.steps + lag, 1)):
+            if index < job.steps:
+                barrier = claim(shared.key, step + index, spec.block_k * qk_bytes, first_single)
+                slot = slot_of(shared.key, step + index)
+                rows.fetch(sources.key, _corner(job, index, call.sizes, spec), shared.rooms.key, slot, barrier)
             if index == 0:  # the first keys need not wait for the last job to be done with its queries
-                barrier = claim(shared.query, number, spec.groups * ROWS * qk_bytes)
+                barrier = claim(shared.query, number, spec.groups * ROWS * qk_bytes, NEVER)
                 for member in gl.static_range(spec.groups):
-                    own = (job.batch, job.head, job.first + member * ROWS)
+                    own = (job.batch, job.head, _first_query(job, member))
                     rows.fetch(sources.query, own, shared.rooms.query, member, barrier)
-            if job.steps > 0:
-                barrier = claim(shared.value, step, spec.block_k * v_bytes)
-                rows.fetch(sources.value, corner, shared.rooms.value, slot_of(shared.value, step), barrier)
-                step += 1
-    drain(shared.query, rounds(call.schedule))
-    drain(shared.key, step)
-    drain(shared.value, step)
+            late = index - lag
+            if (late >= 0) & (late < job.steps):
+                barrier = claim(shared.value, step + late, spec.block_k * v_bytes, first_single)
+                slot = slot_of(shared.value, step + late)
+                rows.fetch(sources.value, _corner(job, late, call.sizes, spec), shared.rooms.value, slot, barrier)
+        step += job.steps
+    drain(shared.query, rounds(call.schedule), NEVER)
+    drain(shared.key, step, first_single)
+    drain(shared.value, step, first_single)
 
 
 @gluon.jit
-def _hide(scores: gl.tensor, walk: Walk, index: gl.tensor, may_be_ragged: gl.constexpr, spec: Spec) -> gl.tensor:
-    first_key = (walk.steps - 1 - index) * spec.block_k
+def _hide(scores: gl.tensor, walk: Walk, step: gl.tensor, may_be_ragged: gl.constexpr, spec: Spec) -> gl.tensor:
+    first_key = (walk.stop - 1 - step) * spec.block_k
     start = first_key
     columns = gl.arange(0, spec.block_k, gl.SliceLayout(0, scores.type.layout))[None, :]
     if may_be_ragged:
@@ -109,35 +137,41 @@ def _hide(scores: gl.tensor, walk: Walk, index: gl.tensor, may_be_ragged: gl.con
 def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec: Spec) -> gl.tuple:
     """(the running softmax, the sum of weighted values). A turn has one tile's values and the next one's keys."""
     shared = call.shared
-    keys = rows.tile_at(shared.rooms.key, await_filled(shared.key, walk.step))
+    key_ring = for_one_user(shared.key, walk.job.split)
+    value_ring = for_one_user(shared.value, walk.job.split)
+    stride = gl.where(walk.job.split, spec.groups, 1)
+    last = position_of(key_ring, walk.step)
+    keys = rows.tile_at(shared.rooms.key, await_filled(key_ring, last))
     await_turn(member)
     scoring = rows.start_pair_products(walk.q, keys, spec.qk)
     pass_turn(member, spec)
     scores = warpgroup_mma_wait(0, deps=[scoring])
-    release(shared.key, walk.step)
-    scores = _hide(scores, walk, 0, True, spec)
+    release(key_ring, last)
+    scores = _hide(scores, walk, walk.step, True, spec)
     running, weights, _decay = softmax.raise_peaks(softmax.start_rows(spec), scores, call.gain, spec)
     weighted = rows.zeros(spec.v)
-    for index in range(1, walk.steps):
-        step = walk.step + index
-        keys = rows.tile_at(shared.rooms.key, await_filled(shared.key, step))
-        values = rows.tile_at(shared.rooms.value, await_filled(shared.value, step - 1))
+    for step in range(walk.step + stride, walk.stop, stride):
+        position = advanced(key_ring, last, stride)
+        keys = rows.tile_at(shared.rooms.key, await_filled(key_ring, position))
+        values = rows.tile_at(shared.rooms.value, await_filled(value_ring, last))
         await_turn(member)
         adding = rows.start_weighted(weighted, rows.from_pairs(weights, spec), values)
         scoring = rows.start_pair_products(walk.q, keys, spec.qk)
         pass_turn(member, spec)
         weighted = rows.await_weighted(adding, len(walk.q))
-        release(shared.value, step - 1)
+        release(value_ring, last)
         scores = warpgroup_mma_wait(0, deps=[scoring])
-        release(shared.key, step)
-        scores = _hide(scores, walk, index, False, spec)
+        release(key_ring, position)
+        if spec.splits:
+            boundary(step)  # or the release sinks below the exponentials, and a group waits for its own slot
+        scores = _hide(scores, walk, step, False, spec)
         running, weighted, weights = softmax.absorb(running, weighted, scores, call.gain, spec)
+        last = position
     if not spec.held:
-        release(shared.query, number)
-    step = walk.step + walk.steps - 1
-    values = rows.tile_at(shared.rooms.value, await_filled(shared.value, step))
+        release(shared.query, position_of(shared.query, number))
+    values = rows.tile_at(shared.rooms.value, await_filled(value_ring, last))
     weighted = rows.await_weighted(rows.start_weighted(weighted, rows.from_pairs(weights, spec), values), 0)
-    release(shared.value, step)
+    release(value_ring, last)
     return running, weighted
 
 
@@ -145,12 +179,13 @@ def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec:
 def _sit_out(first_step: gl.tensor, steps: gl.tensor, shared: Shared, member: gl.constexpr, spec: Spec) -> None:
     """For tiles that only the other groups need."""
     for step in range(first_step, first_step + steps):
-        await_filled(shared.key, step)
+        position = position_of(shared.key, step)
+        await_filled(shared.key, position)
         await_turn(member)
         pass_turn(member, spec)
-        release(shared.key, step)
-        await_filled(shared.value, step)
-        release(shared.value, step)
+        release(shared.key, position)
+        await_filled(shared.value, position)
+        release(shared.value, position)
 
 
 @gluon.jit
@@ -167,29 +202,34 @@ def _save(results: Results, walk: Walk, running: softmax.Running, weighted: gl.t
 
 
 @gluon.jit
-def _attend(results: Results, call: Call, member: gl.constexpr, spec: Spec) -> None:
+def _attend(results: Results, call: Call, trays: gl.tuple, member: gl.constexpr, spec: Spec) -> None:
     shared = call.shared
     if member == spec.groups - 1:
         pass_turn(member, spec)
     step = gl.to_tensor(0)
     for number in range(rounds(call.schedule)):
         job = job_in(number, call.schedule, call.sizes, spec)
-        first = job.first + member * ROWS
-        steps = gl.where(first < job.stop, steps_for(job.sequence, gl.minimum(first + ROWS, job.stop), spec), 0)
-        await_filled(shared.query, number)
+        first = _first_query(job, member)
+        needed = gl.where(first < job.stop, steps_for(job.sequence, gl.minimum(first + ROWS, job.stop), spec), 0)
+        unneeded = gl.where(job.split, 0, job.steps - needed)
+        await_filled(shared.query, position_of(shared.query, number))
         q = rows.left_side(rows.tile_at(shared.rooms.query, member), spec.qk, spec.block_k, spec)
         if spec.held:
             fence_async_shared()
-            release(shared.query, number)
-        walk = Walk(q, job, first, step + job.steps - steps, steps)
-        _sit_out(step, job.steps - steps, shared, member, spec)
+            release(shared.query, position_of(shared.query, number))
+        walk = Walk(q, job, first, step + gl.where(job.split, member, unneeded), step + job.steps)
+        _sit_out(step, unneeded, shared, member, spec)
         running = softmax.start_rows(spec)
         weighted = rows.zeros(spec.v)
-        if steps > 0:
+        if needed > 0:
             running, weighted = _walk(walk, number, call, member, spec)
         elif not spec.held:
-            release(shared.query, number)
-        _save(results, walk, running, weighted, call, spec)
+            release(shared.query, position_of(shared.query, number))
+        if spec.splits:  # noqa: SIM102 - one condition is the compiler's, the other the card's
+            if job.split:
+                running, weighted = merge(running, weighted, trays[0], member, spec)
+        if (member == 0) | ~job.split:
+            _save(results, walk, running, weighted, call, spec)
         step += job.steps
     if member == 0:
         await_turn(member)  # leaves no barrier half passed
@@ -210,12 +250,20 @@ def hopper_forward(
         new_ring(spec.stages, spec.groups + 1, spec),
         new_ring(spec.stages, spec.groups + 1 + spec.stages, spec),
     )
+    trays = ()
+    if spec.splits:
+        gl.static_assert(spec.stages == spec.groups)
+        trays = (new_tray(spec),)
     fence_async_shared()
     wait_for_earlier_kernels()
     call = Call(shared, scale * LOG2_E, schedule, sizes)
     if spec.groups == 2:
         gl.warp_specialize(
-            [(_fetch, (sources, call, spec)), (_attend, (results, call, 0, spec)), (_attend, (results, call, 1, spec))],
+            [
+                (_fetch, (sources, call, spec)),
+                (_attend, (results, call, trays, 0, spec)),
+                (_attend, (results, call, trays, 1, spec)),
+            ],
             [4, 4],
             [spec.registers, spec.registers],
         )
@@ -223,9 +271,9 @@ def hopper_forward(
         gl.warp_specialize(
             [
                 (_fetch, (sources, call, spec)),
-                (_attend, (results, call, 0, spec)),
-                (_attend, (results, call, 1, spec)),
-                (_attend, (results, call, 2, spec)),
+                (_attend, (results, call, trays, 0, spec)),
+                (_attend, (results, call, trays, 1, spec)),
+                (_attend, (results, call, trays, 2, spec)),
             ],
             [4, 4, 4],
             [spec.registers, spec.registers, spec.registers],

@@ -1,6 +1,6 @@
-"""Keeps the compilers from spending registers that backward does not have.
+"""Keeps the compilers from moving work to where it costs registers or time.
 
-Short of them, the assembler makes every product wait for the last, which halves the speed.
+Short of registers, the assembler makes every product wait for the last, which halves the speed.
 """
 
 from triton.experimental import gluon

@@ -16,10 +16,18 @@ _GROUP_THREADS = gl.constexpr(128)
 _BARRIERS = gl.constexpr(16)  # Triton takes the lowest numbers: two of its own, and one for each of these groups
 
 
+NEVER = gl.constexpr((1 << 31) - 1)  # a step
+
+
 class Ring(NamedTuple):
     filled: gl.shared_memory_descriptor
     used: gl.tensor  # the number of the first slot's barrier
     threads: gl.tensor
+
+
+class Position(NamedTuple):
+    slot: gl.tensor
+    parity: gl.tensor  # of the number of times round
 
 
 @gluon.jit
@@ -64,16 +72,28 @@ def slot_of(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def await_filled(ring: Ring, step: gl.tensor) -> gl.tensor:
-    """Returns the slot."""
-    parity = (step.to(gl.uint32) // ring.filled.shape[0] & 1).to(gl.int32)
-    mbarrier.wait(ring.filled.index(slot_of(ring, step)), parity)
-    return slot_of(ring, step)
+def position_of(ring: Ring, step: gl.tensor) -> Position:
+    return Position(slot_of(ring, step), (step.to(gl.uint32) // ring.filled.shape[0] & 1).to(gl.int32))
 
 
 @gluon.jit
-def release(ring: Ring, step: gl.tensor) -> None:
-    _arrive(ring.used + slot_of(ring, step), ring.threads)
+def advanced(ring: Ring, position: Position, steps: gl.tensor) -> Position:
+    """By at most once round, and more cheaply than by `position_of`."""
+    slot = position.slot + steps
+    wraps = slot >= ring.filled.shape[0]
+    return Position(gl.where(wraps, slot - ring.filled.shape[0], slot), position.parity ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def await_filled(ring: Ring, position: Position) -> gl.tensor:
+    """Returns the slot."""
+    mbarrier.wait(ring.filled.index(position.slot), position.parity)
+    return position.slot
+
+
+@gluon.jit
+def release(ring: Ring, position: Position) -> None:
+    _arrive(ring.used + position.slot, ring.threads)
 
 
 @gluon.jit
@@ -90,15 +110,21 @@ def announce(ring: Ring, step: gl.tensor, size: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
-def claim(ring: Ring, step: gl.tensor, size: gl.constexpr) -> gl.shared_memory_descriptor:
-    """`announce`, once the slot's last contents have been used."""
+def for_one_user(ring: Ring, single: gl.tensor) -> Ring:
+    """If `single`, as it is for a step that only one group takes."""
+    return Ring(ring.filled, ring.used, gl.where(single, 2 * _GROUP_THREADS, ring.threads))
+
+
+@gluon.jit
+def claim(ring: Ring, step: gl.tensor, size: gl.constexpr, first_single: gl.tensor) -> gl.shared_memory_descriptor:
+    """`announce`, once the slot's last contents have been used. Steps from `first_single` on have one user each."""
     if step >= ring.filled.shape[0]:
-        await_used(ring, step)
+        await_used(for_one_user(ring, step - ring.filled.shape[0] >= first_single), step)
     return announce(ring, step, size)
 
 
 @gluon.jit
-def drain(ring: Ring, steps: gl.tensor) -> None:
+def drain(ring: Ring, steps: gl.tensor, first_single: gl.tensor) -> None:
     """Leaves no barrier half passed."""
     for step in range(gl.maximum(steps - ring.filled.shape[0], 0), steps):
-        await_used(ring, step)
+        await_used(for_one_user(ring, step >= first_single), step)

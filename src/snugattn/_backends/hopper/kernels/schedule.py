@@ -9,13 +9,12 @@ from .spec import ROWS, Sequence, Sizes, Spec, sequence_at
 
 
 class Schedule(NamedTuple):
-    """Without a causal mask, tiles that would leave most processors idle in the last round are each split into jobs for
-    fewer groups. With one, the early rounds come in pairs, in which a long tile and a short one add up to the same
-    for every program. The last few heads' tiles then come longest first."""
+    """Without a causal mask, tiles that would leave most processors idle in the last round are split: each 64 queries
+    are a job, in which the groups share out the keys. With one, the early rounds come in pairs, in which a long tile
+    and a short one add up to the same for every program. The last few heads' tiles then come longest first."""
 
     jobs: gl.tensor
     whole: gl.tensor  # of them, those that are a whole tile
-    split: gl.tensor
     paired_rounds: gl.tensor
 
 
@@ -25,7 +24,8 @@ class Job(NamedTuple):
     first: gl.tensor  # query
     stop: gl.tensor
     sequence: Sequence
-    steps: gl.tensor  # tiles of keys
+    steps: gl.tensor  # tiles of keys; if it is split, made up to as many for each group with hidden ones
+    split: gl.tensor
 
 
 @gluon.jit
@@ -74,22 +74,21 @@ def _causal_tile(round_number: gl.tensor, count: gl.tensor, schedule: Schedule, 
 def job_in(round_number: gl.tensor, schedule: Schedule, sizes: Sizes, spec: Spec) -> Job:
     tall: gl.constexpr = spec.groups * ROWS
     count = gl.cdiv(sizes.queries, tall)
+    tile = _number(round_number)
+    offset = gl.to_tensor(0)
+    split = gl.to_tensor(False)
+    if spec.splits:
+        split = tile >= schedule.whole
+        offset = gl.where(split, (tile - schedule.whole) % spec.groups * ROWS, 0)
+        tile = gl.where(split, schedule.whole + (tile - schedule.whole) // spec.groups, tile)
     if spec.causal:
         number, rank = _causal_tile(round_number, count, schedule, sizes)
         first = (count - 1 - rank) * tall
-        stop = first + tall
     else:
-        tile = _number(round_number)
-        offset = gl.to_tensor(0)
-        height = gl.to_tensor(tall)
-        if tile >= schedule.whole:
-            height = gl.cdiv(spec.groups, schedule.split) * ROWS
-            offset = (tile - schedule.whole) % schedule.split * height
-            tile = schedule.whole + (tile - schedule.whole) // schedule.split
         number = tile // count
         first = tile % count * tall + offset
-        stop = first + gl.minimum(height, tall - offset)
-    stop = gl.minimum(stop, sizes.queries)
+    stop = gl.minimum(first + gl.where(split, ROWS, tall), sizes.queries)
     sequence = sequence_at(sizes, number // sizes.heads, spec)
     steps = gl.where(first < stop, steps_for(sequence, stop, spec), 0)
-    return Job(number // sizes.heads, number % sizes.heads, first, stop, sequence, steps)
+    steps = gl.where(split, gl.cdiv(steps, spec.groups) * spec.groups, steps)
+    return Job(number // sizes.heads, number % sizes.heads, first, stop, sequence, steps, split)

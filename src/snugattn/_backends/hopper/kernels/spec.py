@@ -25,6 +25,7 @@ class Spec(NamedTuple):
     stages: gl.constexpr
     registers: gl.constexpr  # for each thread of a group that owns rows
     held: gl.constexpr  # the rows that a group owns stay in its registers, not in shared memory
+    splits: gl.constexpr  # see schedule.py
     causal: gl.constexpr
     lengths: gl.constexpr
     lse_gradient: gl.constexpr
