@@ -14,7 +14,7 @@ from . import planner
 _HEADS = range(40, 257, 8)
 
 
-def _refusals(problem: Problem, device: Device) -> dict[str, object]:
+def _refusals(problem: Problem) -> dict[str, object]:
     options, sizes = problem.options, sorted({problem.head_size, problem.value_size})
     half = problem.dtype in (torch.float16, torch.bfloat16)
     unserved = {
@@ -56,7 +56,7 @@ def serves(device: Device) -> bool:
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     if not serves(device):
         return [Reason("it needs an sm_90 GPU, such as an H100")]
-    found = [Reason(cause) for cause, applies in _refusals(problem, device).items() if applies]
+    found = [Reason(cause) for cause, applies in _refusals(problem).items() if applies]
     if toolchain.interpreting():
         found.append(Reason("Triton's interpreter does not run Gluon"))
     if not found and set(planner.ROLES).isdisjoint(planner.roles(problem, device, forced)):

@@ -1,9 +1,8 @@
 """First choices of tile. Each table lists (the widest head that it is for, the tile), narrowest first.
 
 Hopper's come from timings on an H200 with Triton 3.6. The portable ones were timed there too, lowered for sm_86, which
-is only a proxy for the cards that use them; tools/sweep.py times them on a real one.
- Rows between the timed head sizes follow their neighbours and the
-compiler's count of spilled registers.
+is only a proxy for the cards that use them; tools/sweep.py times them on a real one. Rows between the timed head sizes
+follow their neighbours and the compiler's count of spilled registers.
 """
 
 from typing import NamedTuple
