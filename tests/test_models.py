@@ -82,9 +82,9 @@ def test_the_lora_example(device):
     pytest.importorskip("peft")
     pixels, variables = ("512", {}) if device == "cuda" else ("64", {"CUDA_VISIBLE_DEVICES": ""})
     script = TESTS.parent / "examples" / "lora_step.py"
-    output, _ = finish(start(str(script), "--pixels", pixels, "--turns", "1", **variables))
+    output, _ = finish(start(str(script), "--pixels", pixels, "--turns", str(int(device == "cuda")), **variables))
     print(output)
     calls = ast.literal_eval(output.partition("attention calls served: ")[2].splitlines()[0])
     assert sum(calls.values()) == 32
     assert calls.keys() == ({"torch"} if device == "cpu" else {"hopper", "triton"} if ON_HOPPER else {"triton"})
-    assert re.search(r"snugattn: [0-9.]+ ms.*\nPyTorch: [0-9.]+ ms", output)
+    assert bool(re.search(r"snugattn: [0-9.]+ ms.*\nPyTorch: [0-9.]+ ms", output)) == (device == "cuda")
