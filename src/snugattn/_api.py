@@ -18,11 +18,10 @@ _EVERYTHING = Visibility()
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Casts as PyTorch's own attention does under autocast: every float but float64."""
-    device = tensor.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
+    dtype = _repeats.autocast_dtype(tensor.device.type)
+    if dtype is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+    return tensor.to(dtype)
 
 
 def _visibility(mask: object, scores: tuple[int, ...], device: torch.device) -> Visibility:

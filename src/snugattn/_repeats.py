@@ -18,7 +18,8 @@ _PLAIN_MASKS = (type(None), Causal, Window)
 _PLAIN_SCALES = (type(None), float)
 
 
-def _autocast_dtype(kind: str) -> torch.dtype | None:
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """None unless autocast is on for this kind of device."""
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
@@ -43,7 +44,7 @@ def key_of(
             key.shape, key.stride(), key.layout, key.dtype, key.device, training and key.requires_grad,
             value.shape, value.stride(), value.layout, value.dtype, value.device, training and value.requires_grad,
             mask, scale, bool(return_lse), backend, _dispatch.environment(),
-            _torch_internals.may_autocast() and _autocast_dtype(device.type),
+            _torch_internals.may_autocast() and autocast_dtype(device.type),
             dtype is torch.float32 and _torch_internals.allows_tf32(),
         )  # fmt: skip
     except RuntimeError:  # a nested or compressed tensor, which validation will name

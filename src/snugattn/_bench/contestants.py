@@ -41,10 +41,10 @@ def served_by(case: Case, mode: str, backend: str | None = None) -> str:
         return explain(case.query, case.key, case.value, backend=backend, **_options(case)).backend
 
 
-def own_backend(case: Case, mode: str) -> str:
+def own_backend(case: Case, mode: str, default: str) -> str:
     """The best back end that borrows no attention kernel."""
-    if served_by(case, mode) == "hopper":
-        return "hopper"
+    if default == "hopper":
+        return default
     try:
         return served_by(case, mode, "triton") if case.query.is_cuda else "tiled"
     except Unsupported:

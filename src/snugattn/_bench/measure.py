@@ -44,7 +44,8 @@ def _describe(workload: Workload) -> Data:
 
 def _race(case: Case, mode: str, turns: int) -> Data:
     device = case.query.device
-    backends = {"own": contestants.own_backend(case, mode), "default": contestants.served_by(case, mode)}
+    default = contestants.served_by(case, mode)
+    backends = {"own": contestants.own_backend(case, mode, default), "default": default}
     peers = contestants.peers(case, mode)
     entrants = {
         backends["own"]: contestants.ours(backends["own"]),
