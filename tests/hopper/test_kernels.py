@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import snugattn
 from snugattn import masks
@@ -101,6 +102,18 @@ def test_a_launch_follows_its_tensors():
         (first, first[0][:1].expand(2, -1, -1, -1)),
     ):
         HOPPER.check(*inputs, d_output=d_output)
+
+
+def test_a_tensor_map_that_failed_is_made_again(monkeypatch):
+    from snugattn._backends.triton import driver
+
+    inputs = operands(2, 3, 311, 322, 64, HALF)
+    HOPPER.attention(*operands(2, 3, 311, 323, 64, HALF))  # so that the kernel has had its check
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "_PROMOTE_128_BYTES", 99)
+        with pytest.raises(driver.DriverError):
+            HOPPER.attention(*inputs)
+    torch.testing.assert_close(HOPPER.attention(*inputs), scaled_dot_product_attention(*inputs), atol=2e-3, rtol=0)
 
 
 def test_determinism_takes_the_portable_backward():

@@ -57,9 +57,12 @@ def test_each_pass_goes_to_the_faster_kernels():
 def test_500_lengths_need_a_handful_of_kernels():
     found = [problem(8 * n, 8 * n) for n in range(1, 501)]
     builds = {
-        planner.build_of(role, one) for one in found for role in planner.roles(one, H100, True) if role in planner.ROLES
+        planner.build_of(role, one, 132)
+        for one in found
+        for role in planner.roles(one, H100, True)
+        if role in planner.ROLES
     }
-    assert len(builds) <= 6
+    assert len(builds) <= 7
 
 
 def test_every_pair_of_heads_has_at_least_two_stages():
@@ -72,7 +75,10 @@ def test_a_thin_last_round_is_split():
         found = Problem.of(
             *_api._normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
         )
-        return planner.schedule(found, planner.build_of(Role.HOPPER_FORWARD, found), True, 132)[:2]
+        build = planner.build_of(Role.HOPPER_FORWARD, found, 132)
+        count, whole, _ = planner.schedule(found, build, 132)
+        assert build.variant.shares_keys == (whole < count)
+        return count, whole
 
     assert [jobs(heads) for heads in (264, 300, 340, 360)] == [(264, 264), (372, 264), (492, 264), (360, 360)]
     assert jobs(340, keys=512) == (340, 340)
@@ -81,8 +87,11 @@ def test_a_thin_last_round_is_split():
 EXPLAIN = """
     import json, re, subprocess, tempfile, torch, triton, snugattn
     from triton.backends.nvidia.compiler import get_ptxas
-    from snugattn import masks
+    from snugattn import _devices, masks
     from snugattn._backends.triton import fit
+
+    card = _devices.named("H100")._replace(processors=100)  # on which these calls' last rounds are thin
+    _devices.named = lambda name: card
 
     def explain(size, keys=4096, **options):
         query, key = (torch.empty(2, 8, n, size, device="meta").half().requires_grad_() for n in (4096, keys))
@@ -102,6 +111,7 @@ COMPILE = """
             remarks = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         declared = re.findall(r"[.]param [.](\\w+)", code.partition(".entry")[2].partition(")")[0])
         found.append((declared, program._recipe.types(), remarks, program.shared_bytes))
+    assert any(build.variant.shares_keys for build, _ in fit._compiled)
     print(json.dumps([backends, found]))
 """
 _DECLARED = {"i32": ["u32"], "i64": ["u64"], "fp32": ["f32"]}

@@ -10,7 +10,7 @@ from snugattn import masks
 from snugattn._backends.triton.variant import LISTS
 
 from support.patterns import Pattern, causal, random_layout
-from support.sites import SITES, Site, leaves, operands
+from support.sites import SITES, Site, leaves, needs_hopper, operands
 
 HALF = torch.float16
 OURS = [site for site in SITES if site.values[0].backend != "torch"]
@@ -82,7 +82,7 @@ def test_no_call_waits_and_a_graph_replays(backend, home, kind):
     torch.testing.assert_close(captured, [expected, expected], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("backend", [*GPU_BACKENDS, pytest.param("hopper", marks=[pytest.mark.gpu, needs_hopper])])
 def test_a_replay_sees_new_lengths(backend):
     inputs, lengths = [x.cuda() for x in operands(2, 4, 1, 900, 64, HALF, key_heads=1)], torch.tensor([5, 9]).cuda()
     run = functools.partial(snugattn.attention, *inputs, backend=backend)

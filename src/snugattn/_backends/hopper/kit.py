@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._devices import Device
-from ..._problem import Problem
+from ..._problem import Inputs, Problem
 from ..base import Gradients, Saved
 from ..triton import backward as portable
 from ..triton.arguments import Mapped, Slot, Step
@@ -46,7 +46,7 @@ def _maps(problem: Problem, build: Build, strides: tuple[Strides, ...]) -> list[
 class _Forward(Forward):
     def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
         p, build, processors = self.problem, self.program.build, self.call.parts.processors
-        schedule = Schedule(*planner.schedule(p, build, signature.form_for(build).splits, processors))
+        schedule = Schedule(*planner.schedule(p, build, processors))
         results = forward.Results(self.output, *((Slot("statistics"), 1) if keep_statistics else (0, 0)))
         sources = forward.Sources(*_maps(p, build, strides))
         return min(schedule.jobs, processors), sources, results, p.options.scale, schedule, _sizes(self.call)
@@ -102,6 +102,7 @@ class _Backward:
 
 class HopperKit(Kit):
     method = "our Gluon kernels for Hopper"
+    forward_needs_own_sample = True  # with higher scores, or with more keys than backward may take
 
     def __init__(self, forced: bool) -> None:
         self.forced = forced
@@ -111,7 +112,7 @@ class HopperKit(Kit):
 
     def candidates(self, role: Role, problem: Problem, device: Device) -> Iterator[Build]:
         if role in planner.ROLES:
-            return iter([planner.build_of(role, problem)])
+            return iter([planner.build_of(role, problem, device.processors)])
         return super().candidates(role, problem, device)
 
     def recipe(self, build: Build, device: Device | None) -> Recipe:
@@ -120,6 +121,12 @@ class HopperKit(Kit):
     def parts(self, problem: Problem, device: Device, programs: Programs) -> Parts:
         parts, own = super().parts(problem, device, programs), programs.get(Role.HOPPER_BACKWARD)
         return parts if own is None else planner.backward_parts(parts, problem, device, own.build.tile)
+
+    def harden_forward_sample(self, inputs: Inputs, programs: Programs) -> None:
+        """In one head the tile that it takes last gets scores far above the rest, so that it must raise its peaks."""
+        if Role.HOPPER_FORWARD in programs:
+            inputs.query[:, 0, :, 0], inputs.query[:, 1, :, 0], inputs.key[..., 0] = 0, 8, 0
+            inputs.key[:, :, : programs[Role.HOPPER_FORWARD].build.tile.keys, 0] = inputs.key.shape[3] ** 0.5
 
     def _forward(self, call: Call, programs: Programs) -> Forward:
         own = programs.get(Role.HOPPER_FORWARD)

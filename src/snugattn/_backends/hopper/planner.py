@@ -5,7 +5,7 @@ from ..._problem import Problem
 from ..triton import planner as portable
 from ..triton.parts import Parts, divisor
 from ..triton.variant import Build, Role, Tile, Variant, variant_of
-from .tiles import ROWS, backward_tile, forward_tile
+from .tiles import ROWS, backward_tile, can_share_keys, forward_tile
 
 ROLES = (Role.HOPPER_FORWARD, Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.HOPPER_FINISH)
 _PORTABLE_FORWARD = (Role.FORWARD, Role.DECODE, Role.MERGE)
@@ -51,11 +51,25 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[Role]:
     return forward + backward
 
 
-def build_of(role: Role, problem: Problem) -> Build:
+def _forward_tiles(problem: Problem, tile: Tile) -> int:
+    return problem.batches * problem.heads * -(-problem.queries // tile.queries)
+
+
+def _sharing_pays(problem: Problem, tile: Tile, processors: int) -> bool:
+    """Whether the last round is so thin that it would end sooner with the keys shared out."""
+    groups, steps = tile.queries // ROWS, -(-problem.keys // tile.keys)
+    rounds = -(-(_forward_tiles(problem, tile) % processors) * groups // processors)
+    return 0 < rounds * (-(-steps // groups) + _STEPS_TO_START) < steps + _STEPS_TO_START
+
+
+def build_of(role: Role, problem: Problem, processors: int) -> Build:
     """There is one choice. If it does not fit or fails its check, the portable kernels serve."""
     whole, variant = variant_of(problem), _heads(problem)
     masked = variant._replace(right=whole.right, lengths=whole.lengths)
     if role is Role.HOPPER_FORWARD:
+        # Being able to share out the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
+        if can_share_keys(masked) and _sharing_pays(problem, forward_tile(masked), processors):
+            masked = masked._replace(shares_keys=True)
         return Build(role, masked, forward_tile(masked))
     if role is Role.HOPPER_BACKWARD:
         masked = masked._replace(one_key_tile=_alone(problem))
@@ -73,14 +87,10 @@ def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -
     return parts._replace(queries=max(queries, 1), abreast=abreast)
 
 
-def schedule(problem: Problem, build: Build, splits: bool, processors: int) -> tuple[int, int, int]:
+def schedule(problem: Problem, build: Build, processors: int) -> tuple[int, int, int]:
     """The numbers of `Schedule` in kernels/schedule.py."""
-    groups = build.tile.queries // ROWS
-    tiles = problem.batches * problem.heads * -(-problem.queries // build.tile.queries)
+    tiles = _forward_tiles(problem, build.tile)
     if build.variant.right:
         return tiles, tiles, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
-    rest, steps = tiles % processors, -(-problem.keys // build.tile.keys)
-    split_steps = -(-rest * groups // processors) * (-(-steps // groups) + _STEPS_TO_START)
-    if not splits or split_steps >= steps + _STEPS_TO_START:
-        rest = 0
-    return tiles + rest * (groups - 1), tiles - rest, 0
+    rest = tiles % processors if build.variant.shares_keys else 0
+    return tiles + rest * (build.tile.queries // ROWS - 1), tiles - rest, 0

@@ -42,7 +42,7 @@ def _spec(build: Build) -> Spec:
         "stages": tile.stages,
         "registers": tile.registers,
         "held": form.held,
-        "splits": form.splits,
+        "splits": variant.shares_keys,
         "causal": variant.right,
         "lengths": variant.lengths,
         "lse_gradient": variant.lse_gradient,
@@ -53,6 +53,7 @@ def _spec(build: Build) -> Spec:
     return Spec(
         qk=Head(*map(gl.constexpr, (variant.head_size, *form.qk))),
         v=Head(*map(gl.constexpr, (variant.value_size, *form.v))),
+        output=Head(*map(gl.constexpr, (variant.value_size, *form.output))),
         **{name: gl.constexpr(value) for name, value in constants.items()},
     )
 

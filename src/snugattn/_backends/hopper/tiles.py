@@ -17,9 +17,9 @@ class Form(NamedTuple):
 
     qk: Widths
     v: Widths
+    output: Widths
     groups: int
     held: bool
-    splits: bool = False
     chunk: int = 0
     staged: bool = False
 
@@ -49,14 +49,21 @@ def forward_tile(variant: Variant) -> Tile:
     groups = 3 if variant.head_size <= 96 and variant.value_size <= ROWS else 2
     room = _SHARED_BYTES - groups * ROWS * 2 * sum(qk)
     keys = 128 if groups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
-    return Tile(groups * ROWS, keys, 4 * (groups + 1), groups, registers=160 if groups == 3 else 240)
+    stages = groups if variant.shares_keys else 2
+    return Tile(groups * ROWS, keys, 4 * (groups + 1), stages, registers=160 if groups == 3 else 240)
 
 
-def _splits(variant: Variant, tile: Tile) -> bool:
+def can_share_keys(variant: Variant) -> bool:
     """Whether there is room to merge the groups' results. A causal mask has short tiles to end with."""
-    qk, v = _widths(variant)
+    (qk, v), tile = _widths(variant), forward_tile(variant._replace(shares_keys=True))
     tiles = 2 * (tile.queries * sum(qk) + tile.stages * tile.keys * sum(qk + v))
     return not variant.right and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
+
+
+def _chunk(variant: Variant) -> int:
+    """Of dQ's features. Narrow where the groups that own 128 keys need every register that can be spared."""
+    qk, v = _widths(variant)
+    return 32 if 192 < sum(qk + v) <= 256 else ROWS
 
 
 def backward_tile(variant: Variant) -> Tile:
@@ -66,7 +73,7 @@ def backward_tile(variant: Variant) -> Tile:
     keys = ROWS if features > 256 else 2 * ROWS
     room = _SHARED_BYTES - _STAGING_BYTES * _staged(variant) - keys * 2 * features
     stages = min(room // (ROWS * (2 * features + 2 * keys + 16)), 4)  # rows, dS and terms
-    return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if features > 192 else 216)
+    return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if _chunk(variant) == 32 else 216)
 
 
 def form_of(build: Build, can_hold: bool) -> Form:
@@ -76,8 +83,9 @@ def form_of(build: Build, can_hold: bool) -> Form:
     spare = (tile.registers or 0) - _SPARE_REGISTERS if can_hold else 0
     if role is Role.HOPPER_FORWARD:
         v = pieces(variant.value_size) if can_hold else v  # which leaves a head of 40 room for its queries
-        spare -= 3 * tile.keys // 4 + sum(v) // 2  # scores, weights and the output
-        return Form(qk, v, tile.queries // ROWS, _held_registers(variant.head_size) <= spare, _splits(variant, tile))
+        output = (v[0], 8) if v[0] + 8 == variant.value_size else v
+        spare -= 3 * tile.keys // 4 + sum(output) // 2  # scores, weights and the output
+        return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     held = _held_registers(variant.head_size, variant.value_size) <= spare
-    return Form(qk, v, 2, held, False, 32 if tile.registers == 224 else ROWS, _staged(variant))
+    return Form(qk, v, v, 2, held, _chunk(variant), _staged(variant))

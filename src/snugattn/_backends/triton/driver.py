@@ -85,9 +85,17 @@ class _TensorMap:
         self.dtype = _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]]
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.place = c_void_p(-(-addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES)
-        self.address = c_void_p()  # of the tensor
+        self.address: int | None = None  # of the tensor that it describes
 
-    def encode(self) -> None:
+    def point_at(self, address: int) -> None:
+        last, self.address = self.address, None  # so that the next call starts afresh if this one fails
+        if last is None:
+            self._encode(c_void_p(address))
+        else:
+            _check(_devices.cuda_driver().cuTensorMapReplaceAddress(self.place, c_void_p(address)))
+        self.address = address
+
+    def _encode(self, address: c_void_p) -> None:
         """The driver counts axes from the innermost, and leaves out that one's stride."""
         rank = len(self.mapped.shape)
         shape = (c_uint64 * rank)(*reversed(self.mapped.shape))
@@ -95,7 +103,7 @@ class _TensorMap:
         box, steps = (c_uint32 * rank)(*reversed(self.form["block_size"])), (c_uint32 * rank)(*[1] * rank)
         manner = (0, self.form["swizzle"], _PROMOTE_128_BYTES, 0)
         encode = _devices.cuda_driver().cuTensorMapEncodeTiled
-        _check(encode(self.place, self.dtype, rank, self.address, shape, strides, box, steps, *manner))
+        _check(encode(self.place, self.dtype, rank, address, shape, strides, box, steps, *manner))
 
 
 def _as_float32(value: float) -> float:
@@ -152,13 +160,9 @@ class Bound:
 
     def _point_maps(self, tensors: Tensors) -> None:
         for tensor_map in self._maps:
-            last, address = tensor_map.address.value, tensors[tensor_map.mapped.name].data_ptr()
-            if address != last:
-                tensor_map.address.value = address
-                if last is None:
-                    tensor_map.encode()
-                else:
-                    _check(self._library.cuTensorMapReplaceAddress(tensor_map.place, tensor_map.address))
+            address = tensors[tensor_map.mapped.name].data_ptr()
+            if address != tensor_map.address:
+                tensor_map.point_at(address)
 
     def __call__(self, tensors: Tensors) -> None:
         function, library = self._function, self._library

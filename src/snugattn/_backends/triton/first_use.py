@@ -46,9 +46,9 @@ def _lengths(programs: Mapping[Role, Program], variant: Variant) -> tuple[int, i
     spare = 2 if variant.masks or variant.left or variant.packed else 1  # tiles that the pipeline does not get
     queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
     keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
-    walk = programs.get(Role.HOPPER_BACKWARD)
-    if walk is not None and walk.build.variant.one_key_tile:
-        return queries + 7, walk.build.tile.keys - 21
+    for role, program in programs.items():
+        if role in _WRITES and program.build.variant.one_key_tile:
+            return queries + 7, program.build.tile.keys - 21
     if any(program.build.variant.whole_tiles for program in programs.values()):
         step = max(max(tile[:2]) for tile in tiles)
         return -(-queries // step) * step, -(-keys // step) * step
@@ -104,10 +104,6 @@ def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs,
         normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         tuple(map(table, variant.masks)),
     )
-    if Role.HOPPER_FORWARD in programs and not problem.training:
-        # In one head the tile that it takes last has scores far above the rest, so that it must raise its peaks.
-        inputs.query[:, 0, :, 0], inputs.query[:, 1, :, 0], inputs.key[..., 0] = 0, 8, 0
-        inputs.key[:, :, : programs[Role.HOPPER_FORWARD].build.tile.keys, 0] = variant.head_size**0.5
     return inputs, normal(batches, 2, queries, variant.value_size), normal(batches, 2, queries, dtype=torch.float32)
 
 
@@ -124,6 +120,8 @@ def _results(plan: Plan, inputs: Inputs, d_output: Tensor, d_lse: Tensor | None,
 
 def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
     inputs, d_output, d_lse = _sample(problem, programs)
+    if not problem.training:
+        kit.harden_forward_sample(inputs, programs)
     options = problem.options._replace(
         scale=inputs.query.shape[3] ** -0.5,
         softcap=problem.options.softcap and 2.0,
@@ -179,8 +177,7 @@ def check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Pr
     It runs in a thread of its own, out of reach of the caller's autocast, dispatch modes and default device.
     """
     with ThreadPoolExecutor(1) as pool:
-        if problem.training and (Role.HOPPER_FORWARD in programs or Role.HOPPER_BACKWARD in programs):
-            # Forward needs a sample of its own: with higher scores, or with more keys than that backward may take.
+        if problem.training and kit.forward_needs_own_sample:
             forward = {role: program for role, program in programs.items() if "output" in _WRITES.get(role, ())}
             outcomes = pool.submit(_check, kit, problem._replace(needs=Needs()), device, forward).result()
             if not all(outcomes.values()):

@@ -40,6 +40,7 @@ def builds_of(programs: Programs) -> dict[Role, Build]:
 
 class Kit:
     method = "our fused Triton kernels"
+    forward_needs_own_sample = False
 
     def roles(self, problem: Problem, device: Device) -> list[Role]:
         return planner.roles(problem, device)
@@ -53,6 +54,9 @@ class Kit:
 
     def parts(self, problem: Problem, device: Device, programs: Programs) -> Parts:
         return parts_of(problem, device, builds_of(programs))
+
+    def harden_forward_sample(self, inputs: Inputs, programs: Programs) -> None:
+        """Changes the first-use check's random values to reach any code that they would miss."""
 
     def _forward(self, call: Call, programs: Programs) -> Forward:
         if Role.DECODE in programs:

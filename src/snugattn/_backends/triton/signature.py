@@ -80,9 +80,9 @@ def _dialect(device: Device | None) -> Dialect:
     host = device.host or device
     if device.is_amd or host.is_amd:
         # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
-        return Dialect(split_floats=False, wide_terms=False, lane_sums=False)
+        return Dialect(split_floats=False, wide_terms=False, lane_sums=False, transposes_floats=False)
     hopper = device.target == host.target == "sm_90"
-    return Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper)
+    return Dialect(early_launch=hopper, rough_tanh=True, lane_sums=hopper, transposes_floats=hopper)
 
 
 def recipe(build: Build, device: Device | None) -> Recipe:

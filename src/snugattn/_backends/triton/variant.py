@@ -70,6 +70,7 @@ class Variant(NamedTuple):
     packed: bool = False
     whole_tiles: bool = False  # the lengths are multiples of every tile
     one_key_tile: bool = False  # holds all the keys
+    shares_keys: bool = False  # among a program's groups of warps, in a last round that is thin
     softcap: bool = False
     alibi: bool = False
     sinks: bool = False

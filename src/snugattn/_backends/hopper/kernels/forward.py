@@ -149,7 +149,7 @@ def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec:
     release(key_ring, last)
     scores = _hide(scores, walk, walk.step, True, spec)
     running, weights, _decay = softmax.raise_peaks(softmax.start_rows(spec), scores, call.gain, spec)
-    weighted = rows.zeros(spec.v)
+    weighted = rows.zeros(spec.output)
     for step in range(walk.step + stride, walk.stop, stride):
         position = advanced(key_ring, last, stride)
         keys = rows.tile_at(shared.rooms.key, await_filled(key_ring, position))
@@ -193,7 +193,7 @@ def _save(results: Results, walk: Walk, running: softmax.Running, weighted: gl.t
     job, sizes = walk.job, call.sizes
     peak, total, share = softmax.finish(running, call.gain, spec)
     corner = (job.batch, job.head, walk.first)
-    rows.store(results.output, corner, rows.times_rows(weighted, share), (walk.first, job.stop), spec.v)
+    rows.store(results.output, corner, rows.times_rows(weighted, share), (walk.first, job.stop), spec.output)
     if results.keep_statistics != 0:
         queries = walk.first + gl.arange(0, ROWS, total.type.layout)
         peaks = results.statistics + (job.batch.to(gl.int64) * sizes.heads + job.head) * sizes.queries + queries
@@ -220,7 +220,7 @@ def _attend(results: Results, call: Call, trays: gl.tuple, member: gl.constexpr,
         walk = Walk(q, job, first, step + gl.where(job.split, member, unneeded), step + job.steps)
         _sit_out(step, unneeded, shared, member, spec)
         running = softmax.start_rows(spec)
-        weighted = rows.zeros(spec.v)
+        weighted = rows.zeros(spec.output)
         if needed > 0:
             running, weighted = _walk(walk, number, call, member, spec)
         elif not spec.held:

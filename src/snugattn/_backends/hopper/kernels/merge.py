@@ -34,9 +34,9 @@ def _column(spec: Spec) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def new_tray(spec: Spec) -> Tray:
-    weighted = (_room(spec.v.main, spec),)
-    if spec.v.tail > 0:
-        weighted = (weighted[0], _room(spec.v.tail, spec))
+    weighted = (_room(spec.output.main, spec),)
+    if spec.output.tail > 0:
+        weighted = (weighted[0], _room(spec.output.tail, spec))
     return Tray(weighted, _column(spec), _column(spec), _room(8, spec))
 
 

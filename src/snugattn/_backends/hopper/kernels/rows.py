@@ -31,6 +31,8 @@ def _operand_layout(width: int) -> gl.DotOperandLayout:
 @gluon.constexpr_function
 def _store_layout(width: int) -> gl.DistributedLinearLayout:
     """A product's, after neighbouring threads swap pairs of columns so that four of them write a whole sector."""
+    if width == 8:
+        return product_layout(width)
     registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
@@ -138,11 +140,12 @@ def from_pairs(pairs: gl.tensor, spec: Spec) -> gl.tensor:
 
 @gluon.jit
 def start_weighted(total: gl.tuple, weights: gl.tensor, tile: gl.tuple) -> gl.tuple:
-    """total + weights @ tile. It counts as len(tile) products in flight."""
+    """total + weights @ tile, as far as the total's pieces reach. It counts as len(tile) products in flight."""
     result = ()
-    for piece in gl.static_range(len(tile)):
-        left = gl.convert_layout(weights, _operand_layout(tile[piece].shape[1]), assert_trivial=True)
-        result = result + (warpgroup_mma(left, tile[piece], total[piece], is_async=True),)
+    for piece in gl.static_range(len(total)):
+        right = columns_of(tile, piece, 0, total[piece].shape[1])
+        left = gl.convert_layout(weights, _operand_layout(right.shape[1]), assert_trivial=True)
+        result = result + (warpgroup_mma(left, right, total[piece], is_async=True),)
     return result
 
 

@@ -20,6 +20,7 @@ class Spec(NamedTuple):
     dtype: gl.constexpr
     qk: Head
     v: Head
+    output: Head  # as forward sums it: a tail of 8 is too narrow to copy, but not to multiply
     groups: gl.constexpr  # that own rows
     block_k: gl.constexpr  # keys: at each step of forward, or of a backward program
     stages: gl.constexpr

@@ -14,7 +14,7 @@ from .scores import Scorer, Scoring, fetch, logits_of, score, scorer_at
 from .sequences import Sizes, inside
 from .softmax import absorb, finish, save, start_rows, statistics_at
 from .spec import Spec
-from .views import Matrix, View, add_weighted, load, matrix, pair_products, scaled, store, zeros
+from .views import Matrix, View, add_weighted, load, load_to_transpose, matrix, pair_products, scaled, store, zeros
 from .walk import walk
 
 
@@ -41,7 +41,10 @@ def _tile(
     running, weights, decay = absorb(running, score(logits, work.scorer, tile, tested, spec), work.scorer, spec)
     if spec.dropout:
         weights = tl.where(kept(work.scorer.pattern, queries, keys), weights, 0.0)
-    v = load(work.value, start, spec.block_k, spec.v, guarded)
+    if spec.transposes_values:
+        v = load_to_transpose(work.value, start, spec.block_k, spec.v, guarded)
+    else:
+        v = load(work.value, start, spec.block_k, spec.v, guarded)
     return running, add_weighted(scaled(total, decay[:, None]), weights, v, spec)
 
 

@@ -44,6 +44,7 @@ class Spec(NamedTuple):
     lane_sums: tl.constexpr  # see softmax.py
     early_launch: tl.constexpr  # see ordering.py
     precision: tl.constexpr  # how products are taken; see views.py
+    transposes_values: tl.constexpr  # likewise
     folded: tl.constexpr  # the scale is folded into the exponent; see scores.py
     rough_tanh: tl.constexpr  # the card's own, which has half precision
     softcap: tl.constexpr

@@ -47,13 +47,17 @@ def matrix(view: View, batch: tl.tensor, head: tl.tensor, rows: Range) -> Matrix
 
 
 @triton.jit
-def _places(source: Matrix, start: tl.tensor, count: tl.constexpr) -> Places:
+def _places_of(source: Matrix, start: tl.tensor, rows: tl.tensor) -> Places:
     # The tile's origin takes 64 bits. Steps from it take 32, and half the registers once the compiler knows so.
     step = tl.cast(source.row_stride, tl.int32)
     tl.assume(tl.cast(step, tl.uint32) < MAX_ROW_STRIDE)
-    rows = tl.arange(0, count)[:, None]
     origin = source.pointer + tl.cast(start, tl.int64) * source.row_stride
     return Places(origin, rows * step, inside(source.rows, start + rows))
+
+
+@triton.jit
+def _places(source: Matrix, start: tl.tensor, count: tl.constexpr) -> Places:
+    return _places_of(source, start, tl.arange(0, count)[:, None])
 
 
 @triton.jit
@@ -69,12 +73,12 @@ def places_at(pointer: tl.tensor, offsets: tl.tensor, exists: tl.tensor) -> Plac
 
 
 @triton.jit
-def _load_piece(
-    places: Places, first: tl.constexpr, width: tl.constexpr, head: Head, guarded: tl.constexpr
+def _load_features(
+    places: Places, features: tl.tensor, stop: tl.constexpr, head: Head, guarded: tl.constexpr
 ) -> tl.tensor:
-    features = first + tl.arange(0, width)[None, :]
+    """`stop` is above every one of the features."""
     pointers = places.origin + (places.steps + features)
-    if first + width > head.size:
+    if stop > head.size:
         wanted = features < head.size
         if guarded:
             wanted = wanted & places.exists
@@ -84,6 +88,13 @@ def _load_piece(
     else:
         piece = tl.load(pointers)
     return piece
+
+
+@triton.jit
+def _load_piece(
+    places: Places, first: tl.constexpr, width: tl.constexpr, head: Head, guarded: tl.constexpr
+) -> tl.tensor:
+    return _load_features(places, first + tl.arange(0, width)[None, :], first + width, head, guarded)
 
 
 @triton.jit
@@ -98,6 +109,28 @@ def load_at(places: Places, head: Head, guarded: tl.constexpr) -> tl.tuple:
 def load(source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, guarded: tl.constexpr) -> tl.tuple:
     """`count` rows from `start`. If `guarded`, those outside the sequence read as zero; else there are none."""
     return load_at(_places(source, start, count), head, guarded)
+
+
+@triton.jit
+def load_to_transpose(
+    source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, guarded: tl.constexpr
+) -> tl.tuple:
+    """The same values as `load`, shared out among the threads to suit a TF32 `add_weighted` on Hopper.
+
+    That takes its tile from shared memory with the rows innermost. After `load`, threads would write single values
+    there, eight to a bank. Here the main piece is read in runs of 8 features, in an order that leaves each thread four
+    rows which will be adjacent, and its neighbours other banks.
+    """
+    runs: tl.constexpr = head.main // 8
+    index = tl.arange(0, count * runs)[:, None]
+    sixteens, quarter = index // (4 * runs) % (count // 16), index // (count * runs // 4)
+    places = _places_of(source, start, 16 * sixteens + 8 * (index // 2 % 2) + 2 * quarter + index % 2)
+    main = _load_features(places, index // 4 % runs * 8 + tl.arange(0, 8)[None, :], head.main, head, guarded)
+    main = tl.permute(tl.reshape(main, (4, count // 16, runs, 2, 2, 8)), (1, 3, 0, 4, 2, 5))
+    tile = (tl.reshape(main, (count, head.main)),)
+    if head.tail > 0:
+        tile = (tile[0], _load_piece(_places(source, start, count), head.main, head.tail, head, guarded))
+    return tile
 
 
 @triton.jit
