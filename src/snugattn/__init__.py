@@ -7,37 +7,47 @@ start when it is missing or broken.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ._import_hook import when_imported as _when_imported
 from ._version import __version__ as __version__
 
 __all__ = [
     "Decision",
     "Unsupported",
     "attention",
+    "disable",
+    "enable",
     "explain",
     "masks",
     "merge",
     "patch_torch",
+    "preflight",
     "scaled_dot_product_attention",
     "stats",
+    "xformers",
 ]
 
 _HOMES = {
     "Decision": "._decision",
     "Unsupported": "._decision",
     "attention": "._api",
+    "disable": "._integrations.switch",
+    "enable": "._integrations.switch",
     "explain": "._api",
     "merge": "._merge",
     "patch_torch": "._integrations.patch",
+    "preflight": "._integrations.preflight",
     "scaled_dot_product_attention": "._sdpa",
     "stats": "._counts",
 }
 
 if _TYPE_CHECKING:
-    from . import masks
+    from . import masks, xformers
     from ._api import attention, explain
     from ._counts import stats
     from ._decision import Decision, Unsupported
     from ._integrations.patch import patch_torch
+    from ._integrations.preflight import preflight
+    from ._integrations.switch import disable, enable
     from ._merge import merge
     from ._sdpa import scaled_dot_product_attention
 
@@ -45,13 +55,24 @@ if _TYPE_CHECKING:
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name not in ("Decision", "Unsupported", "stats"):
+    if name not in ("Decision", "Unsupported", "stats", "xformers"):
         _import_module("._requirements", __name__).require_torch()
-    if name == "masks":
-        return _import_module(".masks", __name__)
+    if name not in _HOMES:
+        return _import_module(f".{name}", __name__)
     value = globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)
     return value
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _join_transformers() -> None:
+    try:
+        _import_module("._requirements", __name__).require_torch()
+    except ImportError:
+        return  # transformers itself may work with this torch
+    _import_module("._integrations.transformers", __name__).register()
+
+
+_when_imported("transformers.modeling_utils", _join_transformers)

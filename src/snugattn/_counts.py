@@ -1,14 +1,18 @@
 """How many calls each back end has served."""
 
 import threading
+from collections.abc import Callable
 
 _lock = threading.Lock()
 _served: dict[str, int] = {}
+listeners: list[Callable[[str], None]] = []
 
 
 def count(backend: str) -> None:
     with _lock:
         _served[backend] = _served.get(backend, 0) + 1
+        for listener in listeners:
+            listener(backend)
 
 
 def stats() -> dict[str, int]:

@@ -18,6 +18,14 @@ current_stream = getattr(
 )
 
 
+# For a tensor subclass that has no memory of its own. The first is None if a release lacks any of them.
+wrapper_tensor: Any = getattr(torch.Tensor, "_make_wrapper_subclass", None)
+no_torch_function: Any = getattr(torch._C, "_disabled_torch_function_impl", None)
+map_leaves: Any = getattr(getattr(torch.utils, "_pytree", None), "tree_map_only", None)
+if no_torch_function is None or map_leaves is None:
+    wrapper_tensor = None
+
+
 def is_watched() -> bool:
     """Whether something watches the operators."""
     return bool(_dispatch_modes() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]

@@ -10,10 +10,12 @@ from .check import check
 from .doctor import doctor
 from .explain import explain
 from .gpus import gpus
+from .run import SETTINGS, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (check, doctor, explain, bench, gpus):
     app.command()(command)
+app.command(context_settings=SETTINGS)(run)
 
 
 def _print_version(wanted: bool) -> None:

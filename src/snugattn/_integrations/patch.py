@@ -1,16 +1,20 @@
-"""The process-wide replacement of PyTorch's attention."""
+"""The process-wide replacement of PyTorch's attention.
+
+It imports the rest of snugattn only at the first call, since `snugattn run` applies it in the middle of whatever
+import brought in torch, which may be one of ours.
+"""
 
 from contextlib import AbstractContextManager
 
 import torch
 from torch.nn import functional
 
-from .._sdpa import scaled_dot_product_attention
+import snugattn
 
 _original = functional.scaled_dot_product_attention
 
 
-def _patched(
+def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -21,14 +25,15 @@ def _patched(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    serve = _original if getattr(query, "is_nested", False) else scaled_dot_product_attention
+    """What stands in PyTorch's place."""
+    serve = _original if getattr(query, "is_nested", False) else snugattn.scaled_dot_product_attention
     return serve(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 class _Patch(AbstractContextManager[None]):
     def __init__(self) -> None:
         self._previous = functional.scaled_dot_product_attention
-        functional.scaled_dot_product_attention = _patched  # type: ignore[assignment]
+        functional.scaled_dot_product_attention = attend  # type: ignore[assignment]
 
     def __enter__(self) -> None:
         return None

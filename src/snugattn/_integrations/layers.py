@@ -1,0 +1,80 @@
+"""Finds the attention layers of a model or a pipeline, and says which of them reach snugattn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from . import rebinding, transformers
+
+_ATTENTION = re.compile("Attention|Attn")
+
+
+class Layer(NamedTuple):
+    name: str  # its path
+    module: nn.Module
+    obstacle: str | None  # why `enable` cannot reach it
+
+    @property
+    def kind(self) -> str:
+        return type(self.module).__name__
+
+
+def roots(model: object) -> dict[str, nn.Module]:
+    """A pipeline's models by name, or the model itself."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    parts = getattr(model, "components", None)
+    if not isinstance(parts, Mapping):
+        parts = {"model": getattr(model, "model", None)}
+    found = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    if not found:
+        raise TypeError(f"model must be a torch module, or a pipeline that holds one, got {type(model).__name__}")
+    return found
+
+
+def _processor_obstacle(processor: object) -> str | None:
+    if not rebinding.calls_attention(processor):
+        name = type(processor).__name__
+        remedy = (
+            "call disable_attention_slicing()" if "Sliced" in name else "set one that does, such as AttnProcessor2_0"
+        )
+        return f"its processor, {name}, does not call PyTorch's attention; {remedy}"
+    if getattr(processor, "_parallel_config", None) is not None:
+        return "context parallelism keeps diffusers' own attention"
+    return None
+
+
+def _within(name: str, module: nn.Module, interfaces: set[nn.Module]) -> Iterator[Layer]:
+    processor = rebinding.processor_of(module)
+    if processor is not None:
+        yield Layer(name, module, _processor_obstacle(processor))
+    elif isinstance(module, nn.MultiheadAttention):
+        yield Layer(name, module, "it is PyTorch's own; snugattn.patch_torch() reaches it when need_weights=False")
+    else:
+        children = module.named_children()
+        inner = [
+            layer for part, child in children for layer in _within(f"{name}.{part}".lstrip("."), child, interfaces)
+        ]
+        if module in interfaces or rebinding.calls_attention(module):
+            yield Layer(name, module, None)
+            inner = [layer for layer in inner if layer.obstacle is None]  # the others are its own parts
+        elif not inner and _ATTENTION.search(type(module).__name__) and _has_projections(module):
+            yield Layer(name, module, "it computes attention in a way of its own")
+        yield from inner
+
+
+def _has_projections(module: nn.Module) -> bool:
+    """An empty list of layers, or a norm, may have attention in its name too."""
+    return sum(weight.ndim > 1 for weight in module.parameters()) > 1
+
+
+def find(model: object) -> list[Layer]:
+    found: dict[nn.Module, Layer] = {}
+    for name, root in roots(model).items():
+        for layer in _within(name, root, transformers.reachable(root)):
+            found.setdefault(layer.module, layer)
+    return list(found.values())

@@ -1,0 +1,159 @@
+"""Tries each kind of attention that a model has, forward and backward, before training starts."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from .. import _devices
+from .._api import attention, autocast, explain
+from .._bench.measure import ERROR_LIMITS, best_device
+from .._masks.bands import Causal, Window
+from .._torch_internals import allows_tf32
+from . import layers
+from .signatures import Signature, signature_of
+
+# A model's own lengths come with its inputs. These are long enough for the kernels that long calls get.
+_GPU_LENGTH, _CPU_LENGTH, _PROMPT_LENGTH = 1024, 192, 77
+_COLUMNS = ("layer", "count", "heads", "head size", "dtype", "with", "back end", "verdict")
+
+
+class _Outcome(NamedTuple):
+    backend: str
+    verdict: str
+    ok: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`ok` if every layer that snugattn can serve has passed, and there is one. It prints as a table."""
+
+    ok: bool
+    _text: str
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"<snugattn preflight report, ok={self.ok}>"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def _sample(form: Signature, device: torch.device) -> tuple[dict[str, Any], Tensor, dict[str, Any]]:
+    """(the tensors that get a gradient, the output's gradient, the other options)."""
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    queries = _CPU_LENGTH if device.type == "cpu" else _GPU_LENGTH
+    keys = _PROMPT_LENGTH if form.cross else queries
+
+    def normal(*shape: int) -> Tensor:
+        return autocast(torch.randn(shape, dtype=form.dtype, device=device, generator=generator))
+
+    tensors = {
+        "query": normal(1, queries, form.heads, form.head_size).transpose(1, 2),
+        "key": normal(1, keys, form.key_heads, form.head_size).transpose(1, 2),
+        "value": normal(1, keys, form.key_heads, form.value_size).transpose(1, 2),
+    }
+    if form.bias:
+        tensors["bias"] = normal(1, form.heads, queries, keys)
+    if form.sinks:
+        tensors["sinks"] = normal(form.heads)
+    mask: Causal | Window | None = Causal() if form.causal else None
+    if form.window:
+        side = min(form.window, queries // 2) - 1
+        mask = Window(side, 0 if form.causal else side)
+    d_output = normal(1, queries, form.heads, form.value_size).transpose(1, 2)
+    return {name: x.requires_grad_() for name, x in tensors.items()}, d_output, {"mask": mask, "softcap": form.softcap}
+
+
+def _results(tensors: dict[str, Any], d_output: Tensor, **options: Any) -> list[Tensor]:
+    output = attention(**tensors, **options)
+    return [output.detach(), *torch.autograd.grad(output, list(tensors.values()), d_output)]
+
+
+def _limit(dtype: torch.dtype, device: torch.device) -> float:
+    if dtype == torch.float32 and device.type == "cuda" and allows_tf32():
+        dtype = torch.float16  # which has as many bits
+    return ERROR_LIMITS.get(str(dtype).removeprefix("torch."), ERROR_LIMITS["float32"])
+
+
+def _run(form: Signature, device: torch.device) -> _Outcome:
+    tensors, d_output, options = _sample(form, device)
+    backend = explain(**tensors, **options).backend
+    found = _results(tensors, d_output, **options)
+    where = device if device.type == "cuda" else torch.device("cpu")  # others may have no float64
+    exact = {name: x.detach().to(where).double().requires_grad_() for name, x in tensors.items()}
+    right = _results(exact, d_output.to(where).double(), backend="tiled", **options)
+    pairs = zip(found, right, strict=True)
+    error = float(torch.stack([(x.to(where).double() - y).norm() / y.norm() for x, y in pairs]).max())
+    ok = error <= _limit(d_output.dtype, device)
+    return _Outcome(backend, f"{'ok' if ok else 'WRONG'} (error {error:.0e})", ok)
+
+
+def _plan(form: Signature, gpu: str) -> _Outcome:
+    form = form._replace(dtype=autocast(torch.empty(0, dtype=form.dtype, device=form.device)).dtype)
+    tensors, _, options = _sample(form, torch.device("meta"))
+    decision = explain(**tensors, **options, gpu=gpu)
+    most = max((kernel.shared_bytes for kernel in decision.kernels), default=None)
+    return _Outcome(decision.backend, "planned" if most is None else f"fits, in {most:,} bytes", True)
+
+
+def _outcome(form: Signature | None, obstacle: str | None, gpu: str | None) -> _Outcome:
+    if obstacle is not None:
+        return _Outcome("", f"not served: {obstacle}", True)
+    if form is None:
+        return _Outcome("", "NOT CHECKED: its head size was not found", False)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            return _run(form, _where(form)) if gpu is None else _plan(form, gpu)
+    except RuntimeError as error:  # a forced back end's refusal, too little memory, or a card that torch cannot use
+        return _Outcome("", f"FAILED: {' '.join(str(error).split())}", False)
+
+
+def _where(form: Signature) -> torch.device:
+    return best_device() if form.device.type == "meta" else form.device  # offloaded weights are on the meta device
+
+
+def _cells(form: Signature | None) -> list[str]:
+    if form is None:
+        return [""] * 4
+    heads = str(form.heads) if form.key_heads == form.heads else f"{form.heads} ({form.key_heads})"
+    size = str(form.head_size) if form.value_size == form.head_size else f"{form.head_size} ({form.value_size})"
+    return [heads, size, str(form.dtype).removeprefix("torch."), ", ".join(form.options)]
+
+
+def preflight(model: object, gpu: str | None = None) -> Report:
+    """Runs each kind of the model's attention forward and backward, compares it with float64, and prints a table.
+
+    It uses each layer's own heads, dtype and device, and changes neither the model nor the random state. With `gpu`,
+    such as "RTX 3090", it compiles for that card instead, and runs nothing.
+    """
+    card = None if gpu is None else _devices.named(gpu)
+    by_part = "" not in layers.roots(model)
+    kinds = Counter(
+        (f"{one.name.partition('.')[0]}: {one.kind}" if by_part else one.kind, signature_of(one.module), one.obstacle)
+        for one in layers.find(model)
+    )
+    outcomes = {case: _outcome(*case, gpu) for case in dict.fromkeys(kind[1:] for kind in kinds)}
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    for (name, form, obstacle), count in kinds.items():
+        table.add_row(name, str(count), *_cells(form), *outcomes[form, obstacle][:2])
+    places = dict.fromkeys(str(_devices.describe(_where(form))) for form, _ in outcomes if form is not None)
+    served = any(obstacle is None for _, obstacle in outcomes)
+    text = io.StringIO()
+    if outcomes:
+        text.write(f"Forward and backward, {'planned for' if card else 'on'} {card or ' and '.join(places)}\n")
+        Console(file=text, width=160, markup=False, color_system=None, force_jupyter=False).print(table)
+    if not served:
+        text.write(f"This {type(model).__name__} has no attention that snugattn can serve.")
+    lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    print(lines)
+    return Report(served and all(outcome.ok for outcome in outcomes.values()), lines)

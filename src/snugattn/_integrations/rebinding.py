@@ -1,0 +1,187 @@
+"""Gives a class's methods our attention, by running their own code with other globals.
+
+No logic is copied and no state is kept while a model runs, so checkpointing, threads and torch.compile see plain code.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import xformers
+from .patch import attend
+
+_STOCK = "_snugattn_stock"  # of a converted class: the one that it was made from
+_PYTORCHS = "scaled_dot_product_attention"
+
+
+def _with(module: ModuleType, **changes: object) -> ModuleType:
+    stand_in = ModuleType(module.__name__)
+    vars(stand_in).update(vars(module), **changes)
+    return stand_in
+
+
+@functools.cache
+def _stand_ins() -> dict[str, ModuleType]:
+    functional = _with(torch.nn.functional, **{_PYTORCHS: attend})
+    nn = _with(torch.nn, functional=functional)
+    return {"torch.nn.functional": functional, "torch.nn": nn, "torch": _with(torch, nn=nn)}
+
+
+def _dispatcher(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For diffusers' `dispatch_attention_fn`, which takes (B, L, H, D). What only its back ends know stays theirs."""
+
+    def dispatch(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        attention_kwargs: dict[str, Any] | None = None,
+        *,
+        backend: object = None,
+        **rest: Any,  # such as the configuration of context parallelism
+    ) -> Tensor:
+        foreign_mask = attn_mask is not None and not isinstance(attn_mask, Tensor)
+        if attention_kwargs or foreign_mask or any(setting is not None for setting in rest.values()):
+            given = attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs
+            return stock(query, key, value, *given, backend=backend, **rest)
+        if attn_mask is not None and attn_mask.shape == key.shape[:2]:  # padding, and not (queries, keys)
+            attn_mask = attn_mask[:, None, None]
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        output = attend(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return output.transpose(1, 2)
+
+    return dispatch
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that it and its inner functions mention."""
+    return set(code.co_names).union(*[names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def _replacement(found: object, names: set[str], callers: tuple[FunctionType, ...]) -> object:
+    """For one global of the last of the callers, which mentions `names`."""
+    if isinstance(found, ModuleType):
+        if found.__name__ == "xformers" and "memory_efficient_attention" in names:
+            return xformers
+        return _stand_ins().get(found.__name__) if _PYTORCHS in names else None
+    if found is torch.nn.functional.scaled_dot_product_attention or (
+        inspect.isbuiltin(found) and found.__name__ == _PYTORCHS
+    ):
+        return attend
+    if not isinstance(found, FunctionType):
+        return None
+    if found.__name__ == "dispatch_attention_fn" and found.__module__.startswith("diffusers."):
+        return _dispatcher(found)
+    is_helper = found.__globals__ is callers[-1].__globals__ and found not in callers
+    return _rebound(found, callers) if is_helper else None
+
+
+def _rebound(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> FunctionType | None:
+    """None if neither it nor its module's helpers call an attention that we know."""
+    names, scope = names_in(function.__code__), function.__globals__
+    found = {name: _replacement(scope[name], names, (*callers, function)) for name in names if name in scope}
+    changes = {name: replacement for name, replacement in found.items() if replacement is not None}
+    if not changes:
+        return None
+    # torch.compile would look the globals up in the module of that name, and files what it compiled under the code.
+    private = {name: value for name, value in scope.items() if name != "__name__"} | changes
+    made = FunctionType(function.__code__.replace(), private, None, function.__defaults__, function.__closure__)
+    made.__kwdefaults__ = function.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(made, name, getattr(function, name))
+    return made
+
+
+@functools.cache
+def _rebound_methods(kind: type) -> dict[str, FunctionType]:
+    bases = [base for base in reversed(kind.__mro__) if not base.__module__.startswith("torch.")]
+    # Those that only switch xformers on mention it for a trial.
+    methods = {name: found for base in bases for name, found in vars(base).items() if not name.startswith("set_use_")}
+    rebound = {name: _rebound(found) for name, found in methods.items() if isinstance(found, FunctionType)}
+    return {name: method for name, method in rebound.items() if method is not None}
+
+
+def stock_class(thing: object) -> type:
+    found: type = vars(type(thing)).get(_STOCK, type(thing))
+    return found
+
+
+def calls_attention(thing: object) -> bool:
+    """Whether its methods call an attention that can be replaced."""
+    return bool(_rebound_methods(stock_class(thing)))
+
+
+def revive(stock: type) -> object:
+    """Pickles name this function, so it must keep its name and its place."""
+    return object.__new__(_converted_class(stock))
+
+
+@functools.cache
+def _converted_class(stock: Any) -> type:
+    """It keeps the name, by which models list the layers to keep on one device."""
+
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
+        return revive, (stock,), *stock.__reduce_ex__(self, max(protocol, 2))[2:]
+
+    def assign(self: object, name: str, value: object) -> None:
+        """LoRA, IP-Adapter and fusing bring new processors."""
+        stock.__setattr__(self, name, converted_processor(value) if name == "processor" else value)
+
+    members = {_STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": reduce, **_rebound_methods(stock)}
+    if hasattr(stock, "set_processor"):
+        members["__setattr__"] = assign
+    made: type = type(stock)(stock.__name__, (stock,), members)
+    return made
+
+
+def _twin(processor: object, kind: type) -> object:
+    """It shares all its state with the processor, which other models may be using and so must not change."""
+    if type(processor) is kind:
+        return processor
+    twin: object = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(processor))
+    return twin
+
+
+def converted_processor(processor: object) -> object:
+    return _twin(processor, _converted_class(stock_class(processor))) if calls_attention(processor) else processor
+
+
+def processor_of(module: torch.nn.Module) -> object:
+    """None unless it is one of diffusers' attention modules."""
+    return getattr(module, "processor", None) if hasattr(type(module), "set_processor") else None
+
+
+def _become(module: torch.nn.Module, kind: type) -> None:
+    """The offloading hooks of accelerate and diffusers hold on to `forward`, so theirs is changed too."""
+    module.__class__, changed = kind, _rebound_methods(stock_class(module))
+    for holder in (module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())):
+        for name, held in list(vars(holder).items()):
+            if isinstance(held, MethodType) and held.__self__ is module and held.__name__ in changed:
+                vars(holder)[name] = MethodType(getattr(kind, held.__name__), module)
+
+
+def convert(module: torch.nn.Module) -> None:
+    processor = processor_of(module)
+    if processor is not None or calls_attention(module):
+        _become(module, _converted_class(stock_class(module)))
+    if processor is not None:
+        module.processor = processor  # type: ignore[assignment]
+
+
+def restore(module: torch.nn.Module) -> None:
+    if stock_class(module) is not type(module):
+        _become(module, stock_class(module))
+        if (processor := processor_of(module)) is not None:
+            module.processor = _twin(processor, stock_class(processor))  # type: ignore[assignment]

@@ -1,0 +1,104 @@
+"""Where a block-diagonal mask's sequences lie. Clients copy and replace these, so nothing is kept elsewhere."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .... import _validate
+
+Device = torch.device | str | int | None
+Numbers = Iterable[int] | Tensor
+_Self = TypeVar("_Self", bound="_SeqLenInfo")
+
+
+def counts(name: str, given: Numbers) -> list[int]:
+    if not isinstance(given, Iterable) or (isinstance(given, Tensor) and given.ndim != 1):
+        raise TypeError(f"{name} must be a list of integers, got {given!r}")
+    plain = [x.item() if isinstance(x, Tensor) else x for x in (given.tolist() if isinstance(given, Tensor) else given)]
+    return [_validate.count(f"{name}[{index}]", number) for index, number in enumerate(plain)]
+
+
+def _tensor(numbers: list[int], device: Device) -> Tensor:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+def _bounds(lengths: list[int]) -> tuple[int, int]:
+    return max(lengths, default=0), min(lengths, default=0)
+
+
+@dataclasses.dataclass(eq=False)
+class _SeqLenInfo:
+    """Sequences that lie end to end."""
+
+    seqstart: Tensor
+    max_seqlen: int
+    min_seqlen: int
+    seqstart_py: list[int]
+
+    @classmethod
+    def from_seqlens(cls, seqlens: Numbers, *, device: Device = None) -> _SeqLenInfo:
+        lengths = counts("seqlens", seqlens)
+        starts = [0, *itertools.accumulate(lengths)]
+        return _SeqLenInfo(_tensor(starts, device), *_bounds(lengths), starts)
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise(self.seqstart_py)
+
+    def to(self: _Self, device: Device) -> _Self:
+        moved = {name: held.to(device) for name, held in vars(self).items() if isinstance(held, Tensor)}
+        if all(tensor is getattr(self, name) for name, tensor in moved.items()):
+            return self
+        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+    def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
+        """From (1, total, ...) to a (sequences, length, ...) tensor for each group of sequences."""
+        starts = self.seqstart_py
+        if x.shape[:2] != (1, starts[-1]):
+            raise ValueError(f"the tensor must have the shape (1, {starts[-1]}, ...), got {tuple(x.shape)}")
+        sizes = [1] * (len(starts) - 1) if batch_sizes is None else batch_sizes
+        edges = [starts[index] for index in (0, *itertools.accumulate(sizes))]
+        groups = x[0].split([stop - start for start, stop in itertools.pairwise(edges)])
+        return [group.unflatten(0, (size, len(group) // size)) for group, size in zip(groups, sizes, strict=True)]
+
+
+@dataclasses.dataclass(eq=False)
+class _GappySeqInfo(_SeqLenInfo):
+    """Sequences that start anywhere. The last start belongs to none of them."""
+
+    seqlen: Tensor
+    seqlen_py: list[int]
+
+    @classmethod
+    def from_seqlens_gappy(cls, seqstarts: Numbers, seqlens: Numbers, *, device: Device = None) -> _GappySeqInfo:
+        starts, lengths = counts("kv_seqstarts", seqstarts), counts("kv_seqlen", seqlens)
+        if len(starts) != len(lengths) + 1:
+            raise ValueError(
+                f"kv_seqstarts must have one more entry than kv_seqlen's {len(lengths)}, got {len(starts)}"
+            )
+        return _GappySeqInfo(_tensor(starts, device), *_bounds(lengths), starts, _tensor(lengths, device), lengths)
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return iter([(start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False)])
+
+
+@dataclasses.dataclass(eq=False)
+class _PaddedSeqLenInfo(_GappySeqInfo):
+    """Sequences that each have room for `padding` keys."""
+
+    padding: int
+
+    @classmethod
+    def from_seqlens_padded(cls, seqlens: Numbers, padding: int, *, device: Device = None) -> _PaddedSeqLenInfo:
+        lengths, padding = counts("kv_seqlen", seqlens), _validate.count("kv_padding", padding)
+        if max(lengths, default=0) > padding:
+            raise ValueError(f"kv_seqlen must be at most kv_padding, {padding}, got {max(lengths)}")
+        starts = [index * padding for index in range(len(lengths) + 1)]
+        return _PaddedSeqLenInfo(**vars(cls.from_seqlens_gappy(starts, lengths, device=device)), padding=padding)

@@ -1,0 +1,3 @@
+from .common import BwOp, FwOp
+
+__all__ = ["BwOp", "FwOp"]

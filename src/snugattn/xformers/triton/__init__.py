@@ -1,0 +1,5 @@
+"""Only the probe that old callers make. xformers' fused layers are not here."""
+
+from . import utils
+
+__all__ = ["utils"]
