@@ -10,6 +10,7 @@ import functools
 import inspect
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -134,7 +135,7 @@ def _flags_in(source: str) -> tuple[str, ...]:
     return tuple(flag for flag in FUSED_FLAGS if not models or any(getattr(model, flag, False) for model in models))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def fused_flags(kind: type) -> tuple[str, ...]:
     """Those that a layer's or a configuration's models have.
 
@@ -153,7 +154,7 @@ def make_mask(*arguments: Any, **given: Any) -> Tensor | None:
         return eager_mask(*arguments, **given)  # type: ignore[no-any-return]
     if FUSED_FLAGS[0] not in flags and given.get("q_length") != 1:
         given["allow_is_causal_skip"] = False
-    stock = functools.partial(sdpa_mask, *arguments, **given)
+    stock: Callable[[], Tensor | None] = functools.partial(sdpa_mask, *arguments, **given)
     if (
         arguments
         or torch.compiler.is_compiling()
