@@ -125,7 +125,7 @@ def test_causal_across_tiles(site, queries, keys, align):
 
 
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
-@pytest.mark.parametrize(("queries", "keys"), [(50, 21), (21, 50)])
+@pytest.mark.parametrize(("queries", "keys"), [(50, 21), (21, 50), (65, 71)])  # the last pads its products
 def test_causal_with_a_wide_head(site, queries, keys, align):
     site.check(*operands(2, 2, queries, keys, 264, HALF, key_heads=1), causal=align)
 

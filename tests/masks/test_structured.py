@@ -99,6 +99,16 @@ def test_nan_in_one_sequence_stays_there(site, home, spoilt, size):
     assert results["query"][:, :, 12].isnan().all()
 
 
+@homes
+def test_nan_in_no_sequence_stays_out_of_padded_products(site, home):
+    inputs, d_output = operands(1, 1, 135, 135, 264, HALF), tokens(1, 1, 135, 264, HALF)
+    pattern = Pattern(packings=[([0, 129, 133], None, None)], home=home)
+    expected = site.check(*inputs, mask=pattern, d_output=d_output)
+    d_output[:, :, 133:] = torch.nan
+    results = site.run(*inputs, mask=pattern.mask(), d_output=d_output)
+    assert all(torch.equal(results[name], expected[name]) for name in results)
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "window"),
     [(256, 256, (140, 0, "top_left")), (150, 270, (None, 70, "bottom_right")), (270, 150, (3, 150, "bottom_right"))],

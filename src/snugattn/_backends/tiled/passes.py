@@ -19,7 +19,8 @@ from .blocks import Block, Cutter, Group
 from .products import multiply, multiply_apart
 from .scores import Scorer
 
-_Room = Callable[[tuple[int, ...]], Tensor]
+Room = Callable[[tuple[int, ...]], Tensor]
+Weigh = Callable[..., Tensor]  # a product of weights and rows, from products.py
 
 
 def operand_dtype(problem: Problem, device: Device) -> torch.dtype:
@@ -41,8 +42,8 @@ class _Call(NamedTuple):
 
     inputs: Inputs
     scorer: Scorer
-    rooms: tuple[_Room, _Room]  # for the scores, and for dP
-    weigh: Callable[..., Tensor]  # a product of weights and rows
+    rooms: tuple[Room, Room]  # for the scores, and for dP
+    weigh: Weigh
 
 
 class _Totals(NamedTuple):
@@ -83,12 +84,22 @@ class Tiled(Plan):
     def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return like.new_empty(shape, dtype=dtype)
 
-    def _room(self, like: Tensor) -> _Room:
+    def _room(self, like: Tensor) -> Room:
         """Memory for one block at a time. A CPU gets the same again, because new memory faults on every page."""
         return functools.lru_cache(int(self.on_cpu))(lambda shape: self._new_block(like, shape, self.score_dtype))
 
-    def _products(self, room: _Room, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    def _products(self, room: Room, left: Tensor, right: Tensor, scale: float) -> Tensor:
         return multiply(room((*left.shape[:2], right.shape[1])), left, right.mT, scale)
+
+    def _sum_over_keys(self, weigh: Weigh, weights: Tensor, rows: Tensor, factor: float) -> Tensor:
+        """A block of weights times a row for each key: (batches, heads, queries, width)."""
+        left = self._per_key_head(weights, len(rows))
+        total = rows.new_empty((*left.shape[:2], rows.shape[2]))
+        return weigh(total, left, rows, factor).view(*weights.shape[:3], -1)
+
+    def _add_over_queries(self, weigh: Weigh, total: Tensor, weights: Tensor, rows: Tensor, factor: float) -> None:
+        """Adds the block's transpose times a row for each query."""
+        weigh(total, self._per_key_head(weights, len(rows)).mT, rows, factor, 1.0)
 
     def _scores(
         self, call: _Call, block: Block, q: Tensor, k: Tensor, keep_slope: bool
@@ -156,16 +167,14 @@ class Tiled(Plan):
                 key, value = self._keys_and_values(inputs, group)
                 for block in group.blocks:
                     keys = group.within(block)
-                    rows = self._attend(call, block, key[:, keys], value[:, keys], statistics)
-                    output[block.rows] = rows.view(*block.shape[:3], -1)
+                    output[block.rows] = self._attend(call, block, key[:, keys], value[:, keys], statistics)
         return output, statistics
 
     def _attend(self, call: _Call, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
         q = self._per_key_head(call.inputs.query[block.rows], len(k))
         weights = self._weights(call.inputs, block, self._scores(call, block, q, k, False)[0], statistics)
         _clear(call.scorer.dropped(block), weights)
-        rows = v.new_empty((*q.shape[:2], v.shape[2]))
-        return call.weigh(rows, self._per_key_head(weights, len(k)), v, dropout.gain(self.problem.options.dropout))
+        return self._sum_over_keys(call.weigh, weights, v, dropout.gain(self.problem.options.dropout))
 
     def backward(self, saved: Saved) -> Gradients:
         p, inputs, call = self.problem, saved.inputs, self._call(saved.inputs)
@@ -226,24 +235,27 @@ class Tiled(Plan):
             totals.offsets[block.rows] = offsets
         if totals.value is not None:
             _clear(dropped, weights)
-            _add(call, totals.value, keys, self._per_key_head(weights, count).mT, d_out, gain)
+            self._add(call, totals.value, keys, weights, d_out, gain)
         if totals.bias is not None:
             share = block.of(totals.bias)
             totals.bias[block.place_in(totals.bias)] = share.add_(d_scores.sum_to_size(share.shape))
-        d_scores = self._per_key_head(d_scores if slope is None else d_scores.mul_(slope), count)
+        if slope is not None:
+            d_scores.mul_(slope)
         if totals.query is not None:
-            totals.query[block.rows] = call.weigh(q.new_empty(q.shape), d_scores, k, scale).view(*block.shape[:3], -1)
+            totals.query[block.rows] = self._sum_over_keys(call.weigh, d_scores, k, scale)
         if totals.key is not None:
-            _add(call, totals.key, keys, d_scores.mT, q, scale)
+            self._add(call, totals.key, keys, d_scores, q, scale)
+
+    def _add(
+        self, call: _Call, total: Tensor, keys: slice | Tensor, weights: Tensor, rows: Tensor, factor: float
+    ) -> None:
+        share = total[:, keys]
+        self._add_over_queries(call.weigh, share, weights, rows, factor)
+        if isinstance(keys, Tensor):  # it was gathered into a copy
+            total[:, keys] = share
 
 
 def _clear(where: Tensor | None, *blocks: Tensor | None) -> None:
     for block in blocks:
         if where is not None and block is not None:
             block.masked_fill_(where, 0.0)
-
-
-def _add(call: _Call, total: Tensor, keys: slice | Tensor, weights: Tensor, rows: Tensor, factor: float) -> None:
-    share = call.weigh(total[:, keys], weights, rows, factor, 1.0)
-    if isinstance(keys, Tensor):  # it was gathered into a copy
-        total[:, keys] = share

@@ -30,6 +30,7 @@ def _load(block: tl.tensor, rows: Rows, keys: tl.tensor, padding: tl.constexpr) 
 @triton.jit
 def _store(block: tl.tensor, rows: Rows, keys: tl.tensor, values: tl.tensor) -> None:
     pointers = block + tl.program_id(0).to(tl.int64) * rows.padded_keys + keys
+    values = tl.where(keys < rows.keys, values, 0.0)
     tl.store(pointers, values.to(block.dtype.element_ty), mask=keys < rows.padded_keys)
 
 
