@@ -156,4 +156,5 @@ def test_an_unmodified_script_that_asks_for_xformers_trains_as_stock(card):
     assert json.loads(output) == pytest.approx(expected, rel=2e-3)
     calls = {name: int(count) for name, count in re.findall(r"(\w+) (\d+)", errors.splitlines()[-1])}
     assert calls.keys() == ({"hopper", "triton"} if ON_HOPPER and not card else {"triton"})
-    assert sum(calls.values()) == 32 * (len(expected) + 1)  # diffusers tries a call for each layer
+    # diffusers tries two calls for each layer: one on the UNet's behalf, and one on its Transformer2DModel's.
+    assert sum(calls.values()) == 32 * (len(expected) + 2)

@@ -1,4 +1,4 @@
-"""`triton.compile`, with a quicker way back to a kernel that is already in Triton's cache.
+"""`triton.compile`, with descriptors.py's mending, and a quicker way back to a kernel in Triton's cache.
 
 Triton's own key hashes its 400 MB library, which takes every process nearly half a second. This index knows the
 library by its size and date instead. Any trouble with it just means asking Triton.
@@ -15,7 +15,11 @@ from typing import Any
 import triton
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.cache import get_cache_manager
+
+from ..._version import __version__
+from . import descriptors
 
 _COMPILER_SETTINGS = ("TRITON_", "LLVM_", "MLIR_", "DISABLE_", "PTXAS_", "NVPTX_", "AMDGCN_")
 
@@ -23,7 +27,19 @@ _COMPILER_SETTINGS = ("TRITON_", "LLVM_", "MLIR_", "DISABLE_", "PTXAS_", "NVPTX_
 @functools.cache
 def _compiler() -> tuple[object, ...]:
     library = Path(libtriton.__file__).stat()
-    return triton.__version__, libtriton.__file__, library.st_size, library.st_mtime_ns
+    return __version__, triton.__version__, libtriton.__file__, library.st_size, library.st_mtime_ns
+
+
+def _compile(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
+    kernel = triton.compile(source, target, options)
+    ptx = kernel.asm.get("ptx", "")
+    if "wgmma" not in ptx or (mended := descriptors.mended(ptx)) == ptx:
+        return kernel
+    backend = make_backend(target)
+    code = backend.make_cubin(mended, {}, backend.parse_options(options), target.arch)
+    path = get_cache_manager(kernel.hash).put(code, "mended.cubin")
+    files = {name: path if name.endswith(".cubin") else other for name, other in kernel.metadata_group.items()}
+    return CompiledKernel(source, files, kernel.hash)
 
 
 def compile_kernel(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
@@ -33,7 +49,7 @@ def compile_kernel(source: ASTSource, target: GPUTarget, options: dict[str, Any]
     if not triton.knobs.compilation.always_compile:
         with contextlib.suppress(Exception):
             return CompiledKernel(source, *json.loads(entry.read_text(encoding="utf-8")))
-    kernel = triton.compile(source, target, options)
+    kernel = _compile(source, target, options)
     with contextlib.suppress(OSError, AttributeError):
         entry.parent.mkdir(exist_ok=True)
         entry.write_text(json.dumps([kernel.metadata_group, kernel.hash]), encoding="utf-8")

@@ -1,0 +1,34 @@
+"""Keeps a fault in CUDA 12.8's assembler out of Hopper's kernels. Triton 3.6 and 3.7 bring that assembler.
+
+A product finds a tile in shared memory by a 64-bit descriptor: the tile's address plus a constant, whose high half says
+how the tile is laid out. When tiles of two widths take turns at one address, the assembler may lose its copy of that
+address, and the product reads outside shared memory. That ends the process, so no first-use check can catch it.
+
+The sum never carries into its high half. Written as two halves, it is assembled correctly.
+"""
+
+import re
+from collections import defaultdict
+
+_WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+),")
+_SUM = re.compile(r"add\.s64\s+(?P<descriptor>%rd\d+), (?P<address>%rd\d+), (?P<constant>-?\d{10,});")
+
+
+def mended(ptx: str) -> str:
+    """The same text, unless some address is given several layouts."""
+    widened = set(_WIDENED.findall(ptx))
+    layouts = defaultdict(set)
+    for found in _SUM.finditer(ptx):
+        layouts[found["address"]].add(int(found["constant"]) >> 32)
+
+    def in_halves(found: re.Match[str]) -> str:
+        descriptor, address, constant = found.groups()
+        if address not in widened or len(layouts[address]) == 1:
+            return found[0]
+        high, low = divmod(int(constant), 1 << 32)
+        return (
+            f"{{ .reg .b32 low; cvt.u32.u64 low, {address}; add.u32 low, low, {low}; "
+            f"mov.b64 {descriptor}, {{low, {high}}}; }}"
+        )
+
+    return _SUM.sub(in_halves, ptx)
