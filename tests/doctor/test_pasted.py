@@ -82,7 +82,9 @@ def test_the_facts_of_collect_env():
     assert (found["python"]["version"], found["python"]["system"]) == ("3.10.9", "win32")
     assert (found["torch"]["cuda"], found["torch"]["sees_gpu"], found["driver"]["version"]) == ("11.8", True, "531.41")
     assert any(line.startswith("torch is not at fault") for line in found["findings"][0]["evidence"])
-    assert 'set "TORCH_CUDA_ARCH_LIST=6.1"' in found["findings"][0]["fixes"][1]["commands"]
+    instead, _, build = (fix["commands"] for fix in found["findings"][0]["fixes"][:3])
+    assert instead == ["snugattn run PROGRAM.py"]
+    assert 'set "TORCH_CUDA_ARCH_LIST=6.1"' in build
 
 
 @pytest.mark.parametrize(

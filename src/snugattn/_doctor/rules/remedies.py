@@ -122,7 +122,10 @@ class Remedies:
         what = f"Remove {name}, if your program can do without it"
         if name in known.ATTENTION:
             what = f"Remove {name}. Most programs then use PyTorch's attention, which snugattn.patch_torch() replaces"
-        return [Fix(what, [self.pip(f"uninstall {name}")])]
+        removal = Fix(what, [self.pip(f"uninstall {name}")])
+        if name != "xformers":
+            return [removal]
+        return [Fix("Start the program with snugattn in xformers' place", ["snugattn run PROGRAM.py"]), removal]
 
     def other_attention(self, name: str | None) -> list[Fix]:
         if name is not None and name in known.ATTENTION:
