@@ -7,6 +7,8 @@ changed since.
 
 from __future__ import annotations
 
+import atexit
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +23,10 @@ from ._visibility import Band
 
 _NO_NEEDS = Needs()
 _NEED_COUNT = len(Needs._fields)
+
+# After `backward()` returns, autograd's GPU thread may still wait for Python's lock, to free a function like ours.
+# If Python has begun to shut down by then, the process aborts. This lends it the lock first.
+atexit.register(time.sleep, 0.02)
 
 
 def needs_of(inputs: Inputs) -> Needs:

@@ -119,3 +119,23 @@ def test_an_old_torch_is_named(tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '2.1.2+cu118'")
     _, errors = finish(start("-c", "import snugattn; snugattn.attention", PYTHONPATH=tmp_path), code=1)
     assert "needs torch 2.6 or later, but torch 2.1.2+cu118 is installed" in errors
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch cannot make a device in Python")
+def test_a_program_may_end_right_after_backward():
+    """A made-up device has an autograd thread, as a GPU does. Without snugattn's pause, this nearly always aborts."""
+    code = """
+    import sys, torch
+    from snugattn import attention
+
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
+    empty = lambda: torch._C._acc.create_empty_tensor((3,), torch.float32)
+
+    class Step(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: empty())
+
+    sys.setswitchinterval(60)
+    x = empty().requires_grad_()
+    torch.autograd.grad(Step.apply(x), x, empty())
+    """
+    assert run_code(code, CUDA_VISIBLE_DEVICES="") == ""
