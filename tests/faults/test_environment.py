@@ -121,11 +121,12 @@ def test_an_old_torch_is_named(tmp_path):
     assert "needs torch 2.6 or later, but torch 2.1.2+cu118 is installed" in errors
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it keeps a process to one core")
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch cannot make a device in Python")
 def test_a_program_may_end_right_after_backward():
-    """A made-up device has an autograd thread, as a GPU does. Without snugattn's pause, this nearly always aborts."""
+    """A made-up device has an autograd thread, as a GPU does. On one core, that thread loses the race to the exit."""
     code = """
-    import sys, torch
+    import os, sys, torch
     from snugattn import attention
 
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
@@ -134,6 +135,7 @@ def test_a_program_may_end_right_after_backward():
     class Step(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: empty())
 
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     sys.setswitchinterval(60)
     x = empty().requires_grad_()
     torch.autograd.grad(Step.apply(x), x, empty())
