@@ -9,6 +9,9 @@ import textwrap
 
 import pytest
 
+from snugattn import _dispatch
+from snugattn._launch import tally
+
 from support.children import TESTS, finish, start
 from support.sites import ON_HOPPER
 
@@ -66,6 +69,14 @@ def test_every_process_is_served_and_counted_however_it_ends(script):
     _, errors = finish(run(path))
     expected = "3 processes: tiled 4" if os.name == "posix" else "2 processes: tiled 3"
     assert errors.splitlines()[-1] == f"snugattn: attention calls served in {expected}, torch 1"
+
+
+def test_each_of_dispatchs_back_ends_has_its_own_count(tmp_path):
+    counts, wanted = tally.Tally(str(tmp_path)), {name: place + 1 for place, name in enumerate(_dispatch._NAMES)}
+    for name, calls in wanted.items():
+        for _ in range(calls):
+            counts.add(name)
+    assert tally.read(str(tmp_path)) == [wanted]
 
 
 def test_under_accelerate(script):

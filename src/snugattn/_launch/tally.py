@@ -11,6 +11,7 @@ from pathlib import Path
 
 VARIABLE = "_SNUGATTN_TALLY"  # the folder
 
+# Dispatch's back ends, named again because neither the parent nor a starting child may import torch.
 _PLACES = {name: place for place, name in enumerate(("hopper", "triton", "torch", "tiled"))}
 _COUNTS = struct.Struct(f"{len(_PLACES)}q")
 
