@@ -90,6 +90,13 @@ def site(request):
         yield request.param
 
 
+@pytest.fixture(params=[one for one in SITES if one.values[0].backend in ("tiled", "triton")])
+def own_site(request):
+    """Those that take every option, and have passes for the other derivatives."""
+    with torch.device(request.param.device):
+        yield request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from snugattn._backends import tiled
-from snugattn._bench import measure, patterns, workloads
+from snugattn._bench import measure, patterns, report, workloads
 from snugattn._bench.workloads import Workload
 from snugattn._cli import app
 from snugattn._masks.base import resolve
@@ -186,3 +186,15 @@ def test_which_pytorch_builds_support_a_card(card, builds):
 
 def test_volta_lost_the_cuda_12_8_build_with_torch_2_11():
     assert re.search(r"cu128 +2.8 to 2.10", invoke("gpus", "V100").stdout)
+
+
+@pytest.mark.parametrize(("derivative", "modes"), [("jvp", ["forward", "training"]), ("second", ["training"])])
+def test_a_derivative_row(device, derivative, modes):
+    workload = Workload("few", 1, 2, 70, 70, 16, "float32", derivative=derivative)
+    row = measure.race(workload, torch.device(device), 1)
+    assert [mode for mode in workloads.MODES if mode in row] == modes
+    for mode in modes:
+        assert row[mode]["fastest_peer"] == "math"
+        assert all(0 < found["error"] < 1e-5 for found in row[mode]["contestants"].values())
+    tables = report.bench_tables({"rows": [row], "summary": measure.summary([row])})
+    assert [table.row_count for table in tables.renderables[:3]] == [len(modes) - 1, 1, 1]

@@ -128,13 +128,3 @@ def test_the_patch_acts_at_once_and_a_block_undoes_it():
         torch.testing.assert_close(layer(tokens, tokens, tokens, need_weights=False)[0], expected)
     assert calls.total() == 1
     assert functional.scaled_dot_product_attention is STOCK
-
-
-def test_the_patch_leaves_nested_tensors_to_pytorch():
-    nested = torch.nested.nested_tensor([torch.randn(3, 2, 8), torch.randn(5, 2, 8)], layout=torch.jagged).transpose(
-        1, 2
-    )
-    with snugattn.patch_torch(), served() as calls:
-        output = functional.scaled_dot_product_attention(nested, nested, nested)
-    torch.testing.assert_close(output.unbind(), STOCK(nested, nested, nested).unbind())
-    assert not calls

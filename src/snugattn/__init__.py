@@ -15,6 +15,7 @@ __all__ = [
     "Unsupported",
     "attention",
     "disable",
+    "distributed",
     "enable",
     "explain",
     "masks",
@@ -41,7 +42,7 @@ _HOMES = {
 }
 
 if _TYPE_CHECKING:
-    from . import masks, xformers
+    from . import distributed, masks, xformers
     from ._api import attention, explain
     from ._counts import stats
     from ._decision import Decision, Unsupported
@@ -67,12 +68,14 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-def _join_transformers() -> None:
+def _join(module: str, function: str) -> None:
     try:
         _import_module("._requirements", __name__).require_torch()
     except ImportError:
-        return  # transformers itself may work with this torch
-    _import_module("._integrations.transformers", __name__).register()
+        return  # the library itself may work with this torch
+    getattr(_import_module(module, __name__), function)()
 
 
-_when_imported("transformers.modeling_utils", _join_transformers)
+_when_imported("transformers.modeling_utils", lambda: _join("._integrations.transformers", "register"))
+# A counter copies the formulas when it is made, which may be before our first call.
+_when_imported("torch.utils.flop_counter", lambda: _join("._operators.registration", "join_flop_counter"))

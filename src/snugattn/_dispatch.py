@@ -58,8 +58,16 @@ def remember(key: tuple[object, ...], found: object) -> None:
         _routes[key] = found
 
 
-def _forced(backend: str | None) -> str | None:
+def forced_name(backend: str | None) -> str | None:
     return backend or os.environ.get(FORCE_VARIABLE) or None
+
+
+def _candidates(problem: Problem, device: Device, forced: str | None) -> tuple[str, ...]:
+    if problem.moves and forced != "tiled":
+        return "triton", "tiled"  # forward has run, so it is too late to refuse
+    if forced:
+        return (forced,)
+    return _NAMES if hopper.serves(device) else _NAMES[1:]  # on other cards its refusal would only be clutter
 
 
 def _choose(
@@ -69,18 +77,29 @@ def _choose(
     if problem.empty:
         forced = "tiled"  # there is nothing to launch, so there is nothing to refuse
     declined: dict[str, list[Reason]] = {}
-    # On other cards, its refusal would only clutter every decision.
-    for name in [forced] if forced else _NAMES if hopper.serves(device) else _NAMES[1:]:
+    for name in _candidates(problem, device, forced):
         backend = _BACKENDS[name]
-        reasons = backend.reasons(problem, device, forced is not None)
+        reasons = backend.reasons(problem, device, forced == name)
         if not reasons:
             try:
-                return name, backend.plan(problem, device, forced is not None, to_run), declined
+                return name, backend.plan(problem, device, forced == name, to_run), declined
             except Declined as refusal:
                 reasons = refusal.reasons
         declined[name] = reasons
-    lines = "".join(f"\n  - {reason}" for reasons in declined.values() for reason in reasons)
-    raise Unsupported(f"the {forced} back end cannot serve this call on {device.name}:{lines}")
+    raise _unsupported(name, device, reasons)
+
+
+def _unsupported(forced: str, device: Device, reasons: list[Reason]) -> Unsupported:
+    lines = "".join(f"\n  - {reason}" for reason in reasons)
+    return Unsupported(f"the {forced} back end cannot serve this call on {device.name}:{lines}")
+
+
+def check_forced(problem: Problem, where: torch.device, backend: str | None) -> None:
+    """Raises `Unsupported` if a back end is forced and would refuse the problem. Compiles nothing."""
+    forced, device = forced_name(backend), _devices.describe(where)
+    check_name(FORCE_VARIABLE, forced)
+    if forced and not problem.empty and (reasons := _BACKENDS[forced].reasons(problem, device, True)):
+        raise _unsupported(forced, device, reasons)
 
 
 def _warn_once(message: str, cause: str) -> None:
@@ -96,7 +115,7 @@ def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
     if found is not None:
         return found
     with _lock:
-        name, plan, declined = _choose(problem, _devices.describe(where), _forced(backend), to_run=True)
+        name, plan, declined = _choose(problem, _devices.describe(where), forced_name(backend), to_run=True)
         lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
         found = Route(name, plan, problem.output_strides, environment(), lasting)
         for notice in plan.notices:
@@ -112,6 +131,6 @@ def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
 
 def explain(problem: Problem, device: Device, backend: str | None) -> Decision:
     with _lock:
-        name, plan, declined = _choose(problem, device, _forced(backend), to_run=False)
+        name, plan, declined = _choose(problem, device, forced_name(backend), to_run=False)
     reasons = {other: [str(reason) for reason in reasons] for other, reasons in declined.items()}
     return Decision(name, plan.kernels, reasons, str(device), plan.method)

@@ -17,17 +17,19 @@ class Inputs(NamedTuple):
 
     The bias has four axes, each of size 1 or the scores' own. The lengths, the packing and the masks are those of a
     `Visibility`. All but a mask with blocks of 1 may be on the host.
+
+    Under `vmap` several calls are served as one. Only then do the sinks, the packing and the seed have their second form.
     """
 
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     bias: torch.Tensor | None = None
-    sinks: torch.Tensor | None = None  # (H,)
+    sinks: torch.Tensor | None = None  # (H,) or (B, H)
     alibi: torch.Tensor | None = None  # (B or 1, H)
     lengths: torch.Tensor | None = None
-    packing: torch.Tensor | None = None
-    seed: torch.Tensor | None = None  # of dropout
+    packing: torch.Tensor | None = None  # (3, sequences + 1) or (B, 3, sequences + 1)
+    seed: torch.Tensor | None = None  # of dropout: (2,) or (B, H, 2)
     masks: tuple[torch.Tensor, ...] = ()
 
     def flat(self) -> tuple[torch.Tensor | None, ...]:
@@ -39,6 +41,19 @@ class Inputs(NamedTuple):
         if len(flat) <= single:
             return cls(*flat)
         return cls._make((*flat[:single], tuple(flat[single:])))
+
+
+class Gradients(NamedTuple):
+    """One that is not needed may be None."""
+
+    query: torch.Tensor | None
+    key: torch.Tensor | None
+    value: torch.Tensor | None
+    bias: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+
+
+Direction = Gradients  # in which the inputs move: a tangent for each, or None for zeros
 
 
 class Options(NamedTuple):
@@ -94,33 +109,45 @@ class Problem(NamedTuple):
     value: Layout
     bias: TableLayout | None
     masks: tuple[TableLayout, ...]
-    sinks: bool
+    sinks: int  # how many axes they have, or 0
     alibi: bool
     lengths: bool
     packed: int  # how many sequences the packing has, or 0
+    seed_per_head: bool
     options: Options
     needs: Needs
     repeatable: bool  # backward must give the same bits on every run
     quick_floats: bool  # float32 products may be less accurate than float32
+    moves: tuple[Needs, ...] = ()  # for each direction along which the call is differentiated, which inputs move
+    bias_tangent: TableLayout | None = None  # in the first of them
+    shares_card: bool = False  # with a transfer, whose kernel holds some processors for a while
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, needs: Needs) -> Problem:
-        query, key, value, bias, sinks, alibi, lengths, packing, _, masks = inputs
+        query, key, value, bias, sinks, alibi, lengths, packing, seed, masks = inputs
         return cls(
             _layout(query),
             _layout(key),
             _layout(value),
             None if bias is None else _table_layout(bias),
             tuple(map(_table_layout, masks)),
-            sinks is not None,
+            0 if sinks is None else sinks.ndim,
             alibi is not None,
             lengths is not None,
-            0 if packing is None else packing.shape[1] - 1,
+            0 if packing is None else packing.shape[-1] - 1,
+            seed is not None and seed.ndim > 1,
             options,
             needs,
             any(needs) and _torch_internals.must_repeat(),
             query.dtype == torch.float32 and _torch_internals.allows_tf32(),
         )
+
+    def along(self, directions: Sequence[Direction]) -> Problem:
+        if not directions:
+            return self
+        moves = tuple(Needs(*[tangent is not None for tangent in direction]) for direction in directions)
+        bias = directions[0].bias
+        return self._replace(moves=moves, bias_tangent=None if bias is None else _table_layout(bias))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from . import _validate
+from . import _jagged, _torch_internals, _validate
 from ._api import attention, autocast
 from ._masks.bands import Causal
 from ._masks.base import Mask
@@ -21,13 +21,17 @@ def _causal_object(attn_mask: object) -> Causal | None:
     module = sys.modules.get("torch.nn.attention.bias")
     if module is None or not isinstance(attn_mask, module.CausalBias):
         return None
-    return Causal("bottom_right" if attn_mask.variant == module.CausalVariant.LOWER_RIGHT else "top_left")
+    # PyTorch takes one that was made square for `is_causal`, whatever the operands' lengths.
+    lower = attn_mask.variant == module.CausalVariant.LOWER_RIGHT and attn_mask.seq_len_q != attn_mask.seq_len_kv
+    return Causal("bottom_right" if lower else "top_left")
 
 
 def _compact(table: torch.Tensor) -> torch.Tensor:
     """With its expanded axes back at size 1, or a cast would give it the scores' full size."""
     if table.requires_grad or 0 not in table.stride():
         return table
+    if not torch.compiler.is_compiling() and _torch_internals.is_transformed():
+        return table  # it may have a derivative all the same
     return table[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in table.stride())]
 
 
@@ -103,6 +107,11 @@ def _attend(
     return output.view(*outer, *output.shape[1:])
 
 
+def _is_for_pytorch(query: object, key: object, value: object) -> bool:
+    """DTensors and other subclasses, `torch.fx` proxies, and nested tensors that are not jagged along their sequences."""
+    return any(_torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
+
+
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -118,6 +127,7 @@ def scaled_dot_product_attention(
 
     Takes (..., heads, length, head size) tensors of two or more axes, whose leading axes broadcast. A bool
     `attn_mask` selects keys, and a float one is added. Given together with `is_causal`, both apply.
+    Jagged nested tensors are served as packed sequences. Other tensor subclasses are handed to PyTorch.
     """
     if (
         attn_mask is None
@@ -126,6 +136,19 @@ def scaled_dot_product_attention(
         and _as_they_are(query, key, value, enable_gqa)
     ):
         return attention(query, key, value, mask=_CAUSAL if is_causal else None, scale=scale)
+    if _jagged.are_served(query, key, value):
+        if attn_mask is not None:
+            raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
+
+        def serve(operands: list[torch.Tensor], packed: Mask) -> torch.Tensor:
+            mask = packed.__and__(_CAUSAL) if is_causal else packed
+            dropout = _validate.probability("dropout_p", dropout_p)
+            return attention(*_match_heads(*operands, enable_gqa), mask=mask, scale=scale, dropout=dropout)  # type: ignore[call-arg, arg-type]
+
+        return _jagged.attend(query, key, value, serve)
+    if _is_for_pytorch(query, key, value):
+        settings = {"scale": scale, "enable_gqa": enable_gqa}
+        return _torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **settings)  # type: ignore[arg-type]
     for name, operand in (("query", query), ("key", key), ("value", value)):
         if _validate.tensor(name, operand).ndim < 2:
             raise ValueError(f"{name} must have at least 2 axes (length, head size), got {tuple(operand.shape)}")

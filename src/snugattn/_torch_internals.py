@@ -1,6 +1,7 @@
-"""Every private name of torch that we use. Each has a safe answer for when a release lacks it."""
+"""Every private name of torch that we use. Where a release could do without one, it has a safe answer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
+stock_attention = torch._C._nn.scaled_dot_product_attention  # whatever has been patched
 must_repeat = torch.are_deterministic_algorithms_enabled
 may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 # A GPU's current stream, as the driver knows it.
@@ -17,6 +19,17 @@ current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
+
+# For the registered operators. The keys are where torch.func's transforms and the older vmap first see a call.
+TRANSFORMS_KEY, STACKS_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
+below_autograd = torch._C._AutoDispatchBelowAutograd
+never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
+    torch, "_disable_dynamo", torch.compiler.disable
+)
+untransformed = getattr(torch._C, "_DisableFuncTorch", nullcontext)
+_functorch = getattr(torch._C, "_functorch", None)
+_is_stacked = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: False)
+_STACK_LEVELS = 64
 
 # For a tensor subclass that has no memory of its own. The first is None if a release lacks any of them.
 wrapper_tensor: Any = getattr(torch.Tensor, "_make_wrapper_subclass", None)
@@ -44,6 +57,45 @@ def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
 def is_transformed() -> bool:
     """Whether a tensor may carry a tangent or a batch axis that `requires_grad` does not show."""
     return getattr(forward_ad, "_current_level", 0) >= 0 or _functorch_active()
+
+
+def is_functionalized() -> bool:
+    """Whether `torch.func.functionalize` is at work, under which no autograd function can run."""
+    stack = getattr(_functorch, "get_interpreter_stack", list)() or ()
+    return any(transform.key().name == "Functionalize" for transform in stack)
+
+
+def is_stacked(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    """Whether either has an axis of the older vmap, which `is_grads_batched` and `vectorize` use."""
+    return bool(_is_stacked(first) or (second is not None and _is_stacked(second)))
+
+
+def over_stack(tensors: Sequence[Any], run: Callable[..., tuple[Any, Any]]) -> list[torch.Tensor]:
+    """Takes one such axis off, and calls `run(tensors, axes, size)`, which returns (results, axes) as vmap's rules do."""
+    for level in range(_STACK_LEVELS):
+        # A tensor that lacks the level is expanded to the size that is given.
+        bare = [torch._remove_batch_dim(x, level, 0, 0) if x is not None and _is_stacked(x) else None for x in tensors]
+        axes = [None if x is None or x.shape[0] == 0 else 0 for x in bare]
+        if 0 in axes:
+            given = [x if axis is None else own for x, own, axis in zip(tensors, bare, axes, strict=True)]
+            found = zip(*run(given, axes, given[axes.index(0)].shape[0]), strict=True)
+            return [x if axis is None else torch._add_batch_dim(x, axis, level) for x, axis in found]
+    raise ValueError("the stack of gradients must not be empty")
+
+
+def is_foreign(operand: object) -> bool:
+    """Whether its type, which is neither plain nor a tracer's, may give PyTorch's attention a meaning of its own."""
+    kind = type(operand)
+    return kind not in _PLAIN_TYPES and hasattr(kind, "__torch_function__") and "_subclasses" not in kind.__module__
+
+
+def jagged_axis(nested: Any) -> int | None:
+    return getattr(nested, "_ragged_idx", None)
+
+
+def jagged_bounds(nested: Any) -> dict[str, Any]:
+    """Its shortest and longest length, where they are known. Later operators would wait for the GPU to find them."""
+    return {name: getattr(nested, f"_maybe_{name}", None) for name in ("min_seqlen", "max_seqlen")}
 
 
 def allows_tf32() -> bool:

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Sequence
 
 import torch
+from torch.autograd import forward_ad
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEAST_CAP = 1e-15  # scores are divided by the cap in float32
@@ -84,12 +85,16 @@ def broadcast(name: str, table: torch.Tensor, scores: Sequence[int]) -> torch.Te
     return table[(None,) * missing] if missing else table
 
 
+def _is_constant(value: torch.Tensor) -> bool:
+    return not value.requires_grad and forward_ad.unpack_dual(value).tangent is None
+
+
 def _number(name: str, value: object) -> float:
     if isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
         return float(value)
-    if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad:
+    if isinstance(value, torch.Tensor) and value.ndim == 0 and _is_constant(value):
         return float(value)
-    raise TypeError(f"{name} must be a number that needs no gradient, got {type(value).__name__}")
+    raise TypeError(f"{name} must be a number that needs no derivative, got {type(value).__name__}")
 
 
 def count(name: str, value: object, hint: str = "") -> int:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._onnx import count_up_to
+
 FAR = 1 << 40  # beyond any length
 
 
@@ -63,10 +65,12 @@ def reach(visibility: Visibility, rows: Tensor, queries: int, keys: int) -> Reac
     if visibility.lengths is not None:
         key_stop = visibility.lengths.clamp(0, keys).view(-1, 1, 1, 1)
     if visibility.packing is not None:
-        query_offsets, (key_offsets, key_stops) = visibility.packing[0], visibility.packing[1:].clamp(max=keys)
-        after = torch.searchsorted(query_offsets, rows, right=True)
-        first_query, query_stop = query_offsets[after - 1], query_offsets[after].clamp(max=queries)
-        first_key, key_stop = key_offsets[after - 1], key_stops[after]
+        tables = visibility.packing.reshape(-1, 3, visibility.packing.shape[-1])
+        after = count_up_to(tables[:, 0], rows.view(1, -1).expand(tables.shape[0], -1))
+        first_query, query_stop, first_key, key_stop = (
+            tables[:, row].gather(1, after + step).clamp(max=most)[:, None, :, None]
+            for row, step, most in ((0, -1, queries), (0, 0, queries), (1, -1, keys), (2, 0, keys))
+        )
     band, start, end = visibility.band, rows + first_key - first_query, rows + key_stop - query_stop
     first = (start - band.left).maximum(end - band.end_left).maximum(first_key)
     return Reach(first, ((start + band.right).minimum(end + band.end_right) + 1).minimum(key_stop), end)

@@ -44,7 +44,7 @@ def zeros(*shape, **settings):
         ({"dropout": float("nan")}, ValueError, "dropout must be between 0 and 1, got nan"),
         ({"dropout": None}, TypeError, "dropout must be a number"),
         ({"scale": float("inf")}, ValueError, "scale must be finite, got inf"),
-        ({"scale": zeros(requires_grad=True)}, TypeError, "scale must be a number that needs no gradient"),
+        ({"scale": zeros(requires_grad=True)}, TypeError, "scale must be a number that needs no derivative"),
         ({"backend": "flash"}, ValueError, "backend must be one of .*'tiled', got 'flash'"),
     ],
 )

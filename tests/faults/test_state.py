@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import snugattn
 
@@ -78,20 +77,6 @@ def test_autocast_casts_a_float_mask_only_where_pytorch_does(device):
         padding = torch.full((4,), torch.finfo(torch.float32).min)
         assert_values(snugattn.scaled_dot_product_attention(*base_case(), padding), 0)
         assert_values(snugattn.attention(*base_case(), bias=padding), 2.5)
-
-
-def test_a_second_derivative_is_refused_and_never_zero(site):
-    query, key, value = leaves(*base_case())
-    (d_query,) = torch.autograd.grad(site.attention(query, key, value).sum(), query, create_graph=True)
-    assert_values(d_query, 0.6166)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        (d_query + query).sum().backward()
-
-
-def test_a_tangent_is_refused_and_never_zero():
-    query, key, value = base_case()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        snugattn.attention(forward_ad.make_dual(query, torch.ones_like(query)), key, value)
 
 
 @pytest.mark.parametrize("backend", [None, "tiled"])

@@ -6,12 +6,14 @@ the floor applies.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 # The most that an honest result was seen to need is 0.52, in float64, where the plain operations are the reference.
 FLOOR = 0.75
+# For a tangent the formula on absolute values would allow any error in bfloat16, so its floor goes by its own norm.
+MOVED_FLOOR = 2
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Definition:
     softcap: float | None = None
     penalties: torch.Tensor | None = None  # ALiBi's, which are subtracted from the scores
     sinks: torch.Tensor | None = None
+    tangents: dict = field(default_factory=dict)  # of some of the inputs, by name
 
     def __post_init__(self):
         if self.scale is None:
@@ -57,16 +60,25 @@ class Definition:
         return weights[..., :keys], weights[..., keys:], scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
 
     def evaluate(self, dtype=None):
-        """The output, the log-sum-exp and every gradient, by autograd. Without a dtype, each input keeps its own."""
+        """The output, the log-sum-exp and every gradient, by autograd. Without a dtype, each input keeps its own.
+
+        If there are tangents, so has each of those, under its name with a leading t_.
+        """
         given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias, "sinks": self.sinks}
         leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items() if x is not None}
         weights, _, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"))
         if self.dropout_factors is not None:
             weights = weights * self.dropout_factors.to(weights.dtype)
         output = weights @ self._per_query_head(leaves["value"])
-        pairs = [(output, self.d_output)] + ([] if self.d_lse is None else [(lse, self.d_lse)])
-        gradients = torch.autograd.grad([y for y, _ in pairs], [*leaves.values()], [dy.to(y.dtype) for y, dy in pairs])
-        return {"output": output.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients, strict=True))}
+        used = [output] + ([] if self.d_lse is None else [lse])
+        incoming = [dy.detach().to(y.dtype).requires_grad_() for y, dy in zip(used, (self.d_output, self.d_lse))]  # noqa: B905
+        gradients = torch.autograd.grad(used, [*leaves.values()], incoming, create_graph=bool(self.tangents))
+        found = {"output": output, "lse": lse, **dict(zip(leaves, gradients, strict=True))}
+        if self.tangents:  # the gradients along the tangents, differentiated by everything
+            along = sum((found[name] * tangent.to(found[name].dtype)).sum() for name, tangent in self.tangents.items())
+            second = torch.autograd.grad(along, [*leaves.values(), *incoming], materialize_grads=True)
+            found |= dict(zip((f"t_{name}" for name in (*leaves, "output", "lse")), second))  # noqa: B905
+        return {name: result.detach() for name, result in found.items()}
 
     def magnitudes(self):
         """The same formulas on absolute values: what rounding errors are proportional to."""
@@ -103,6 +115,6 @@ def assert_accurate(definition, results):
         assert torch.equal(result[~finite].double(), exact[name][~finite]), name
         error, plain_error = (float((x.detach().double() - exact[name])[finite].norm()) for x in (result, plain[name]))
         eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
-        floor = FLOOR * eps * float(magnitudes[name].norm())
+        floor = eps * float(FLOOR * magnitudes[name].norm() if name in magnitudes else MOVED_FLOOR * exact[name].norm())
         allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)
         assert error <= allowed, f"{name}: error {error:.3g}, but {allowed:.3g} is allowed (plain: {plain_error:.3g})"

@@ -1,4 +1,7 @@
+import ctypes
 import itertools
+import re
+from pathlib import Path
 
 import torch
 
@@ -18,3 +21,17 @@ def peak_bytes(call, device):
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def peak_resident_bytes(call):
+    """The most that the process grows by, for memory that other threads free, which the profiler would miss."""
+
+    def kibibytes(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 16)  # so that a freed tensor goes back to the system
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = kibibytes("VmRSS")
+    call()
+    return (kibibytes("VmHWM") - before) * 1024

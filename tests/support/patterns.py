@@ -91,3 +91,21 @@ def causal(align="top_left"):
 
 def random_layout(queries, keys, size, *outer, density=0.5):
     return torch.rand(*outer, -(-queries // size), -(-keys // size)) < density, size
+
+
+def every_mask():
+    """By name: (what makes the mask from tensors, what makes those for a batch of 1 with this length)."""
+    return {
+        "window": (lambda: masks.Window(20, 3) & masks.Causal("bottom_right"), lambda length: []),
+        "lengths": (masks.KeyLengths, lambda length: [torch.tensor([length - 9])]),
+        "listed offsets": (lambda: masks.Packed([1, 9, 30], k_lengths=[5, 21]), lambda length: []),
+        "offsets": (
+            lambda offsets: masks.Packed(offsets) & masks.Causal(),
+            lambda length: [torch.arange(0, length, 9)],
+        ),
+        "layout": (
+            lambda layout: masks.BlockSparse(layout, 16),
+            lambda length: [random_layout(length, length, 16)[0]],
+        ),
+        "tensor": (lambda visible: visible, lambda length: [torch.rand(length, length) < 0.1]),
+    }

@@ -4,11 +4,12 @@ import importlib.util
 import os
 import re
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import snugattn
 
@@ -105,26 +106,34 @@ class Site(NamedTuple):
             assert calls == {forced: 1}
         return result
 
-    def run(self, query, key, value, *, d_output=None, d_lse=None, needs=_INPUTS, **options):
-        """The output, the log-sum-exp if it has a gradient, and the gradients that are needed, by name."""
+    def run(self, query, key, value, *, d_output=None, d_lse=None, needs=_INPUTS, tangents=None, **options):
+        """The output, the log-sum-exp if it has a gradient, and the gradients that are needed, by name.
+
+        With tangents for some inputs, only the tangents of those results, each under its name with a leading t_.
+        """
         given = dict(
             zip(_INPUTS, (query, key, value, options.pop("bias", None), options.pop("sinks", None)), strict=True)
         )
         inputs = {name: x.detach().requires_grad_(name in needs) for name, x in given.items() if x is not None}
-        found = self.attention(**inputs, return_lse=d_lse is not None, **options)
-        results = {"output": found} if d_lse is None else dict(zip(("output", "lse"), found, strict=True))
+        with forward_ad.dual_level() if tangents else nullcontext():
+            duals = {name: forward_ad.make_dual(inputs[name], tangent) for name, tangent in (tangents or {}).items()}
+            found = self.attention(**inputs | duals, return_lse=d_lse is not None, **options)
+            results = {"output": found} if d_lse is None else dict(zip(("output", "lse"), found, strict=True))
+            if tangents:
+                results = {name: forward_ad.unpack_dual(result).tangent for name, result in results.items()}
         assert results["output"].dtype == query.dtype
         wanted = {name: x for name, x in inputs.items() if x.requires_grad}
         if wanted:
             incoming = [torch.ones_like(results["output"]) if d_output is None else d_output, d_lse][: len(results)]
             gradients = torch.autograd.grad([*results.values()], [*wanted.values()], incoming)
             results |= dict(zip(wanted, gradients, strict=True))
-        return {name: result.detach() for name, result in results.items()}
+        return {"t_" * bool(tangents) + name: result.detach() for name, result in results.items()}
 
-    def check(self, query, key, value, *, causal=None, mask=None, d_output=None, **options):
+    def check(self, query, key, value, *, causal=None, mask=None, d_output=None, moving=(), **options):
         """Runs a call forward and backward, holds it to the accuracy rule, and returns its results.
 
-        The mask is a `Pattern` or a bool tensor. What the pattern's sequences leave out is filled with NaN.
+        The mask is a `Pattern` or a bool tensor. What the pattern's sequences leave out is filled with NaN. The
+        inputs that are named as `moving` get random tangents.
         """
         if d_output is None:
             d_output = torch.randn(*query.shape[:3], value.shape[3], device=query.device).to(query.dtype)
@@ -134,6 +143,8 @@ class Site(NamedTuple):
         sizes, slopes = (len(query), query.shape[2], key.shape[2]), options.get("alibi")
         visible = penalties = dropout_factors = None
         given = query, key, value
+        tangents = {name: torch.randn_like((dict(zip(_INPUTS, given)) | options)[name]) for name in moving}  # noqa: B905
+        given_tangents = dict(tangents)
         with torch.device(query.device):
             if causal or mask is not None or slopes is not None:
                 visible, distances = pattern.dense(*sizes)
@@ -144,10 +155,12 @@ class Site(NamedTuple):
                 dropout_factors = found.double() / (1 - probability)
             if pattern.lengths is not None or pattern.packings:
                 rows, columns = pattern.in_use(*sizes)
-                given = [_poisoned(*pair) for pair in zip(given, (rows, columns, columns), strict=True)]
-        results = self.run(*given, mask=pattern.mask(), d_output=d_output, **options)
+                in_use = {"query": rows, "key": columns, "value": columns}
+                given = [_poisoned(*pair) for pair in zip(given, in_use.values(), strict=True)]
+                given_tangents |= {name: _poisoned(tangents[name], in_use[name]) for name in in_use if name in moving}
+        results = self.run(*given, mask=pattern.mask(), d_output=d_output, tangents=given_tangents, **options)
         spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks")}
-        spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors}
+        spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors, "tangents": tangents}
         assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results)
         return results
 

@@ -7,7 +7,7 @@ import torch
 
 from .._decision import Kernel
 from .._devices import Device
-from .._problem import Inputs, Problem
+from .._problem import Direction, Gradients, Inputs, Problem
 
 # Above this head size a fused kernel's tiles are so small that plain matrix products over chunks are faster.
 WIDEST_FUSED_HEAD = 256
@@ -38,16 +38,17 @@ class Saved(NamedTuple):
     statistics: torch.Tensor
     d_output: torch.Tensor
     d_lse: torch.Tensor | None
+    directions: tuple[Direction, ...] = ()
+    more_keys: bool = False  # the output and the statistics are over more keys than the inputs have
 
 
-class Gradients(NamedTuple):
-    """One that is not needed may be None."""
+class Point(NamedTuple):
+    """All that forward mode gets."""
 
-    query: torch.Tensor | None
-    key: torch.Tensor | None
-    value: torch.Tensor | None
-    bias: torch.Tensor | None = None
-    sinks: torch.Tensor | None = None
+    inputs: Inputs
+    output: torch.Tensor
+    statistics: torch.Tensor
+    directions: tuple[Direction, ...]
 
 
 class Plan(ABC):
@@ -67,7 +68,11 @@ class Plan(ABC):
 
     @abstractmethod
     def backward(self, saved: Saved) -> Gradients:
-        """The gradients, whichever back end ran forward."""
+        """The gradients, whichever back end ran forward; with directions, their derivative along each in turn."""
+
+    def tangent(self, point: Point) -> tuple[torch.Tensor, torch.Tensor]:
+        """The derivative of (output, log-sum-exp) along each direction in turn. Only for a problem that has some."""
+        raise NotImplementedError
 
 
 class Backend(Protocol):

@@ -4,6 +4,9 @@ So backward rebuilds it whatever its tiles are, nothing of the scores' size is s
 same weights. Each head gets an origin and a salt from the seed. A weight is kept when a 32-bit hash of
 origin + query * QUERY_STEP + key * KEY_STEP reaches a threshold. The salt enters halfway through the hash, so heads
 whose counters overlap still differ. All arithmetic wraps in int32.
+
+A head's number is only ever added to the seed's first word. So with a seed for each head, a head can be given another
+number and keep its pattern.
 """
 
 import torch
@@ -26,6 +29,12 @@ def draw_seed(device: torch.device) -> torch.Tensor:
     return torch.randint(-(1 << 31), (1 << 31) - 1, (2,), dtype=torch.int32, device=device)
 
 
+def renumbered(seeds: torch.Tensor, old_numbers: torch.Tensor) -> torch.Tensor:
+    """(B, H, 2) seeds under which each head has the pattern that it had under its old, int32, number."""
+    numbers = torch.arange(old_numbers.numel(), dtype=torch.int32, device=seeds.device).view(old_numbers.shape)
+    return torch.stack([seeds[..., 0] + (old_numbers - numbers) * QUERY_STEP, seeds[..., 1]], -1)
+
+
 def threshold(probability: float) -> int:
     return min(round(probability * (1 << 32)), (1 << 32) - 1) - (1 << 31)
 
@@ -46,8 +55,8 @@ def _mix_(word: torch.Tensor, salt: torch.Tensor) -> torch.Tensor:
 def dropped(
     seed: torch.Tensor, head_numbers: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, probability: float
 ) -> torch.Tensor:
-    """True where a weight is dropped. The int32 indices broadcast; a head's number is batch * heads + head."""
-    low, high = seed[0], seed[1]
-    origin = _mix_(head_numbers * QUERY_STEP + low, high)
+    """True where a weight is dropped. Seeds and int32 indices broadcast; a head's number is batch * heads + head."""
+    low, high = head_numbers * QUERY_STEP + seed[..., 0], seed[..., 1]
+    origin = _mix_(low.clone(), high)
     salt = _mix_(origin + high, low)
     return _mix_(origin + queries * QUERY_STEP + keys * KEY_STEP, salt) < threshold(probability)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def join(sinks: Tensor, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(the peak with the sink, the sum with the sink, the keys' share of that sum), for (batch, head, query) rows."""
-    sinks = sinks.to(peak.dtype)[:, None]
+    sinks = sinks.to(peak.dtype)[..., None]
     top = peak.maximum(sinks)
     base = top.masked_fill(top == -torch.inf, 0.0)
     of_keys = total * (peak - base).exp()
@@ -14,8 +14,17 @@ def join(sinks: Tensor, peak: Tensor, total: Tensor) -> tuple[Tensor, Tensor, Te
     return top, total, of_keys / total.masked_fill(total == 0, 1.0)
 
 
+def weights(sinks: Tensor, statistics: Tensor) -> Tensor:
+    """The sink's in each row."""
+    peak, total = statistics[0], statistics[1]
+    return (sinks.to(peak.dtype)[..., None] - peak).exp_().div_(total).masked_fill_(peak == -torch.inf, 0.0)
+
+
+def summed(of_rows: Tensor, sinks: Tensor) -> Tensor:
+    """The gradient, from each row's share of it."""
+    return of_rows.sum((0, 2) if sinks.ndim == 1 else 2).to(sinks.dtype)
+
+
 def gradient(sinks: Tensor, statistics: Tensor, offsets: Tensor) -> Tensor:
     """The sum of dS = P * (0 - offset) over a head's rows, where an offset is rowsum(P * dP) - d_lse."""
-    peak, total = statistics[0], statistics[1]
-    weights = (sinks.to(peak.dtype)[:, None] - peak).exp_().div_(total).masked_fill_(peak == -torch.inf, 0.0)
-    return (weights * offsets).sum((0, 2)).neg_().to(sinks.dtype)
+    return summed(weights(sinks, statistics) * offsets, sinks).neg_()

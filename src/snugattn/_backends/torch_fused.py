@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 
 from .. import _cards, _torch_internals
 from .._devices import Device
-from .._problem import Inputs, Problem
-from .base import WIDEST_FUSED_HEAD, Gradients, Plan, Reason, Saved
+from .._problem import Gradients, Inputs, Problem
+from .base import WIDEST_FUSED_HEAD, Plan, Reason, Saved
 
 _GRID_LIMIT = 65535
 _INDEX_LIMIT = 1 << 31

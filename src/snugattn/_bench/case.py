@@ -54,6 +54,13 @@ class Case:
         heads, key_heads = slice(key_head * group, (key_head + 1) * group), slice(key_head, key_head + 1)
         return heads, heads, key_heads, key_heads
 
+    def _follow(
+        self, output: Tensor, d_output: Tensor, leaves: tuple[Tensor, ...], batch: int, key_head: int
+    ) -> Tensor:
+        """Adds a block's share to the leaves' gradients, and returns its share of the first result."""
+        torch.autograd.backward(output, d_output)
+        return output.detach()
+
     def _reference(self, batch: int, key_head: int) -> list[Tensor]:
         """The definition and autograd, in float64, on a block of queries at a time."""
         w = self.workload
@@ -72,8 +79,8 @@ class Case:
                 scores = scores.masked_fill(~self.pattern.rule(rows[:, None], positions[: w.keys]), -math.inf)
             output = scores.softmax(-1) @ v
             with torch.autograd.set_multithreading_enabled(False):  # cuBLAS warns if it is first in autograd's thread
-                torch.autograd.backward(output, self.d_output[batch, heads, rows].double())
-            outputs.append(output.detach())
+                d_output = self.d_output[batch, heads, rows].double()
+                outputs.append(self._follow(output, d_output, (q, k, v), batch, key_head))
         return [torch.cat(outputs, 1), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
     def error(self, results: list[Tensor], *, every_head: bool) -> float | None:

@@ -66,7 +66,7 @@ def plain(case: Case) -> Tensor:
 
 
 def peers(case: Case, mode: str) -> dict[str, Attend]:
-    """Those of PyTorch's fused kernels that run this case in this mode."""
+    """Those of PyTorch's fused kernels that run this case in this mode. Only its math has the other derivatives."""
 
     def forced(kernel: SDPBackend) -> Attend:
         def attend(case: Case) -> Tensor:
@@ -84,7 +84,8 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
                 return False
         return True
 
-    found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in _PEERS.items()}
+    kernels = {"math": SDPBackend.MATH} if case.workload.derivative else _PEERS
+    found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in kernels.items()}
     if _devices.describe(case.query.device).host is not None:
         found.pop("cudnn", None)  # it would use instructions that the pretended card lacks
     return {name: attend for name, attend in found.items() if runs(attend)}

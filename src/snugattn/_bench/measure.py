@@ -12,9 +12,9 @@ from .. import _devices
 from .._version import __version__
 from . import contestants, timing
 from .case import Case
-from .workloads import Workload
+from .derivatives import MovingCase
+from .workloads import MODES, Workload
 
-MODES = ("forward", "training")
 # Relative L2 error. Rounding gives less than a fifth of these on Stable Diffusion's shapes.
 ERROR_LIMITS = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5}
 
@@ -77,10 +77,9 @@ def _race(case: Case, mode: str, turns: int) -> Data:
 def race(workload: Workload, device: torch.device, turns: int) -> Data:
     """Our own kernels and default dispatch against every peer."""
     with timing.side_stream(device):
-        case = Case(workload, device)
-        modes = MODES[:1] if workload.forward_only else MODES
-        row = _describe(workload) | {"in_means": not workload.is_vae and not workload.is_sparse}
-        return row | {mode: _race(case, mode, turns) for mode in modes}
+        case = (MovingCase if workload.derivative else Case)(workload, device)
+        row = _describe(workload) | {"in_means": workload.in_means}
+        return row | {mode: _race(case, mode, turns) for mode in workload.modes}
 
 
 def summary(rows: list[Data]) -> Data:

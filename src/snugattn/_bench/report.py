@@ -82,7 +82,7 @@ def _speed_table(results: Data, mode: str) -> Table:
 def _cost_table(results: Data) -> Table:
     table = _table("Training: our own kernels / the fastest peer", [""], ["eager wall time", "peak MiB", "error"])
     for row in results["rows"]:
-        race = row.get("training", row["forward"])
+        race = row.get("training") or row["forward"]
         pair = [race["contestants"][name] for name in (race["backend"]["own"], race["fastest_peer"]) if name]
         table.add_row(
             row["name"],
@@ -96,7 +96,7 @@ def _cost_table(results: Data) -> Table:
 def bench_tables(results: Data) -> Group:
     legend = (
         "A ratio is the fastest peer's time over ours. * marks a kernel borrowed from PyTorch.\n"
-        "The geometric mean and the median leave out the vae rows and the sparse ones."
+        "The geometric mean and the median leave out the vae, sparse and derivative rows."
     )
     return Group(_speed_table(results, "forward"), _speed_table(results, "training"), _cost_table(results), legend)
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+MODES = ("forward", "training")
+
 
 class Workload(NamedTuple):
     name: str
@@ -20,6 +22,7 @@ class Workload(NamedTuple):
     window: int | None = None  # causal, over this many keys
     block_size: int | None = None  # a random tenth of the blocks, and the diagonal ones
     documents: tuple[int, int] | None = None  # causal and packed, with lengths between these
+    derivative: str | None = None  # "jvp" or "second"
 
     @property
     def shape(self) -> str:
@@ -34,6 +37,14 @@ class Workload(NamedTuple):
     @property
     def is_sparse(self) -> bool:
         return bool(self.window or self.block_size or self.documents)
+
+    @property
+    def in_means(self) -> bool:
+        return not (self.is_vae or self.is_sparse or self.derivative)
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return MODES[:1] if self.forward_only else MODES[1:] if self.derivative == "second" else MODES
 
 
 DENSE = (
@@ -68,6 +79,15 @@ SPARSE = (
     Workload("blocks-32", 2, 16, 8192, 8192, 64, "bfloat16", block_size=32),
     Workload("packed", 1, 16, 16384, 16384, 64, "bfloat16", documents=(64, 4096)),
 )
+
+DERIVATIVES = (
+    Workload("jvp", 2, 16, 4096, 4096, 64, "bfloat16", derivative="jvp"),
+    Workload("second", 2, 16, 4096, 4096, 64, "bfloat16", derivative="second"),
+    Workload("jvp-65536", 1, 4, 65536, 65536, 64, "bfloat16", derivative="jvp"),
+    Workload("second-65536", 1, 4, 65536, 65536, 64, "bfloat16", derivative="second"),
+)
+
+ON_GPU = (*DENSE, *SPARSE, *DERIVATIVES)
 
 # A CPU would take too long over the rest.
 ON_CPU = tuple(workload._replace(dtype="float32") for workload in DENSE[:6])

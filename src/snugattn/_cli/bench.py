@@ -48,7 +48,7 @@ def bench(
         device = measure.best_device()
         machine, measured = measure.machine(device), []
         for workload in with_progress(
-            _select(workloads.DENSE + workloads.SPARSE if device.type == "cuda" else workloads.ON_CPU, rows or [])
+            _select(workloads.ON_GPU if device.type == "cuda" else workloads.ON_CPU, rows or [])
         ):
             try:
                 measured.append(measure.race(workload, device, turns))

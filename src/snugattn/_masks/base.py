@@ -129,7 +129,7 @@ def check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.d
     batches, heads = scores[:2]
     if visibility.packing is not None and batches != 1:
         raise ValueError(f"Packed needs a batch size of 1, with the sequences end to end, got {batches}")
-    if visibility.lengths is not None and len(visibility.lengths) != batches:
+    if visibility.lengths is not None and visibility.lengths.shape[0] != batches:
         raise ValueError(f"lengths must have one entry for each of {batches} batches, got {len(visibility.lengths)}")
     for layout in visibility.masks:
         if layout.shape[0] not in (1, batches) or layout.shape[1] not in (1, heads):

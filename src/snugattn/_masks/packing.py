@@ -10,22 +10,19 @@ Nothing here reads a value, so offsets on a GPU cause no wait.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._onnx import count_up_to, running_max
 from .._visibility import FAR
 
 
 def table(q_offsets: Tensor, k_offsets: Tensor | None, k_lengths: Tensor | None) -> Tensor:
-    edges = q_offsets.new_full((3, len(q_offsets) + 2), FAR, dtype=torch.int64)
-    edges[:, 0].zero_()
-    edges[:, 1:-1].copy_(q_offsets)
-    if k_offsets is not None:
-        edges[1:, 1:-1].copy_(k_offsets)
-    edges = edges.clamp_(max=FAR).cummax(1).values
+    offsets = torch.stack([q_offsets, q_offsets if k_offsets is None else k_offsets]).long().clamp(0, FAR)
+    offsets = pad(running_max(offsets), (1, 0))
+    stops = offsets[1, 2:]
     if k_lengths is not None:
-        edges[2, 2:-1].clamp_(max=edges[1, 1:-2] + k_lengths.long().clamp(0, FAR))
-    edges[2, 1].zero_()
-    edges[2, -1].copy_(edges[1, -2])
-    return edges
+        stops = stops.minimum(offsets[1, 1:-1] + k_lengths.long().clamp(0, FAR))
+    return torch.cat([pad(offsets, (0, 1), value=FAR), pad(torch.cat([stops, offsets[1, -1:]]), (2, 0))[None]])
 
 
 def cut(packing: Tensor, length: Tensor) -> Tensor:
@@ -38,7 +35,7 @@ def intersection(one: Tensor, other: Tensor) -> Tensor:
     """A sequence for each run of queries that are together in both, with the keys that both give it."""
     offsets = torch.cat([one[0], other[0]]).sort().values
     starts = offsets[1:-1].clamp(max=FAR - 1)
-    in_one, in_other = (torch.searchsorted(packing[0], starts, right=True) for packing in (one, other))
+    in_one, in_other = (count_up_to(packing[0], starts) for packing in (one, other))
     key_offsets = torch.cat([offsets[:1], one[1, in_one - 1].maximum(other[1, in_other - 1]), offsets[-1:]])
     stops = one[2, in_one].minimum(other[2, in_other]).clamp(key_offsets[1:-1], key_offsets[2:])
     return torch.stack([offsets, key_offsets, torch.cat([offsets[:2], stops])])

@@ -48,6 +48,11 @@ def _tensor(held: _Held) -> Tensor:
     return torch.tensor([min(number, FAR) for number in held], dtype=torch.int64, device="cpu")
 
 
+def _count(held: _Held) -> int:
+    """`len` would make a constant of a size that an export leaves open."""
+    return held.shape[0] if isinstance(held, Tensor) else len(held)
+
+
 def _show(held: _Held) -> str:
     values = _values(held)
     if values is None:
@@ -111,7 +116,7 @@ def _joined(visibility: Visibility, lengths: Tensor | None, table: Tensor | None
         return visibility._replace(lengths=lengths, packing=table)
     lengths, table, old_lengths, old_table = _prepared.together(lengths, table, visibility.lengths, visibility.packing)
     if lengths is not None and old_lengths is not None:
-        if len(lengths) != len(old_lengths):
+        if _count(lengths) != _count(old_lengths):
             raise ValueError(f"lengths must have one entry for each batch, got {len(old_lengths)} and {len(lengths)}")
         return visibility._replace(lengths=lengths.minimum(old_lengths))
     if table is not None and old_table is not None:
@@ -171,11 +176,11 @@ class Packed(_Numbered):
         queries = _hold("q_offsets", q_offsets)
         keys = None if k_offsets is None else _hold("k_offsets", k_offsets)
         lengths = None if k_lengths is None else _hold("k_lengths", k_lengths)
-        if len(queries) == 0:
+        if _count(queries) == 0:
             raise ValueError("q_offsets must have one more entry than there are sequences, got none")
-        if keys is not None and len(keys) != len(queries):
+        if keys is not None and _count(keys) != _count(queries):
             raise ValueError(f"k_offsets must have as many entries as q_offsets, {len(queries)}, got {len(keys)}")
-        if lengths is not None and len(lengths) != len(queries) - 1:
+        if lengths is not None and _count(lengths) != _count(queries) - 1:
             raise ValueError(
                 f"k_lengths must have one entry for each of {len(queries) - 1} sequences, got {len(lengths)}"
             )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._devices import Device
-from ..._problem import Inputs, Problem
-from ..base import Gradients, Saved
+from ..._problem import Gradients, Inputs, Problem
+from ..base import Saved
 from ..triton import backward as portable
 from ..triton.arguments import Mapped, Slot, Step
 from ..triton.call import Call, tiles
@@ -45,7 +45,8 @@ def _maps(problem: Problem, build: Build, strides: tuple[Strides, ...]) -> list[
 
 class _Forward(Forward):
     def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
-        p, build, processors = self.problem, self.program.build, self.call.parts.processors
+        p, build = self.problem, self.program.build
+        processors = planner.forward_programs(p, build, self.call.parts.processors)
         schedule = Schedule(*planner.schedule(p, build, processors))
         results = forward.Results(self.output, *((Slot("statistics"), 1) if keep_statistics else (0, 0)))
         sources = forward.Sources(*_maps(p, build, strides))

@@ -68,7 +68,8 @@ def build_of(role: Role, problem: Problem, processors: int) -> Build:
     masked = variant._replace(right=whole.right, lengths=whole.lengths)
     if role is Role.HOPPER_FORWARD:
         # Being able to share out the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
-        if can_share_keys(masked) and _sharing_pays(problem, forward_tile(masked), processors):
+        thin = not problem.shares_card and _sharing_pays(problem, forward_tile(masked), processors)
+        if thin and can_share_keys(masked):
             masked = masked._replace(shares_keys=True)
         return Build(role, masked, forward_tile(masked))
     if role is Role.HOPPER_BACKWARD:
@@ -85,6 +86,11 @@ def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -
     queries = min(device.processors // (key_heads * tiles), problem.queries // _QUERIES_WORTH_A_PART)
     abreast = divisor(key_heads, 2 * device.processors // tiles)
     return parts._replace(queries=max(queries, 1), abreast=abreast)
+
+
+def forward_programs(problem: Problem, build: Build, processors: int) -> int:
+    """At most. A program whose processor is taken would start all of its rounds late, so then each gets one tile."""
+    return _forward_tiles(problem, build.tile) if problem.shares_card else processors
 
 
 def schedule(problem: Problem, build: Build, processors: int) -> tuple[int, int, int]:

@@ -7,6 +7,7 @@ Blocks have a fixed number of elements, or one row if that is more: memory is li
 from ..._devices import Device
 from ..._problem import Problem
 from ..base import Plan, Reason
+from .derivatives import Derivatives
 from .passes import Tiled
 
 
@@ -15,4 +16,4 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
 
 
 def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
-    return Tiled(problem, device)
+    return (Derivatives if problem.moves else Tiled)(problem, device)

@@ -19,7 +19,7 @@ from ..._problem import Inputs, Problem
 from ..._visibility import FAR, Band
 
 # Scores in a block. A CPU wants them in its cache (measured on an EPYC 7003). A GPU wants products that fill it
-# (H200), but gets half as many when it is `crowded`: in a backward whose operands are as large as its scores.
+# (H200), but gets fewer in a pass that holds many such blocks at once: by the factor `crowding`.
 _CPU_BLOCK = 1 << 20  # for each thread
 _MOST_THREADS = 16
 _GPU_BLOCK = 1 << 25
@@ -64,6 +64,10 @@ class Block(NamedTuple):
 
     def of(self, table: Tensor) -> Tensor:
         return table[self.place_in(table)]
+
+    def of_sinks(self, sinks: Tensor) -> Tensor:
+        """(batches or 1, heads)."""
+        return sinks[None, self.heads] if sinks.ndim == 1 else sinks[self.batches, self.heads]
 
 
 class Group(NamedTuple):
@@ -123,15 +127,14 @@ def _sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
             batches = slice(first, first := first + len(list(run)))
             yield Sequence(batches, queries, slice(0, length))
     elif inputs.packing is not None:
-        offsets, (firsts, stops) = inputs.packing[0].clamp(max=p.queries).tolist(), inputs.packing[1:].clamp(max=p.keys)
-        for rows, first, stop in zip(
-            itertools.pairwise(offsets), firsts[:-1].tolist(), stops[1:].tolist(), strict=True
-        ):
-            yield Sequence(slice(0, 1), slice(*rows), slice(first, stop))
+        for batch, table in enumerate(inputs.packing.reshape(p.batches, 3, -1)):
+            offsets, (firsts, stops) = table[0].clamp(max=p.queries).tolist(), table[1:].clamp(max=p.keys).tolist()
+            for rows, first, stop in zip(itertools.pairwise(offsets), firsts[:-1], stops[1:], strict=True):
+                yield Sequence(slice(batch, batch + 1), slice(*rows), slice(first, stop))
 
 
 class Cutter:
-    def __init__(self, problem: Problem, inputs: Inputs, crowded: bool) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, crowding: int) -> None:
         self.problem, self.inputs = problem, inputs
         self.on_cpu = on_host(inputs.query)
         self.masks = [pair for pair in zip(inputs.masks, problem.options.blocks, strict=True) if on_host(pair[0])]
@@ -140,7 +143,7 @@ class Cutter:
             self.band = Band() if problem.packed else self.band._replace(end_left=FAR, end_right=FAR)
         # Threads that each take a head are faster than threads that share one product.
         self.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.on_cpu else 1
-        self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BLOCK // 2 if crowded else _GPU_BLOCK
+        self.elements = _CPU_BLOCK if self.on_cpu else max(_GPU_BLOCK // crowding, 1)
 
     def groups(self) -> Iterator[Group]:
         p = self.problem

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ... import _layout, _torch_internals
 from ..._devices import Device
-from ..._problem import Inputs, Problem, statistics_dtype
+from ..._problem import Gradients, Inputs, Problem, statistics_dtype
 from .. import dropout, sinks
-from ..base import WIDEST_FUSED_HEAD, Gradients, Plan, Saved
+from ..base import WIDEST_FUSED_HEAD, Plan, Saved
 from .blocks import Block, Cutter, Group
 from .products import multiply, multiply_apart
 from .scores import Scorer
@@ -29,15 +29,16 @@ def operand_dtype(problem: Problem, device: Device) -> torch.dtype:
         return torch.float64  # in float32 a finite bias could turn infinite
     oldest = {torch.float16: 70, torch.bfloat16: 80}.get(problem.dtype)
     fast = oldest is not None and _torch_internals.WIDE_PRODUCTS and device.capability >= oldest
-    return problem.dtype if fast and problem.widest_head > WIDEST_FUSED_HEAD else statistics_dtype(problem.dtype)
+    wide = problem.widest_head > WIDEST_FUSED_HEAD and not problem.moves
+    return problem.dtype if fast and wide else statistics_dtype(problem.dtype)
 
 
-def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     kind = tensor.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """What stays the same from block to block."""
 
     inputs: Inputs
@@ -46,14 +47,14 @@ class _Call(NamedTuple):
     weigh: Weigh
 
 
-class _Totals(NamedTuple):
+class Totals(NamedTuple):
     """Where a block's gradients go. The key's and the value's are its group's."""
 
     query: Tensor | None
     key: Tensor | None
     value: Tensor | None
     bias: Tensor | None
-    offsets: Tensor | None  # of each row, for the sinks
+    sinks: Tensor | None  # not yet summed over the rows
 
 
 class Tiled(Plan):
@@ -62,16 +63,17 @@ class Tiled(Plan):
         self.on_cpu = device.target == "cpu"
         self.operand_dtype = operand_dtype(problem, device)
         self.score_dtype = statistics_dtype(self.operand_dtype)
+        self.crowding = 2 << len(p.moves) if self.operand_dtype == self.score_dtype else 1  # of backward's blocks
         # Whether some query may see no key, and so be in no block.
         low, high = p.limits
         self.sparse = p.empty or p.ragged or bool(p.masks) or high < max(low, 0) or p.queries + low > p.keys
         operands, scores = (str(dtype).removeprefix("torch.") for dtype in (self.operand_dtype, self.score_dtype))
         self.method = f"matrix products over blocks of queries, with {operands} operands and {scores} scores"
 
-    def _call(self, inputs: Inputs) -> _Call:
+    def _call(self, inputs: Inputs) -> Call:
         scorer = Scorer(self.problem, inputs)
         rooms = self._room(inputs.query), self._room(inputs.query)
-        return _Call(inputs, scorer, rooms, multiply if scorer.reach is None else multiply_apart)
+        return Call(inputs, scorer, rooms, multiply if scorer.reach is None else multiply_apart)
 
     def _per_key_head(self, tensor: Tensor, count: int) -> Tensor:
         """(batches, heads, rows, width) -> (count, rows of the whole group, width)."""
@@ -101,9 +103,7 @@ class Tiled(Plan):
         """Adds the block's transpose times a row for each query."""
         weigh(total, self._per_key_head(weights, len(rows)).mT, rows, factor, 1.0)
 
-    def _scores(
-        self, call: _Call, block: Block, q: Tensor, k: Tensor, keep_slope: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def _scores(self, call: Call, block: Block, q: Tensor, k: Tensor, keep_slope: bool) -> tuple[Tensor, Tensor | None]:
         """(the scores, the cap's derivative)."""
         scores = self._products(call.rooms[0], q, k, self.problem.options.scale).view(block.shape)
         slope = call.scorer.cap_(scores, keep_slope)
@@ -130,7 +130,7 @@ class Tiled(Plan):
         if found is not None:
             peak, total = found
             if inputs.sinks is not None:
-                peak, total, share = sinks.join(inputs.sinks[block.heads], peak, total)
+                peak, total, share = sinks.join(block.of_sinks(inputs.sinks), peak, total)
                 weights.mul_(share.unsqueeze(3))
             if statistics is not None:
                 statistics[0][block.rows], statistics[1][block.rows] = peak, total
@@ -142,10 +142,16 @@ class Tiled(Plan):
         """(P, dS, offsets), where dS = P * (dP - offsets). The first two may overwrite the scores and dP.
 
         An offset is rowsum(P * dP) - d_lse. It is not taken from the output, whose rounding a common offset in the
-        keys would multiply.
+        keys would multiply, unless there are more keys than these.
         """
-        weights = self._weights(saved.inputs, block, scores, None)
-        offsets = d_weights.mul_(weights).sum(3)
+        if saved.more_keys:
+            peak, total = saved.statistics[(slice(None), *block.rows)].unsqueeze(4)
+            weights = scores.sub_(peak).exp_().div_(total).masked_fill_(peak == -torch.inf, 0.0)
+            offsets = (saved.output[block.rows].to(self.score_dtype) * saved.d_output[block.rows]).sum(3)
+            d_weights.mul_(weights)
+        else:
+            weights = self._weights(saved.inputs, block, scores, None)
+            offsets = d_weights.mul_(weights).sum(3)
         if saved.d_lse is not None:
             offsets -= saved.d_lse[block.rows]
         return weights, d_weights.addcmul_(weights, offsets.unsqueeze(3), value=-1.0), offsets
@@ -162,18 +168,18 @@ class Tiled(Plan):
                 statistics[0].fill_(-torch.inf)
                 if inputs.sinks is not None:
                     statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
-        with _without_autocast(output):
-            for group in Cutter(p, inputs, crowded=False).groups():
+        with without_autocast(output):
+            for group in Cutter(p, inputs, crowding=1).groups():
                 key, value = self._keys_and_values(inputs, group)
                 for block in group.blocks:
                     keys = group.within(block)
                     output[block.rows] = self._attend(call, block, key[:, keys], value[:, keys], statistics)
         return output, statistics
 
-    def _attend(self, call: _Call, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
+    def _attend(self, call: Call, block: Block, k: Tensor, v: Tensor, statistics: Tensor | None) -> Tensor:
         q = self._per_key_head(call.inputs.query[block.rows], len(k))
         weights = self._weights(call.inputs, block, self._scores(call, block, q, k, False)[0], statistics)
-        _clear(call.scorer.dropped(block), weights)
+        clear(call.scorer.dropped(block), weights)
         return self._sum_over_keys(call.weigh, weights, v, dropout.gain(self.problem.options.dropout))
 
     def backward(self, saved: Saved) -> Gradients:
@@ -183,21 +189,22 @@ class Tiled(Plan):
         )
         if self.sparse:
             d_query, d_key, d_value = (x if x is None else x.zero_() for x in (d_query, d_key, d_value))
-        d_bias = offsets = None
+        d_bias = d_sinks = None
         if p.needs.bias and inputs.bias is not None:
             summed = inputs.bias.shape != (*p.output_shape[:3], p.keys)
             d_bias = inputs.bias.new_zeros(inputs.bias.shape, dtype=self.score_dtype if summed else None)
-        if p.needs.sinks:
-            offsets = torch.zeros_like(saved.statistics[0]) if saved.d_lse is None else -saved.d_lse
-        with _without_autocast(inputs.query):
-            for group in Cutter(p, inputs, crowded=self.operand_dtype == self.score_dtype).groups():
-                self._add_group(call, saved, group, _Totals(d_query, d_key, d_value, d_bias, offsets))
+        if p.needs.sinks and inputs.sinks is not None:
+            d_sinks = torch.zeros_like(saved.statistics[0])
+            if saved.d_lse is not None and not p.moves:  # for rows in no block
+                d_sinks += sinks.weights(inputs.sinks, saved.statistics) * saved.d_lse
+        with without_autocast(inputs.query):
+            for group in Cutter(p, inputs, self.crowding).groups():
+                self._add_group(call, saved, group, Totals(d_query, d_key, d_value, d_bias, d_sinks))
         d_bias = None if d_bias is None or p.bias is None else d_bias.to(p.bias.dtype)
-        if offsets is None or inputs.sinks is None:
-            return Gradients(d_query, d_key, d_value, d_bias)
-        return Gradients(d_query, d_key, d_value, d_bias, sinks.gradient(inputs.sinks, saved.statistics, offsets))
+        d_sinks = None if d_sinks is None or inputs.sinks is None else sinks.summed(d_sinks, inputs.sinks)
+        return Gradients(d_query, d_key, d_value, d_bias, d_sinks)
 
-    def _add_group(self, call: _Call, saved: Saved, group: Group, results: _Totals) -> None:
+    def _add_group(self, call: Call, saved: Saved, group: Group, results: Totals) -> None:
         key, value = self._keys_and_values(call.inputs, group)
         d_k, d_v = (
             None if target is None else x.new_zeros(x.shape, dtype=self.score_dtype)
@@ -213,12 +220,12 @@ class Tiled(Plan):
 
     def _add_block(
         self,
-        call: _Call,
+        call: Call,
         saved: Saved,
         block: Block,
         keys: slice | Tensor,
         pair: tuple[Tensor, Tensor],
-        totals: _Totals,
+        totals: Totals,
     ) -> None:
         scale, gain = self.problem.options.scale, dropout.gain(self.problem.options.dropout)
         count, k, v = len(pair[0]), pair[0][:, keys], pair[1][:, keys]
@@ -226,19 +233,19 @@ class Tiled(Plan):
         d_out = self._per_key_head(saved.d_output[block.rows], count)
         d_weights = self._products(call.rooms[1], d_out, v, gain).view(block.shape)
         dropped, foreign = call.scorer.dropped(block), call.scorer.foreign(block)
-        _clear(dropped, d_weights)
-        _clear(foreign, d_weights)
+        clear(dropped, d_weights)
+        clear(foreign, d_weights)
         scores, slope = self._scores(call, block, q, k, True)
         weights, d_scores, offsets = self._softmax_gradient(saved, block, scores, d_weights)
-        _clear(foreign, weights, d_scores, slope)
-        if totals.offsets is not None:
-            totals.offsets[block.rows] = offsets
+        clear(foreign, weights, d_scores, slope)
+        if totals.sinks is not None and call.inputs.sinks is not None:
+            statistics = saved.statistics[(slice(None), *block.rows)]
+            totals.sinks[block.rows] = -sinks.weights(block.of_sinks(call.inputs.sinks), statistics) * offsets
         if totals.value is not None:
-            _clear(dropped, weights)
+            clear(dropped, weights)
             self._add(call, totals.value, keys, weights, d_out, gain)
         if totals.bias is not None:
-            share = block.of(totals.bias)
-            totals.bias[block.place_in(totals.bias)] = share.add_(d_scores.sum_to_size(share.shape))
+            self._add_to_bias(totals.bias, block, d_scores)
         if slope is not None:
             d_scores.mul_(slope)
         if totals.query is not None:
@@ -246,8 +253,12 @@ class Tiled(Plan):
         if totals.key is not None:
             self._add(call, totals.key, keys, d_scores, q, scale)
 
+    def _add_to_bias(self, total: Tensor, block: Block, d_scores: Tensor) -> None:
+        share = block.of(total)
+        total[block.place_in(total)] = share.add_(d_scores.sum_to_size(share.shape))
+
     def _add(
-        self, call: _Call, total: Tensor, keys: slice | Tensor, weights: Tensor, rows: Tensor, factor: float
+        self, call: Call, total: Tensor, keys: slice | Tensor, weights: Tensor, rows: Tensor, factor: float
     ) -> None:
         share = total[:, keys]
         self._add_over_queries(call.weigh, share, weights, rows, factor)
@@ -255,7 +266,7 @@ class Tiled(Plan):
             total[:, keys] = share
 
 
-def _clear(where: Tensor | None, *blocks: Tensor | None) -> None:
+def clear(where: Tensor | None, *blocks: Tensor | None) -> None:
     for block in blocks:
         if where is not None and block is not None:
             block.masked_fill_(where, 0.0)

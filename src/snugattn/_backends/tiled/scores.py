@@ -91,4 +91,7 @@ class Scorer:
         batches, heads = (torch.arange(x.start, x.stop, dtype=torch.int32, device=self.device) for x in block.rows[:2])
         numbers = (batches[:, None] * self.problem.heads + heads)[:, :, None, None]
         queries, keys = (positions.int() for positions in block.positions(self.device))
-        return dropout.dropped(self.inputs.seed, numbers, queries, keys, self.problem.options.dropout)
+        seed = (
+            self.inputs.seed[block.batches, block.heads, None, None] if self.problem.seed_per_head else self.inputs.seed
+        )
+        return dropout.dropped(seed, numbers, queries, keys, self.problem.options.dropout)

@@ -6,7 +6,7 @@ from ... import _cards
 from ..._devices import Device
 from ..._problem import Problem
 from ..base import Plan, Reason
-from . import toolchain
+from . import planner, toolchain
 
 _LONGEST = 1 << 28  # positions are int32, and a query has four terms
 _LONGEST_WITH_ALIBI = 1 << 24  # distances are float32
@@ -22,6 +22,12 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         f"with alibi it takes lengths up to {_LONGEST_WITH_ALIBI:,}": problem.alibi and length > _LONGEST_WITH_ALIBI,
         "Triton's interpreter multiplies bfloat16 wrongly": interpreted and forced and problem.dtype == torch.bfloat16,
     }
+    if problem.moves:
+        refusals |= {
+            "it takes derivatives along one direction only": len(problem.moves) > 1,
+            "it has no second derivative for a bias": problem.needs.bias,
+            f"it has only gradients at head size {problem.widest_head}": planner.is_wide(problem),
+        }
     found = [Reason(cause) for cause, applies in refusals.items() if applies]
     architecture = _cards.ARCHITECTURES.get(device.target)
     if not device.is_nvidia and not device.is_amd:

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._problem import Gradients
 from .. import sinks
-from ..base import Gradients, Saved
+from ..base import Saved
 from . import operands
 from .arguments import Slot, Step
 from .call import Call, tiles
@@ -24,8 +25,8 @@ from .variant import Role, d_bias_form
 OPERANDS = ("query", "key", "value", "d_output")
 
 
-def saved_tensors(call: Call, saved: Saved) -> dict[str, Tensor]:
-    tensors = call.tensors(saved.inputs, output=saved.output, d_output=saved.d_output)
+def saved_tensors(call: Call, saved: Saved, **rows: Tensor) -> dict[str, Tensor]:
+    tensors = call.tensors(saved.inputs, output=saved.output, d_output=saved.d_output, **rows)
     tensors["statistics"] = saved.statistics.contiguous()
     if saved.d_lse is not None:
         tensors["d_lse"] = saved.d_lse.contiguous()
@@ -76,6 +77,9 @@ class Results:
 class Backward:
     """A pass whose results are not needed gets no programs."""
 
+    role = Role.BACKWARD  # of the kernel with the two passes
+    more_operands: tuple[str, ...] = ()  # that it reads
+
     def __init__(self, call: Call, programs: Mapping[Role, Program]) -> None:
         p = self.problem = call.problem
         self.call, self.programs = call, programs
@@ -85,9 +89,9 @@ class Backward:
         rows = p.queries + tiles(p.queries, DRIFT_STEP.value * WIDTH.value)
         self.terms_shape = (p.batches, p.heads, rows, WIDTH.value)
         self.prepare = Step(programs[Role.PREPARE], self._arrange_prepare, "output", "d_output")
-        if Role.BACKWARD in programs:
+        if self.role in programs:
             self.results = Results(call, programs[Role.SUM])
-            self.passes = Step(programs[Role.BACKWARD], self._arrange_passes, *OPERANDS)
+            self.passes = Step(programs[self.role], self._arrange_passes, *OPERANDS, *self.more_operands)
         if Role.D_BIAS in programs:
             self.bias_pass = Step(programs[Role.D_BIAS], self._arrange_bias_pass, *OPERANDS)
 
@@ -101,7 +105,7 @@ class Backward:
         return Operands._make((*map(operands.view, OPERANDS, strides), Slot("terms")))
 
     def _arrange_passes(self, *strides: Strides) -> tuple[Any, ...]:
-        p, call, tile = self.problem, self.call, self.programs[Role.BACKWARD].build.tile
+        p, call, tile = self.problem, self.call, self.programs[self.role].build.tile
         d_query, of_keys, key_programs = NO_VIEW, KeyGradients(NO_VIEW, NO_VIEW, 0, NO_VIEW, NO_VIEW), 0
         if self.key_pass:
             of_keys = self.results.of_keys
@@ -120,9 +124,15 @@ class Backward:
         count = math.prod(shape[:2]) * tiles(shape[2], tile.queries) * tiles(shape[3], tile.keys)
         return count, self._operands(strides), BiasGradient(Slot("d_bias"), *shape), self.call.scoring, self.call.sizes
 
+    def _tensors(self, saved: Saved) -> dict[str, Tensor]:
+        return saved_tensors(self.call, saved)
+
+    def _offsets(self, saved: Saved, tensors: dict[str, Tensor]) -> Tensor:
+        return tensors["terms"][:, :, : self.problem.queries, 1]
+
     def __call__(self, saved: Saved) -> Gradients:
-        p, inputs, tensors = self.problem, saved.inputs, saved_tensors(self.call, saved)
-        terms = tensors["terms"] = saved.statistics.new_empty(self.terms_shape)
+        p, inputs, tensors = self.problem, saved.inputs, self._tensors(saved)
+        tensors["terms"] = saved.statistics.new_empty(self.terms_shape)
         self.prepare(tensors)
         if p.needs.query:
             self.results.allocate_for_queries(tensors)
@@ -141,5 +151,5 @@ class Backward:
             self.bias_pass(tensors)
             d_bias = tensors["d_bias"].sum_to_size(inputs.bias.shape).to(inputs.bias.dtype)
         if inputs.sinks is not None and p.needs.sinks:
-            d_sinks = sinks.gradient(inputs.sinks, saved.statistics, terms[:, :, : p.queries, 1])
+            d_sinks = sinks.gradient(inputs.sinks, saved.statistics, self._offsets(saved, tensors))
         return Gradients(tensors.get("d_query"), tensors.get("d_key"), tensors.get("d_value"), d_bias, d_sinks)

@@ -31,7 +31,12 @@ def _scoring(p: Problem) -> Scoring:
         tuple(operands.table(f"mask {index}", mask) for index, mask in enumerate(p.masks)) or (operands.NO_TABLE,),
         operands.NO_TABLE if p.bias is None else operands.table("bias", p.bias),
         Table(Slot("alibi"), p.heads, 1, 0, 0) if p.alibi else operands.NO_TABLE,
-        Dropout(Slot("seed") if probability else 0, dropout.threshold(probability), dropout.gain(probability)),
+        Dropout(
+            Slot("seed") if probability else 0,
+            2 * p.seed_per_head,
+            dropout.threshold(probability),
+            dropout.gain(probability),
+        ),
     )
 
 
@@ -61,7 +66,7 @@ class Call:
         if inputs.alibi is not None:
             found["alibi"] = inputs.alibi.to(torch.float32).expand(self.problem.batches, -1).contiguous()
         if inputs.seed is not None:
-            found["seed"] = inputs.seed
+            found["seed"] = inputs.seed.contiguous()
         table = inputs.lengths if inputs.packing is None else inputs.packing
         if table is not None:
             found["sequences"] = _prepared.placed(table, query.device).contiguous()

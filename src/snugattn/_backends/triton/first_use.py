@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _devices
 from ..._devices import Device
-from ..._problem import Inputs, Needs, Problem
+from ..._problem import Direction, Inputs, Needs, Options, Problem
 from ..._visibility import FAR, Band
 from .. import tiled
-from ..base import WIDEST_FUSED_HEAD, Plan, Saved
+from ..base import WIDEST_FUSED_HEAD, Plan, Point, Saved
 from .kit import Kit
 from .parts import Parts
 from .program import Program
@@ -30,6 +31,8 @@ _WRITES = {
     Role.DECODE: ("output", "lse"),
     Role.MERGE: ("output", "lse"),
     Role.HOPPER_FORWARD: ("output", "lse"),
+    Role.TANGENT: ("t_output", "t_lse"),
+    Role.SECOND: ("query", "key", "value"),
     Role.BACKWARD: ("query", "key", "value"),
     Role.HOPPER_BACKWARD: ("query", "key", "value"),
     Role.SUM: ("key", "value"),
@@ -37,6 +40,23 @@ _WRITES = {
     Role.SOFTMAX: ("output", "lse"),
     Role.D_SOFTMAX: ("query", "key", "value"),
 }
+
+
+class _Sample(NamedTuple):
+    inputs: Inputs
+    directions: tuple[Direction, ...]
+    d_output: Tensor
+    d_lse: Tensor | None
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> _Sample:
+        def each(tensors: Iterable[Tensor | None]) -> list[Any]:
+            return [None if tensor is None else change(tensor) for tensor in tensors]
+
+        directions = tuple(Direction(*each(direction)) for direction in self.directions)
+        return _Sample(Inputs.of(each(self.inputs.flat())), directions, *each(self[2:]))
+
+    def problem(self, options: Options, needs: Needs) -> Problem:
+        return Problem.of(self.inputs, options, needs).along(self.directions)
 
 
 def _lengths(programs: Mapping[Role, Program], variant: Variant) -> tuple[int, int]:
@@ -59,8 +79,8 @@ def _band(variant: Variant, queries: int) -> Band:
     return Band(3 * queries // 4 if variant.left else FAR, 3 if variant.right else FAR)
 
 
-def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs, Tensor, Tensor]:
-    """(inputs, d_output, d_lse) that the same kernels serve, on the CPU."""
+def _sample(problem: Problem, programs: Mapping[Role, Program]) -> _Sample:
+    """One that the same kernels serve, on the CPU."""
     # Never the same values twice, or a kernel that writes nothing could find the last answer in reused memory.
     generator = torch.Generator().manual_seed(secrets.randbits(63))
     variant = variant_of(problem)
@@ -104,22 +124,34 @@ def _sample(problem: Problem, programs: Mapping[Role, Program]) -> tuple[Inputs,
         normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         tuple(map(table, variant.masks)),
     )
-    return inputs, normal(batches, 2, queries, variant.value_size), normal(batches, 2, queries, dtype=torch.float32)
+    directions = tuple(
+        Direction(
+            *(normal(*operand.shape) if moving else None for operand, moving in zip(inputs[:3], moves, strict=False)),
+            variant.bias_tangent and table(variant.bias_tangent),
+        )
+        for moves in problem.moves
+    )
+    d_lse = normal(batches, 2, queries, dtype=torch.float32) if problem.options.return_lse else None
+    return _Sample(inputs, directions, normal(batches, 2, queries, variant.value_size), d_lse)
 
 
-def _results(plan: Plan, inputs: Inputs, d_output: Tensor, d_lse: Tensor | None, training: bool) -> dict[str, Tensor]:
+def _results(plan: Plan, sample: _Sample, training: bool) -> dict[str, Tensor]:
+    inputs, directions, d_output, d_lse = sample
     output, statistics = plan.forward(inputs, True)
     assert statistics is not None
     found = {"output": output}
+    if directions:
+        found["t_output"], found["t_lse"] = plan.tangent(Point(inputs, output, statistics, directions))
     if training:
-        found |= plan.backward(Saved(inputs, output, statistics, d_output, d_lse))._asdict()
+        found |= plan.backward(Saved(inputs, output, statistics, d_output, d_lse, directions))._asdict()
     found = {name: tensor.cpu().double() for name, tensor in found.items() if tensor is not None}
     peak, total = statistics.cpu().double()
     return found | {"lse": (peak + total.log()).nan_to_num(nan=torch.nan, neginf=0.0)}
 
 
 def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Program]) -> dict[Role, bool]:
-    inputs, d_output, d_lse = _sample(problem, programs)
+    sample = _sample(problem, programs)
+    inputs = sample.inputs
     if not problem.training:
         kit.harden_forward_sample(inputs, programs)
     options = problem.options._replace(
@@ -131,16 +163,14 @@ def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, P
     needs = problem.needs
     if any("query" in _WRITES.get(role, ()) for role in programs):
         needs = needs._replace(query=True, key=True, value=True)
-    lse_gradient = d_lse if options.return_lse else None
 
-    exact = Inputs.of([x.double() if x is not None and x.is_floating_point() else x for x in inputs.flat()])
-    reference = tiled.plan(Problem.of(exact, options, needs), _devices.describe(_CPU), True, True)
-    right = _results(reference, exact, d_output.double(), lse_gradient, problem.training)
+    exact = sample.changed(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+    reference = tiled.plan(exact.problem(options, needs), _devices.describe(_CPU), True, True)
+    right = _results(reference, exact, problem.training)
 
     where = _CPU if device.ordinal is None else torch.device("cuda", device.ordinal)
-    moved = Inputs.of([x if x is None else x.to(where) for x in inputs.flat()])
-    small = Problem.of(moved, options, needs)
-    gradients = (d_output.to(where), None if lse_gradient is None else lse_gradient.to(where))
+    moved = sample.changed(lambda tensor: tensor.to(where))
+    small = moved.problem(options, needs)
 
     def agrees(found: dict[str, Tensor], name: str) -> bool:
         # The products around a softmax kernel are PyTorch's, and may have been allowed any precision.
@@ -153,7 +183,7 @@ def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, P
         return bool((found[name] - right[name]).abs().max() <= tolerance * right[name].abs().max())
 
     def run(parts: Parts, training: bool) -> dict[str, Tensor]:
-        return _results(kit.plan(small, device, programs, parts), moved, *gradients, training)
+        return _results(kit.plan(small, device, programs, parts), moved, training)
 
     found = run(Parts(), problem.training)
     outcomes = {}

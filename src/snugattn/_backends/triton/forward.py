@@ -14,6 +14,7 @@ from . import operands
 from .arguments import Slot, Step
 from .call import Call
 from .kernels.decode import Split
+from .kernels.tables import Table
 from .listing import NO_LISTS, Lister
 from .operands import Strides
 from .program import Program
@@ -34,7 +35,9 @@ class Forward:
 
     def _last_arguments(self) -> tuple[Any, ...]:
         lists = NO_LISTS if self.lister is None else self.lister.lists
-        return Slot("sinks") if self.problem.sinks else 0, lists, self.call.scoring, self.call.sizes
+        p = self.problem
+        sinks = Table(Slot("sinks"), p.heads if p.sinks > 1 else 0, 1, 0, 0) if p.sinks else operands.NO_TABLE
+        return sinks, lists, self.call.scoring, self.call.sizes
 
     def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
         count = self.call.query_programs(self.program.build.tile.queries)

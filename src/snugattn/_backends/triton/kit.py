@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from torch import Tensor
 
 from ..._devices import Device
-from ..._problem import Inputs, Problem
-from ..base import Gradients, Plan, Saved
+from ..._problem import Gradients, Inputs, Problem
+from ..base import Plan, Saved
 from . import planner, signature
 from .backward import Backward
 from .call import Call
+from .derivatives import Derivatives
 from .forward import Decode, Forward
 from .parts import Parts, parts_of
 from .program import Program
@@ -70,6 +71,8 @@ class Kit:
         if Role.SOFTMAX in programs:
             return Wide(problem, device, programs)
         call = Call(problem, parts)
+        if problem.moves:
+            return Derivatives(call, device, programs)
         backward = self._backward(call, programs) if problem.training else None
         return Fused(self.method, self._forward(call, programs), backward)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._devices import Device
 from ..._problem import Problem
-from .variant import Build, Role
+from .variant import BACKWARDS, Build, Role
 
 _QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
 _KEYS_WORTH_A_PART = 256
@@ -66,9 +66,7 @@ def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> 
         # unknown lengths need more, to even out.
         waves = 4 if problem.ragged or problem.masks else 1 if row_bytes(problem) >= 256 else 2
         key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
-    if Role.BACKWARD in builds:
-        programs = (
-            problem.batches * problem.key_heads * -(-problem.keys // builds[Role.BACKWARD].tile.of_key_pass().keys)
-        )
+    for role in builds.keys() & BACKWARDS:
+        programs = problem.batches * problem.key_heads * -(-problem.keys // builds[role].tile.of_key_pass().keys)
         query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
     return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device), device.processors)

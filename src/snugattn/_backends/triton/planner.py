@@ -13,7 +13,7 @@ from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
 from . import tiles
 from .parts import members_in, row_bytes, sequence_queries
-from .variant import LISTS, Build, Role, Tile, Variant, variant_of
+from .variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
 _WIDEST_SPARSE_SINGLE = 128  # a third as fast for each score, but only it can skip by what the GPU alone knows
@@ -27,7 +27,7 @@ _FEW_QUERIES = 16
 _DECODE_ROWS = 64
 
 
-def _is_wide(problem: Problem) -> bool:
+def is_wide(problem: Problem) -> bool:
     sparse = problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
     single = _WIDEST_SPARSE_SINGLE if sparse else _WIDEST_FUSED_SINGLE
     return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
@@ -43,21 +43,24 @@ def _decodes(problem: Problem, device: Device) -> bool:
 
 def roles(problem: Problem, device: Device) -> list[Role]:
     """The kernels, in the order in which they run."""
-    if _is_wide(problem):
+    if is_wide(problem):
         return [Role.SOFTMAX, Role.D_SOFTMAX] if problem.training else [Role.SOFTMAX]
-    needs, decodes = problem.needs, _decodes(problem, device)
+    needs, moves = problem.needs, bool(problem.moves)
+    decodes = not moves and _decodes(problem, device)
     passes = needs.query or needs.key or needs.value
     # Over few keys, making a list would cost more than it can save. A layout's is made only once.
     listed = bool(problem.masks) and (problem.keys > _FEW_KEYS or max(problem.options.blocks) > 1)
     wanted = {
         Role.KEY_LIST: listed,
-        Role.FORWARD: not decodes,
+        Role.FORWARD: not decodes and not moves,
+        Role.TANGENT: moves,
         Role.DECODE: decodes,
         Role.MERGE: decodes,
         Role.PREPARE: problem.training,
         Role.D_KEY_LIST: passes and listed,
         Role.D_QUERY_LIST: passes and listed and variant_of(problem).masked_per_query,
-        Role.BACKWARD: passes,
+        Role.BACKWARD: passes and not moves,
+        Role.SECOND: passes and moves,
         Role.SUM: passes,
         Role.D_BIAS: needs.bias,
     }
@@ -131,6 +134,9 @@ def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) 
         rows = (*_table(choices, problem, variant, device), *choices.usual)
         tile = next(tile for widest, tile in rows if problem.widest_head <= widest)
         return _for_layouts(_without_cap(tile, variant), problem)
+    if role in (Role.TANGENT, Role.SECOND):
+        table = tiles.derivatives(role is Role.SECOND, single, device.target == "sm_90")
+        return _for_layouts(next(tile for widest, tile in table if problem.widest_head <= widest), problem)
     if role is Role.DECODE:
         return _decode_tile(problem, device)
     if role is Role.MERGE:
@@ -176,8 +182,8 @@ def list_builds(roles: list[Role], builds: Mapping[Role, Build]) -> list[Build]:
     """The kernels that list tiles, which follow from the tiles that the others ended up with."""
     found = []
     for role in (role for role in roles if role in LISTS):
-        forward = Role.FORWARD if Role.FORWARD in builds else Role.DECODE
-        _, variant, tile = builds[forward if role is Role.KEY_LIST else Role.BACKWARD]
+        (reader,) = builds.keys() & (FORWARDS if role is Role.KEY_LIST else BACKWARDS)
+        _, variant, tile = builds[reader]
         tile = tile.of_key_pass() if role is Role.D_QUERY_LIST else tile
         warps = 16 if variant.dense_masks else 4
         found.append(Build(role, variant.for_role(role), Tile(tile.queries, tile.keys, warps, 1)))

@@ -12,10 +12,13 @@ from .kernels.decode import Split, attention_decode, attention_merge
 from .kernels.dropout import Dropout
 from .kernels.forward import attention_forward
 from .kernels.lists import Listing, Lists, list_key_tiles, list_query_tiles
+from .kernels.motion import Tangents
 from .kernels.rows import Rows, softmax_gradient_rows, softmax_rows
 from .kernels.scores import Scoring
+from .kernels.second import attention_second
 from .kernels.sequences import Band, Sizes
 from .kernels.tables import Table
+from .kernels.tangent import attention_tangent
 from .kernels.terms import Operands, attention_prepare
 from .recipe import COUNT, FLOAT, STRIDE, Recipe, Scalar, fix_keys, pointer, view
 from .specs import Dialect, specs_of
@@ -32,6 +35,8 @@ _FUNCTIONS = {
     Role.BACKWARD: attention_backward,
     Role.SUM: attention_sum,
     Role.D_BIAS: attention_dbias,
+    Role.TANGENT: attention_tangent,
+    Role.SECOND: attention_second,
     Role.SOFTMAX: softmax_rows,
     Role.D_SOFTMAX: softmax_gradient_rows,
 }
@@ -49,15 +54,17 @@ def parameters(variant: Variant) -> dict[str, Any]:
     rows, sums = view(variant.dtype, variant.alignment), view(torch.float32, variant.alignment)
     terms = pointer(torch.float32, 4)
     keys = Scalar("i32", ROW_ALIGNMENT if variant.aligned_keys else 1)
-    dropout = Dropout(pointer(torch.int32), COUNT, FLOAT)
+    dropout = Dropout(pointer(torch.int32), COUNT, COUNT, FLOAT)
     masks = tuple(map(_table, variant.masks or (None,)))
     lists = Lists(pointer(torch.int32), STRIDE, STRIDE, STRIDE, COUNT, COUNT)
-    alibi = _table(TableKind(Access.SCATTERED, torch.float32))
+    per_head = _table(TableKind(Access.SCATTERED, torch.float32))
     return {
-        **dict.fromkeys(("query", "key", "value", "output", "d_output", "d_query"), rows),
-        **dict.fromkeys(("statistics", "d_lse", "row_terms", "sinks"), pointer(torch.float32)),
+        **dict.fromkeys(("query", "key", "value", "output", "d_output", "d_query", "t_output"), rows),
+        **dict.fromkeys(("statistics", "d_lse", "row_terms", "t_lse", "t_terms"), pointer(torch.float32)),
         "terms": terms,
+        "sinks": per_head,
         "operands": Operands(rows, rows, rows, rows, terms),
+        "tangents": Tangents(rows, rows, rows, _table(variant.bias_tangent)),
         "results": KeyGradients(rows, rows, COUNT, sums, sums),
         **dict.fromkeys(("key_programs", "keep_statistics"), COUNT),
         "d_bias": BiasGradient(pointer(variant.d_bias_dtype or torch.float32, 8), COUNT, COUNT, COUNT, COUNT),
@@ -66,7 +73,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "query_lists": lists,
         "listing": Listing(pointer(torch.int32), COUNT, COUNT, COUNT, COUNT),
         "masks": masks,
-        "scoring": Scoring(FLOAT, FLOAT, FLOAT, masks, _table(variant.bias), alibi, dropout),
+        "scoring": Scoring(FLOAT, FLOAT, FLOAT, masks, _table(variant.bias), per_head, dropout),
         "sizes": Sizes(COUNT, COUNT, COUNT, COUNT, keys, Band(*[COUNT] * 4), pointer(torch.int64), COUNT, COUNT),
         **dict.fromkeys(("scores", "d_weights"), pointer(torch.float32, ROW_ALIGNMENT)),
         **dict.fromkeys(("weights", "d_scores"), pointer(variant.dtype, ROW_ALIGNMENT)),

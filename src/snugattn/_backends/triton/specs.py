@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from .kernels.spec import Head, Spec, TableForm
-from .variant import LISTS, Access, Build, Role, TableKind, Tile, Variant, pieces
+from .variant import BACKWARDS, FORWARDS, LISTS, Access, Build, Role, TableKind, Tile, Variant, pieces
 
 _FLAGS = (
     "folded",
@@ -22,6 +22,9 @@ _FLAGS = (
     "grouped",
     "dropout",
     "lse_gradient",
+    "query_moves",
+    "key_moves",
+    "value_moves",
 )
 
 
@@ -87,9 +90,7 @@ def _transposes_values(variant: Variant, tile: Tile) -> bool:
 
 def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
     qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
-    listed = role in (Role.FORWARD, Role.DECODE, Role.BACKWARD) and (
-        variant.masked_per_query if walks_queries else bool(variant.masks)
-    )
+    listed = role in (*FORWARDS, *BACKWARDS) and (variant.masked_per_query if walks_queries else bool(variant.masks))
     masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
     tested = any(form.present.value for form in masks)
     all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
@@ -119,6 +120,7 @@ def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_quer
         v=v,
         masks=masks,
         bias=_table_form(variant.bias, tile),
+        bias_tangent=_table_form(variant.bias_tangent, tile),
         **{name: tl.constexpr(value) for name, value in constants.items()},
     )
 

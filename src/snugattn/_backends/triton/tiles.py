@@ -109,3 +109,13 @@ PORTABLE_SINGLE = Family(
     Choices(usual=((96, Tile(64, 32, 4, 2)), (128, Tile(32, 32, 4, 1))), large=((48, Tile(128, 32, 4, 2)),)),
     Choices(usual=((96, Tile(64, 16, 4, 1, (16, 64))), (128, Tile(16, 16, 4, 1, (16, 16))))),
 )
+
+
+def derivatives(second: bool, single: bool, hopper: bool) -> Table:
+    if single:
+        return (
+            ((128, Tile(32, 16, 4, 1, (16, 32))),) if second else ((64, Tile(64, 32, 4, 1)), (128, Tile(32, 32, 4, 1)))
+        )
+    if second:
+        return ((80, Tile(64, 32, 4, 2, (32, 64))), (256, Tile(64, 16, 8, 2, (16, 64))))
+    return ((80, Tile(64, 64, 4, 2)), (256, Tile(64, 32, 4, 2)))

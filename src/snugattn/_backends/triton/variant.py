@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._problem import Problem, TableLayout
+from ..._problem import Needs, Problem, TableLayout
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 
@@ -26,6 +26,9 @@ class Role(enum.Enum):
     BACKWARD = "backward dQ dK dV"
     SUM = "backward sum"
     D_BIAS = "backward dBias"
+    # For a problem with a direction, in place of FORWARD and BACKWARD.
+    TANGENT = "forward mode"
+    SECOND = "second derivatives"
     # Wide heads have these two in place of all the above.
     SOFTMAX = "forward softmax"
     D_SOFTMAX = "backward softmax"
@@ -37,6 +40,8 @@ class Role(enum.Enum):
 
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
+FORWARDS = (Role.FORWARD, Role.DECODE, Role.TANGENT)  # a problem has one of these at most
+BACKWARDS = (Role.BACKWARD, Role.SECOND)  # likewise
 
 
 class Access(enum.Enum):
@@ -81,11 +86,16 @@ class Variant(NamedTuple):
     lse_gradient: bool = False
     d_bias_dtype: torch.dtype | None = None
     quick_floats: bool = False  # TF32 is allowed
+    query_moves: bool = False  # it has a tangent
+    key_moves: bool = False
+    value_moves: bool = False
+    bias_tangent: TableKind | None = None
 
     @property
     def aligned_keys(self) -> bool:
         """Whether the kernels count on a number of keys that is a multiple of ROW_ALIGNMENT."""
-        return any(kind is not None and kind.access is Access.VECTORS for kind in (*self.masks, self.bias))
+        tables = (*self.masks, self.bias, self.bias_tangent)
+        return any(kind is not None and kind.access is Access.VECTORS for kind in tables)
 
     @property
     def sparse(self) -> bool:
@@ -182,7 +192,7 @@ def d_bias_form(problem: Problem) -> tuple[tuple[int, ...], torch.dtype]:
 
 
 def variant_of(problem: Problem) -> Variant:
-    options = problem.options
+    options, moves = problem.options, problem.moves[0] if problem.moves else Needs()
     plain = problem.bias is None and not problem.alibi
     return Variant(
         problem.dtype,
@@ -196,7 +206,7 @@ def variant_of(problem: Problem) -> Variant:
         packed=problem.packed > 0,
         softcap=options.softcap is not None,
         alibi=problem.alibi,
-        sinks=problem.sinks,
+        sinks=problem.sinks > 0,
         grouped=problem.group > 1,
         dropout=options.dropout > 0,
         masks=tuple(
@@ -206,6 +216,10 @@ def variant_of(problem: Problem) -> Variant:
         lse_gradient=options.return_lse,
         d_bias_dtype=d_bias_form(problem)[1] if problem.needs.bias else None,
         quick_floats=problem.quick_floats,
+        query_moves=moves.query,
+        key_moves=moves.key,
+        value_moves=moves.value,
+        bias_tangent=problem.bias_tangent and _table_kind(problem.bias_tangent, problem.keys),
     )
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._devices import Device
-from ..._problem import Problem
-from ..base import Gradients, Saved
+from ..._problem import Gradients, Problem
+from ..base import Saved
 from ..tiled.blocks import Block
 from ..tiled.passes import Room, Tiled, Weigh
 from ..tiled.products import multiply

@@ -81,9 +81,9 @@ def _add_sequence(total: tl.tensor, operands: Operands, scorer: Scorer, at: Plac
 def _add_tile(total: tl.tensor, operands: Operands, scoring: Scoring, sizes: Sizes, at: Place, spec: Spec) -> tl.tensor:
     if spec.packed:  # the tile's queries may belong to several sequences
         last_query = tl.minimum((at.query_tile + 1) * spec.block_q, sizes.queries) - 1
-        first = packed_number(sizes, QUERIES, at.query_tile * spec.block_q, 1, 0)
+        first = packed_number(sizes, at.batch, QUERIES, at.query_tile * spec.block_q, 1, 0)
         # Counted from 0, because Triton 3.4 fails on a loop that starts at a while loop's result.
-        for step in range(packed_number(sizes, QUERIES, last_query, 1, 0) + 1 - first):
+        for step in range(packed_number(sizes, at.batch, QUERIES, last_query, 1, 0) + 1 - first):
             scorer = scorer_at(scoring, sizes, sequence_at(sizes, at.batch, first + step, spec), at.head, spec)
             total = _add_sequence(total, operands, scorer, at, spec)
     else:

@@ -27,7 +27,7 @@ from .scores import (
     shown_by_masks,
     through_cap,
 )
-from .sequences import Sizes, inside
+from .sequences import Sequence, Sizes, inside
 from .spec import Head, Spec
 from .terms import Operands, largest_drift, read_shares, read_terms, terms_at
 from .views import Matrix, View, add_weighted, added, load, matrix, only, pair_products, scaled, store, zeros
@@ -90,13 +90,39 @@ def _has_drifted(terms: tl.tensor, sizes: Sizes, span: Span, dtype: tl.constexpr
 
 
 @triton.jit
-def _within_masks(span: Span, scorer: Scorer, keys: tl.tensor, spec: Spec) -> Span:
+def within_masks(span: Span, scorer: Scorer, keys: tl.tensor, spec: Spec) -> Span:
     """Masks that are the same for every query need no list: this tile's keys settle its whole walk."""
     if spec.masks[0].present and not spec.listed:
         counts = inside(scorer.sequence.keys, keys)
         shown = shown_by_masks(counts, scorer, keys, keys, span.first, spec)
         span = emptied(all_edge(span, tl.max((shown != counts).to(tl.int32)) != 0), tl.max(shown.to(tl.int32)) == 0)
     return span
+
+
+@triton.jit
+def store_key_gradients(
+    results: KeyGradients,
+    d_k: tl.tuple,
+    d_v: tl.tuple,
+    part: tl.tensor,
+    sequence: Sequence,
+    key_head: tl.tensor,
+    first_key: tl.tensor,
+    sizes: Sizes,
+    spec: Spec,
+) -> None:
+    batch = sequence.batch
+    keys = first_key + tl.arange(0, spec.block_k)
+    if spec.packed or spec.lengths:
+        d_k = only(d_k, keys[:, None] < sequence.keys.stop)
+        d_v = only(d_v, keys[:, None] < sequence.keys.stop)
+    if results.parts == 1:
+        store(matrix(results.d_key, batch, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
+        store(matrix(results.d_value, batch, key_head, sequence.owned_keys), first_key, d_v, spec.v)
+    else:
+        slot = part * sizes.batches + batch
+        store(matrix(results.partial_d_key, slot, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
+        store(matrix(results.partial_d_value, slot, key_head, sequence.owned_keys), first_key, d_v, spec.v)
 
 
 @triton.jit
@@ -120,7 +146,7 @@ def key_gradients(
         head = key_head * sizes.group + member
         terms = terms_at(operands.terms, sizes, sequence, head)
         scorer = scorer_at(scoring, sizes, sequence, head, spec)
-        span = _within_masks(whole_span, scorer, keys, spec)
+        span = within_masks(whole_span, scorer, keys, spec)
         drifted = _has_drifted(terms, sizes, span, k[0].dtype, spec)
         if not spec.one_loop:
             span = all_edge(span, drifted)
@@ -129,19 +155,8 @@ def key_gradients(
         work = Work(k, v, keys[:, None], query, d_output, terms, drifted, scorer)
         route = route_at(span, lists, batch, head, first_key // spec.block_k, spec.block_q, spec)
         state = walk(_tile, state, work, route, spec.block_q, spec)
-
     d_k = scaled(state[0], scoring.scale)
-    d_v = state[1]
-    if spec.packed or spec.lengths:
-        d_k = only(d_k, keys[:, None] < sequence.keys.stop)
-        d_v = only(d_v, keys[:, None] < sequence.keys.stop)
-    if results.parts == 1:
-        store(matrix(results.d_key, batch, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
-        store(matrix(results.d_value, batch, key_head, sequence.owned_keys), first_key, d_v, spec.v)
-    else:
-        slot = part * sizes.batches + batch
-        store(matrix(results.partial_d_key, slot, key_head, sequence.owned_keys), first_key, d_k, spec.qk)
-        store(matrix(results.partial_d_value, slot, key_head, sequence.owned_keys), first_key, d_v, spec.v)
+    store_key_gradients(results, d_k, state[1], part, sequence, key_head, first_key, sizes, spec)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from .scores import LOG2_E, Scoring, scorer_at
 from .sequences import QUERIES, Range, Sizes, head_number, inside, slots, tile_in
 from .softmax import finite, reciprocal, save, statistics_at
 from .spec import Spec
+from .tables import Table, head_of
 from .views import View, added, load_at, matrix, places_at, scattered, store, store_at, weighted_sum, zeros
 
 MOST_PARTS = tl.constexpr(128)
@@ -37,7 +38,7 @@ def attention_decode(
     output: View,
     statistics: tl.tensor,
     split: Split,
-    sinks: tl.tensor,
+    sinks: Table,
     lists: Lists,
     scoring: Scoring,
     sizes: Sizes,
@@ -67,7 +68,7 @@ def attention_decode(
     )
     span = part_of(key_span(sequence, first_query, count, spec), part, split.parts, spec.block_k)
     route = route_at(span, lists, batch, first_head, first_query // spec.block_q, spec.block_k, spec)
-    sink = tl.where(part == 0, tl.load(sinks + heads), -float("inf")) if spec.sinks else 0.0
+    sink = tl.where(part == 0, tl.load(head_of(sinks, batch, heads).pointer), -float("inf")) if spec.sinks else 0.0
     rows, peak, total = attend(work, route, sink, spec)
 
     if split.parts == 1:

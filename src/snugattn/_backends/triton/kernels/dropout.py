@@ -15,6 +15,7 @@ _KEY_STEP = tl.constexpr(dropout.KEY_STEP)
 
 class Dropout(NamedTuple):
     seed: tl.tensor  # points to two int32 words
+    head_stride: tl.tensor  # 0, unless each head has its own
     threshold: tl.tensor
     gain: tl.tensor  # 1 / (1 - p)
 
@@ -43,8 +44,9 @@ def pattern_at(settings: Dropout, head_number: tl.tensor, enabled: tl.constexpr)
     origin = head_number.to(tl.int32)
     salt = origin
     if enabled:
-        low, high = tl.load(settings.seed), tl.load(settings.seed + 1)
-        origin = _mix(origin * _QUERY_STEP + low, high)
+        seed = settings.seed + head_number * settings.head_stride
+        low, high = origin * _QUERY_STEP + tl.load(seed), tl.load(seed + 1)
+        origin = _mix(low, high)
         salt = _mix(origin + high, low)
     return Pattern(origin, salt, settings.threshold, settings.gain)
 

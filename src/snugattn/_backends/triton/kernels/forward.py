@@ -14,6 +14,7 @@ from .scores import Scorer, Scoring, fetch, logits_of, score, scorer_at
 from .sequences import Sizes, inside
 from .softmax import absorb, finish, save, start_rows, statistics_at
 from .spec import Spec
+from .tables import Table, head_of
 from .views import Matrix, View, add_weighted, load, load_to_transpose, matrix, pair_products, scaled, store, zeros
 from .walk import walk
 
@@ -67,7 +68,7 @@ def attention_forward(
     output: View,
     statistics: tl.tensor,
     keep_statistics: tl.tensor,
-    sinks: tl.tensor,
+    sinks: Table,
     lists: Lists,
     scoring: Scoring,
     sizes: Sizes,
@@ -85,7 +86,7 @@ def attention_forward(
         matrix(value, batch, key_head, sequence.keys),
         scorer_at(scoring, sizes, sequence, head, spec),
     )
-    rows, peak, total = attend(work, route, tl.load(sinks + head) if spec.sinks else 0.0, spec)
+    rows, peak, total = attend(work, route, tl.load(head_of(sinks, batch, head).pointer) if spec.sinks else 0.0, spec)
     store(matrix(output, batch, head, sequence.queries), first_query, rows, spec.v)
     if keep_statistics != 0:
         place = statistics_at(statistics, sizes, sequence, head)

@@ -94,7 +94,7 @@ def through_cap(d_scores: tl.tensor, logits: tl.tensor, spec: Spec) -> tl.tensor
 
 
 @triton.jit
-def _read(
+def read(
     table: Table, form: TableForm, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     return look_up(head_of(table, scorer.sequence.batch, scorer.head), form, scorer.sizes, queries, keys, wanted)
@@ -111,7 +111,7 @@ def shown_by_masks(
             layout = head_of(mask, scorer.sequence.batch, scorer.head)
             shown = shown & look_up_blocks(layout, spec.masks[index], scorer.sizes, queries, keys, start, spec)
         elif spec.masks[index].present and not spec.masks[index].per_query:
-            shown = shown & (_read(mask, spec.masks[index], scorer, queries, keys, True) != 0)
+            shown = shown & (read(mask, spec.masks[index], scorer, queries, keys, True) != 0)
     return shown
 
 
@@ -121,7 +121,7 @@ def _dense_masks(scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl
     least = tl.cast(255, tl.uint8)
     for index in tl.static_range(len(spec.masks)):
         if spec.masks[index].present and spec.masks[index].block == 1 and spec.masks[index].per_query:
-            found = _read(scorer.scoring.masks[index], spec.masks[index], scorer, queries, keys, wanted)
+            found = read(scorer.scoring.masks[index], spec.masks[index], scorer, queries, keys, wanted)
             least = tl.minimum(least, found.to(tl.uint8))
     return least
 
@@ -137,7 +137,7 @@ def fetch(
     """
     bias = tl.cast(0.0, tl.float32)
     if spec.bias.present:
-        bias = _read(scorer.scoring.bias, spec.bias, scorer, queries, keys, True)
+        bias = read(scorer.scoring.bias, spec.bias, scorer, queries, keys, True)
     masks = tl.cast(1, tl.uint8)
     if spec.masks_read == "ahead":
         masks = _dense_masks(scorer, queries, keys, tested, spec)

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
     queries: tl.tensor
     keys: tl.tensor
     band: Band
-    table: tl.tensor  # each batch's length, or the packing that snugattn._masks.packing describes
+    table: tl.tensor  # each batch's length, or its packing, which snugattn._masks.packing describes
     sequences: tl.tensor  # of the packing
     abreast: tl.tensor  # heads whose programs take turns in the grid; it divides batches * key heads
 
@@ -67,13 +67,18 @@ def _clamped(pointer: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _packing(sizes: Sizes, batch: tl.tensor) -> tl.tensor:
+    return sizes.table + batch * 3 * (sizes.sequences + 1)
+
+
+@triton.jit
 def sequence_at(sizes: Sizes, batch: tl.tensor, number: tl.tensor, spec: Spec) -> Sequence:
     """`number` picks one of the packed sequences, if there are any."""
     queries = up_to(sizes.queries)
     keys = up_to(sizes.keys)
     owned = keys
     if spec.packed:
-        entry = sizes.table + number
+        entry = _packing(sizes, batch) + number
         first_query = _clamped(entry, 0, sizes.queries)
         queries = Range(first_query, _clamped(entry + 1, first_query, sizes.queries))
         entry += sizes.sequences + 1
@@ -95,9 +100,11 @@ def origin(rows: Range, block: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def packed_number(sizes: Sizes, axis: tl.constexpr, place: tl.tensor, unit: tl.tensor, gap: tl.constexpr) -> tl.tensor:
+def packed_number(
+    sizes: Sizes, batch: tl.tensor, axis: tl.constexpr, place: tl.tensor, unit: tl.tensor, gap: tl.constexpr
+) -> tl.tensor:
     """The last sequence s whose offset // unit + s * gap is at most `place`."""
-    offsets = sizes.table + axis * (sizes.sequences + 1)
+    offsets = _packing(sizes, batch) + axis * (sizes.sequences + 1)
     length = sizes.queries if axis == QUERIES else sizes.keys
     number = tl.cast(0, tl.int32)
     beyond = sizes.sequences
@@ -126,7 +133,7 @@ def tile_in(
 ) -> tl.tuple:
     """(sequence, first row)."""
     if spec.packed:
-        number = packed_number(sizes, axis, slot, block, 1)
+        number = packed_number(sizes, batch, axis, slot, block, 1)
         sequence = sequence_at(sizes, batch, number, spec)
         rows = sequence.queries if axis == QUERIES else sequence.keys
         start = origin(rows, block, spec) + (slot - rows.first // block - number) * block

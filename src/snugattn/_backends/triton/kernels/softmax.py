@@ -20,7 +20,7 @@ _FARTHEST_PEAK = tl.constexpr(2.0**28)
 class Running(NamedTuple):
     top_score: tl.tensor  # -inf until the row has seen a key
     peak: tl.tensor
-    total: tl.tensor  # of exp(score - peak); with `lane_sums`, (rows, _LANES), which no thread needs another to add to
+    total: tl.tensor  # of exp(score - peak), in the form of `no_sums`
 
 
 class Statistics(NamedTuple):
@@ -31,13 +31,34 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def start_rows(spec: Spec) -> Running:
-    lowest = tl.full((spec.block_q,), -float("inf"), tl.float32)
+def no_sums(spec: Spec) -> tl.tensor:
+    """With `lane_sums` a row's sum is kept in _LANES parts, which no thread needs another to add to."""
     if spec.lane_sums:
         total = tl.full((spec.block_q, _LANES), 0.0, tl.float32)
     else:
         total = tl.full((spec.block_q,), 0.0, tl.float32)
-    return Running(lowest, lowest, total)
+    return total
+
+
+@triton.jit
+def some_sums(values: tl.tensor, spec: Spec) -> tl.tensor:
+    """Of a tile's rows, in that form."""
+    if spec.lane_sums:
+        values = tl.reshape(values, (spec.block_q, spec.block_k // _LANES, _LANES))
+    return tl.sum(values, 1)
+
+
+@triton.jit
+def row_sums(sums: tl.tensor, spec: Spec) -> tl.tensor:
+    if spec.lane_sums:
+        sums = tl.sum(sums, 1)
+    return sums
+
+
+@triton.jit
+def start_rows(spec: Spec) -> Running:
+    lowest = tl.full((spec.block_q,), -float("inf"), tl.float32)
+    return Running(lowest, lowest, no_sums(spec))
 
 
 @triton.jit
@@ -55,10 +76,10 @@ def absorb(running: Running, scores: tl.tensor, scorer: Scorer, spec: Spec) -> t
     weights = below_peak(scores, base[:, None], scorer, spec)
     decay = tl.exp2((running.peak - base) * (1.0 if spec.folded else LOG2_E))
     if spec.lane_sums:
-        lanes = tl.sum(tl.reshape(weights, (spec.block_q, spec.block_k // _LANES, _LANES)), 1)
+        lanes = some_sums(weights, spec)
         total = running.total * decay[:, None] + lanes
     else:
-        total = running.total * decay + tl.sum(weights, 1)
+        total = running.total * decay + some_sums(weights, spec)
     return Running(top_score, peak, total), weights, decay
 
 
@@ -85,10 +106,8 @@ def in_natural_units(peak: tl.tensor, total: tl.tensor) -> tl.tuple:
 @triton.jit
 def finish(running: Running, sink: tl.tensor, scorer: Scorer, dtype: tl.constexpr, spec: Spec) -> tl.tuple:
     """(the peak and the sum to save, what turns the sum of weighted values into the output)."""
-    if spec.lane_sums:
-        running = Running(running.top_score, running.peak, tl.sum(running.total, 1))
     peak = running.peak
-    total = running.total
+    total = row_sums(running.total, spec)
     share = reciprocal(total)
     if spec.folded:
         share = undo_rounding(share, below_peak(finite(running.top_score), finite(peak), scorer, spec), dtype)

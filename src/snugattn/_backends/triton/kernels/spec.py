@@ -58,3 +58,7 @@ class Spec(NamedTuple):
     grouped: tl.constexpr
     dropout: tl.constexpr
     lse_gradient: tl.constexpr
+    query_moves: tl.constexpr  # it has a tangent; see motion.py
+    key_moves: tl.constexpr
+    value_moves: tl.constexpr
+    bias_tangent: TableForm

@@ -217,15 +217,19 @@ def _add_main_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, spec:
 
 
 @triton.jit
-def pair_products(left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
-    """left @ right.T: (left rows, right rows), in float32."""
-    products = tl.full((left[0].shape[0], right[0].shape[0]), 0.0, tl.float32)
+def add_pair_products(products: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
     if spec.precision == "split":
         for piece in tl.static_range(len(left)):
             products = _add_small_products(products, left[piece], tl.trans(right[piece]))
     for piece in tl.static_range(len(left)):
         products = _add_main_product(products, left[piece], tl.trans(right[piece]), spec)
     return products
+
+
+@triton.jit
+def pair_products(left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
+    """left @ right.T: (left rows, right rows), in float32."""
+    return add_pair_products(tl.full((left[0].shape[0], right[0].shape[0]), 0.0, tl.float32), left, right, spec)
 
 
 @triton.jit

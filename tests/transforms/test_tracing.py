@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from torch import func
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import snugattn
 from snugattn import masks
 from snugattn._visibility import Band
 
 from support.children import run_code
+from support.patterns import every_mask
 from support.sites import SITES, leaves, operands, served
 
 HALF = torch.float16
@@ -76,6 +79,57 @@ def test_structured_masks_and_score_options(device, inside):
         offsets[1] += 2
 
 
+@pytest.mark.parametrize("kind", every_mask())
+def test_every_mask_at_any_length_in_one_graph(device, kind):
+    def attend(query, key, value, *parts):
+        return snugattn.attention(query, key, value, mask=make(*parts))
+
+    make, parts_for = every_mask()[kind]
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in ((35, "default"), (70, "fail_on_recompile")):
+        inputs, parts = on(device, operands(1, 2, length, length, 16, HALF)), on(device, parts_for(length))
+        with torch.compiler.set_stance(stance):
+            results = step(lambda *x, parts=parts: compiled(*x, *parts), *inputs)
+        torch.testing.assert_close(results, step(lambda *x, parts=parts: attend(*x, *parts), *inputs))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_transforms_inside_a_compiled_function(device, compiler):
+    def attend(query, key):
+        return snugattn.attention(query, key, key, mask=masks.Causal())
+
+    def transformed(query, key):
+        tangent = func.jvp(attend, (query, key), (key, query))[1]
+        return tangent, func.vmap(func.grad(lambda x: attend(x, key).square().sum()))(torch.stack([query, key]))
+
+    inputs = on(device, operands(1, 2, 9, 9, 8)[:2])
+    results = step(torch.compile(transformed, fullgraph=True, backend=compiler), *inputs)
+    assert all(result.any() for result in results)
+    torch.testing.assert_close(results, step(transformed, *inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_functionalize_and_linearize():
+    def attend(query):
+        return snugattn.attention(query, query, query, mask=masks.Causal())
+
+    query, tangent = operands(1, 2, 9, 9, 8)[:2]
+    expected = func.jvp(attend, (query,), (tangent,))
+    torch.testing.assert_close(func.functionalize(attend)(query), expected[0])
+    torch.testing.assert_close(func.linearize(attend, query)[1](tangent), expected[1])
+
+
+def test_the_flop_counter_counts_as_it_does_pytorchs(device):
+    def count(run):
+        with FlopCounterMode(display=False) as counter:
+            run()
+        return counter.get_total_flops()
+
+    inputs, products = on(device, operands(2, 4, 9, 7, 8, key_heads=2, value_size=24)), 2 * 2 * 4 * 9 * 7
+    assert count(lambda: snugattn.attention(*inputs)) == products * (8 + 24)
+    assert count(lambda: step(snugattn.attention, *inputs)) == products * (4 * 8 + 3 * 24)
+    assert count(lambda: func.jvp(snugattn.attention, (*inputs,), (*inputs,))) == products * (4 * 8 + 3 * 24)
+
+
 def test_a_mask_may_be_combined_inside_a_compiled_function():
     def attend(query, visible):
         return snugattn.attention(query, query, query, mask=visible & masks.Causal() & visible.flip(0))
@@ -106,11 +160,15 @@ def test_the_operators_declare_what_they_return(place, shape):
     inputs = leaves(query, key.mT.contiguous().mT, value.contiguous())
     settings = (0.3, 0.0, None, False, list(Band()), [], [True, True, True, False, False], place.backend)
     absent = (*[None] * 6, [])
-    torch.library.opcheck(torch.ops.snugattn.forward, (*inputs, *absent, *settings))
-    inputs = [tensor.detach() for tensor in inputs]
-    output, _, statistics = torch.ops.snugattn.forward(*inputs, *absent, *settings)
-    arguments = (*inputs, *absent, output, statistics, torch.randn_like(output), None, *settings)
-    torch.library.opcheck(torch.ops.snugattn.backward, arguments)
+    arguments = (*inputs, *absent, *settings)
+    torch.library.opcheck(torch.ops.snugattn.forward, arguments)
+    output, _, statistics = (result.detach() for result in torch.ops.snugattn.forward(*arguments))
+    d_output, tangent = leaves(torch.randn_like(output), torch.randn_like(key))
+    point, direction = (*arguments, output, statistics), ([tangent], [False, True, False, False, False])
+    torch.library.opcheck(torch.ops.snugattn.backward, (*point, [], [], d_output, None))
+    if shape[1] > 1 and place.backend in ("tiled", "triton"):
+        torch.library.opcheck(torch.ops.snugattn.tangent, (*point, *direction))
+        torch.library.opcheck(torch.ops.snugattn.backward, (*point, *direction, d_output, None))
 
 
 @pytest.mark.parametrize("place", SITES)
@@ -132,6 +190,17 @@ def test_meta_tensors():
         (output.sum() + lse.sum()).backward()
     assert (output.shape, lse.shape, inputs[1].grad.shape) == ((2, 4, 9, 5), (2, 4, 9), (2, 4, 7, 8))
     assert not calls
+
+
+def test_the_first_use_may_be_inside_a_flop_counter():
+    code = """
+        import torch, snugattn
+        from torch.utils.flop_counter import FlopCounterMode
+        with FlopCounterMode(display=False) as counter:
+            snugattn.attention(*torch.ones(3, 1, 1, 5, 2, device="meta"))
+        print(counter.get_total_flops())
+    """
+    assert run_code(code).strip() == "200"
 
 
 def test_the_first_use_may_be_inside_a_compiled_function():

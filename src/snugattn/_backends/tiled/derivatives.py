@@ -1,0 +1,156 @@
+"""Derivatives of any order, over the same blocks: forward's and backward's formulas, taken on jets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ... import _layout
+from ..._problem import Direction, Inputs
+from .. import dropout, sinks
+from ..base import Point, Saved
+from . import jets
+from .blocks import Block, Cutter
+from .jets import Jet
+from .passes import Call, Tiled, Totals, clear, without_autocast
+from .products import multiply
+
+
+class Derivatives(Tiled):
+    def _operands(
+        self, inputs: Inputs, directions: Sequence[Direction], block: Block, k: Tensor, v: Tensor
+    ) -> tuple[Jet, Jet, Jet]:
+        """The block's query, key and value."""
+        group = self.problem.group
+        key_heads = slice(block.heads.start // group, block.heads.stop // group)
+
+        def queries(tensor: Tensor) -> Tensor:
+            return self._per_key_head(tensor[block.rows], len(k))
+
+        def keys(tensor: Tensor) -> Tensor:
+            return tensor[block.batches, key_heads, block.keys].to(self.operand_dtype).flatten(0, 1)
+
+        return (
+            jets.each(queries, jets.straight(inputs.query, [direction.query for direction in directions])),
+            jets.straight(k, jets.each(keys, [direction.key for direction in directions])),
+            jets.straight(v, jets.each(keys, [direction.value for direction in directions])),
+        )
+
+    def _pair_products(self, call: Call, block: Block, left: Jet, right: Jet, factor: float) -> Jet:
+        """factor * left @ right.mT, with zeros for the keys of other sequences."""
+        found: Jet = []
+        for index in range(len(left)):
+            total = None
+            for first, second in jets.pairs(left, right, index):
+                if total is None:
+                    total = multiply(first.new_empty((*first.shape[:2], second.shape[1])), first, second.mT, factor)
+                else:
+                    multiply(total, first, second.mT, factor, 1.0)
+            found.append(None if total is None else total.view(block.shape))
+        clear(call.scorer.foreign(block), *found)
+        return found
+
+    def _weight_jets(
+        self, call: Call, block: Block, directions: Sequence[Direction], q: Jet, k: Jet
+    ) -> tuple[Jet, Tensor | None, Jet | None]:
+        """(the weights, the last term of the log-sum-exp, the cap's slope). A sink is a last column of the weights."""
+        options, inputs = self.problem.options, call.inputs
+        scores = self._pair_products(call, block, q, k, options.scale)
+        plain, slopes = scores[0], None
+        assert plain is not None
+        slope = call.scorer.cap_(plain, True)
+        if slope is not None and options.softcap is not None:
+            slopes = jets.capped_(scores, slope, options.softcap)
+        call.scorer.add_(plain, block)
+        call.scorer.hide_(plain, block)
+        for number, direction in enumerate(directions):
+            if direction.bias is not None:
+                moved = torch.where(plain == -torch.inf, 0.0, block.of(direction.bias).to(plain.dtype))
+                own = scores[1 << number]
+                scores[1 << number] = moved if own is None else own.add_(moved)
+        if inputs.sinks is not None:
+            logits = jets.each(block.of_sinks, jets.straight(inputs.sinks, [each.sinks for each in directions]))
+            scores = [_with_sink(own, logit, plain) for own, logit in zip(scores, logits, strict=True)]
+        assert scores[0] is not None
+        weights = self._softmax(scores[0], False)[0]
+        return *jets.softmax_(scores, weights), slopes
+
+    def _over_keys(self, call: Call, weights: Jet, rows: Jet, factor: float) -> Tensor | float:
+        """The last term of factor * weights @ rows."""
+        return sum(self._sum_over_keys(call.weigh, *pair, factor) for pair in jets.pairs(weights, rows, len(rows) - 1))
+
+    def tangent(self, point: Point) -> tuple[Tensor, Tensor]:
+        p, (inputs, _, statistics, directions), call = self.problem, point, self._call(point.inputs)
+        output, lse = _layout.empty_like(inputs.query, p.output_shape).zero_(), torch.zeros_like(statistics[0])
+        if inputs.sinks is not None and len(directions) == 1 and directions[0].sinks is not None:
+            lse += sinks.weights(inputs.sinks, statistics) * directions[0].sinks[..., None]  # for rows in no block
+        with without_autocast(output):
+            for group in Cutter(p, inputs, self.crowding).groups():
+                key, value = self._keys_and_values(inputs, group)
+                for block in group.blocks:
+                    keys = group.within(block)
+                    q, k, v = self._operands(inputs, directions, block, key[:, keys], value[:, keys])
+                    weights, moved, _ = self._weight_jets(call, block, directions, q, k)
+                    weights = jets.each(_without_sink(block), weights)
+                    clear(call.scorer.dropped(block), *weights)
+                    output[block.rows] = self._over_keys(call, weights, v, dropout.gain(p.options.dropout))
+                    lse[block.rows] = 0.0 if moved is None else moved.squeeze(3)
+        return output, lse
+
+    def _add_block(
+        self, call: Call, saved: Saved, block: Block, keys: slice | Tensor, pair: tuple[Tensor, Tensor], totals: Totals
+    ) -> None:
+        scale, gain = self.problem.options.scale, dropout.gain(self.problem.options.dropout)
+        q, k, v = self._operands(call.inputs, saved.directions, block, pair[0][:, keys], pair[1][:, keys])
+        weights, _, slopes = self._weight_jets(call, block, saved.directions, q, k)
+        d_out, dropped = self._per_key_head(saved.d_output[block.rows], len(pair[0])), call.scorer.dropped(block)
+        d_weights = self._pair_products(call, block, jets.straight(d_out, [None] * len(saved.directions)), v, gain)
+        clear(dropped, *d_weights)
+        if call.inputs.sinks is not None:
+            d_weights = jets.each(lambda term: pad(term, (0, 1)), d_weights)
+        d_scores = _softmax_gradient(weights, d_weights, None if saved.d_lse is None else saved.d_lse[block.rows])
+        if totals.sinks is not None and d_scores[-1] is not None:
+            totals.sinks[block.rows] = d_scores[-1][..., -1]
+        weights, d_scores = (jets.each(_without_sink(block), jet) for jet in (weights, d_scores))
+        clear(call.scorer.foreign(block), weights[-1], *d_scores)
+        if totals.value is not None and weights[-1] is not None:
+            clear(dropped, weights[-1])
+            self._add(call, totals.value, keys, weights[-1], d_out, gain)
+        if totals.bias is not None and d_scores[-1] is not None:
+            self._add_to_bias(totals.bias, block, d_scores[-1])
+        if slopes is not None:
+            d_scores = jets.product(d_scores, slopes)
+        if totals.query is not None:
+            totals.query[block.rows] = self._over_keys(call, d_scores, k, scale)
+        if totals.key is not None:
+            for factors in jets.pairs(d_scores, q, len(q) - 1):
+                self._add(call, totals.key, keys, *factors, scale)
+
+
+def _with_sink(scores: Tensor | None, logits: Tensor | None, model: Tensor) -> Tensor | None:
+    if scores is None and logits is None:
+        return None
+    joined = pad(torch.zeros_like(model) if scores is None else scores, (0, 1))
+    if logits is not None:
+        joined[..., -1] = logits[..., None]
+    return joined
+
+
+def _without_sink(block: Block) -> Callable[[Tensor], Tensor]:
+    return lambda term: term[..., : block.shape[3]]
+
+
+def _softmax_gradient(weights: Jet, d_weights: Jet, d_lse: Tensor | None) -> Jet:
+    """dS = P * (dP - offsets), where an offset is rowsum(P * dP) - d_lse."""
+    d_scores = jets.product(weights, d_weights)
+    offsets = jets.each(lambda term: term.sum(3, keepdim=True), d_scores)
+    if d_lse is not None and offsets[0] is not None:
+        offsets[0] -= d_lse.unsqueeze(3)
+    for index, total in enumerate(d_scores):
+        for factors in jets.pairs(weights, offsets, index):
+            assert total is not None  # where the weights or the offsets have a term, so has P * dP
+            total.addcmul_(*factors, value=-1.0)
+    return d_scores

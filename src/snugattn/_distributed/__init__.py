@@ -1,0 +1,1 @@
+"""What `snugattn.distributed` is made of."""

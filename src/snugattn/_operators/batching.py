@@ -1,0 +1,140 @@
+"""Under `vmap`, N calls become one: the axes (N, batch, head) are folded into (batch, head).
+
+Of the three ways to do that, it takes the one that leaves the masks and the bias smallest. For any one of them there
+is a way that copies nothing, however it is shared. The other tensors are linear in the lengths, and may be copied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import dropout
+from .._problem import Direction, Inputs
+from .call import Call, Frame
+
+Sizes = tuple[Any, ...]  # of (N, batch, head)
+
+
+class _Fold(NamedTuple):
+    """Which of the three axes go into the batch, and which into the heads."""
+
+    batch: tuple[int, ...]
+    head: tuple[int, ...]
+
+    def widened(self, own: Sizes, full: Sizes) -> Sizes:
+        """Axes that are joined must all be broadcast, or all be whole."""
+        whole = [axis for axes in self if any(own[axis] != 1 for axis in axes) for axis in axes]
+        return tuple(full[axis] if axis in whole else 1 for axis in range(3))
+
+    def join(self, tensor: Any, sizes: Sizes) -> Any:
+        if tensor is None:
+            return None
+        rest = tensor.shape[3:]
+        ordered = tensor.expand(*sizes, *rest).permute(*self.batch, *self.head, *range(3, tensor.ndim))
+        return ordered.reshape(*[math.prod(sizes[axis] for axis in axes) for axes in self], *rest)
+
+    def part(self, tensor: Tensor, sizes: Sizes) -> Tensor:
+        order = [*self.batch, *self.head]
+        ordered = tensor.reshape(*[sizes[axis] for axis in order], *tensor.shape[2:])
+        return ordered.permute(*map(order.index, range(3)), *range(3, ordered.ndim))
+
+
+_FOLDS = (_Fold((0, 1), (2,)), _Fold((1,), (0, 2)), _Fold((0,), (1, 2)))
+
+
+def _with_batches(tensor: Any, axes: int) -> Any:
+    """For the sinks and the packing, whose first form has none."""
+    return tensor if tensor is None or tensor.ndim == axes else tensor.unsqueeze(1)
+
+
+class _Mapped:
+    """A call each of whose tensors has a first axis of N, or of 1 if it is shared."""
+
+    def __init__(self, call: Call, count: Any) -> None:
+        self.call, inputs = call, call.inputs
+        self.rows, self.keys = ((count, *tensor.shape[1:3]) for tensor in inputs[:2])
+        self.lengths = None if inputs.lengths is None else inputs.lengths.unsqueeze(2)
+        self.packing = None if inputs.packing is None else _with_batches(inputs.packing, 4).unsqueeze(2)
+        # A bias shares one shape with its tangents, and with its gradient, which is each call's own.
+        biases = [x for x in (inputs.bias, *[direction.bias for direction in call.directions]) if x is not None]
+        mapped = (call.d_output is not None and call.needs.bias) or any(bias.shape[0] != 1 for bias in biases)
+        self.bias = (count if mapped else 1, *(biases[0].shape[1:3] if biases else (1, 1)))
+        self.fold = min(filter(self._suits, _FOLDS), key=self._elements)
+
+    def _suits(self, fold: _Fold) -> bool:
+        """All the heads of a batch have the same sequences."""
+        return all(x is None or x.shape[axis] == 1 for x in (self.lengths, self.packing) for axis in fold.head)
+
+    def _elements(self, fold: _Fold) -> Any:
+        inputs = self.call.inputs
+        tables = [(mask.shape[:3], mask) for mask in inputs.masks]
+        tables += [] if inputs.bias is None else [(self.bias, inputs.bias)]
+        return sum(math.prod((*fold.widened(own, self.rows), *table.shape[3:])) for own, table in tables)
+
+    def _operands(self, tensors: Sequence[Any]) -> Direction:
+        """Of the inputs that may have a gradient, or of their tangents."""
+        *rest, sinks = tensors
+        return Direction(*map(self.fold.join, (*rest, _with_batches(sinks, 3)), self._operand_sizes()))
+
+    def _operand_sizes(self) -> tuple[Sizes, ...]:
+        return self.rows, self.keys, self.keys, self.fold.widened(self.bias, self.rows), self.rows
+
+    def _per_batch(self, tensor: Any) -> Any:
+        sizes = tuple(size if axis in self.fold.batch else 1 for axis, size in enumerate(self.rows))
+        return None if tensor is None else self.fold.join(tensor, sizes).squeeze(1)
+
+    def _seeds(self, seed: Any) -> Any:
+        """Each head keeps the pattern that it has in its own call, whichever way a pass is folded."""
+        if seed is None:
+            return None
+        _, batches, heads = self.rows
+        numbers = torch.arange(batches * heads, dtype=torch.int32, device=seed.device).view(1, batches, heads)
+        seeds = seed if seed.ndim == 4 else seed[:, None, None]
+        return dropout.renumbered(self.fold.join(seeds, self.rows), self.fold.join(numbers, self.rows))
+
+    def folded(self) -> Call:
+        call, inputs, join = self.call, self.call.inputs, self.fold.join
+        masks = [join(mask, self.fold.widened(mask.shape[:3], self.rows)) for mask in inputs.masks]
+        masks = [x if block == 1 else x.contiguous() for x, block in zip(masks, call.options.blocks, strict=True)]
+        sequences = self._per_batch(self.lengths), self._per_batch(self.packing)
+        others = (join(inputs.alibi, self.rows), *sequences, self._seeds(inputs.seed), *masks)
+        return call._replace(
+            inputs=Inputs.of((*self._operands(inputs[:5]), *others)),
+            output=join(call.output, self.rows),
+            statistics=None if call.output is None else join(call.statistics.movedim(1, 4), self.rows).movedim(3, 0),
+            d_output=join(call.d_output, self.rows),
+            d_lse=join(call.d_lse, self.rows),
+            directions=tuple(map(self._operands, call.directions)),
+        )
+
+    def gradients(self, results: Sequence[Tensor]) -> list[Tensor]:
+        inputs = zip(self.call.inputs, self._operand_sizes(), self.call.needs, strict=False)
+        found = []
+        for result, (tensor, sizes) in zip(results, [(x, sizes) for x, sizes, needed in inputs if needed], strict=True):
+            shape = (self.rows[0], *_with_batches(tensor, result.ndim + 1).shape[1:])
+            parted = self.fold.part(result, sizes)
+            summed = [axis for axis in (1, 2) if shape[axis] != parted.shape[axis]]
+            found.append((parted.sum(summed, keepdim=True) if summed else parted).reshape(shape[0], *tensor.shape[1:]))  # type: ignore[attr-defined]
+        return found
+
+
+def run_mapped(frame: Frame, tensors: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
+    """(the results, the axis on which each is mapped). `axes` has None for a tensor that is shared."""
+    led = [
+        x if x is None else x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(tensors, axes, strict=True)
+    ]
+    mapped = _Mapped(frame.around(led), count)
+    results = mapped.folded().run()
+    if mapped.call.d_output is not None:
+        return tuple(mapped.gradients(results)), (0,) * len(results)
+    output, lse, *statistics = results
+    output, rows = mapped.fold.part(output, mapped.rows), mapped.rows
+    lse, lse_axis = (mapped.fold.part(lse, rows), 0) if frame.options.return_lse else (lse, None)
+    statistics = [mapped.fold.part(x.movedim(0, 3), rows).movedim(4, 1) for x in statistics]
+    return (output, lse, *statistics), (0, lse_axis, *[0] * len(statistics))

@@ -1,0 +1,58 @@
+"""Attention as standard operators, for ONNX and `torch.func.functionalize`. It holds all the scores at once."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import _onnx, _prepared, _torch_internals
+from .._problem import Inputs, Options, statistics_dtype
+from .._visibility import OPEN, Visibility, dense_rows, reach
+
+
+def is_wanted() -> bool:
+    return _onnx.exporting() or (not torch.compiler.is_dynamo_compiling() and _torch_internals.is_functionalized())
+
+
+def _scores(inputs: Inputs, options: Options, key: Tensor) -> Tensor:
+    query, dtype = inputs.query, key.dtype
+    scores = (query.to(dtype) * options.scale) @ key.transpose(2, 3)
+    if options.softcap is not None:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    lengths, packing, *masks = (
+        x if x is None else _prepared.placed(x, query.device) for x in inputs[6:8] + inputs.masks
+    )  # type: ignore[operator]
+    visibility = Visibility(options.band, lengths, packing, tuple(masks), options.blocks)  # type: ignore[arg-type]
+    place = (torch.arange(query.shape[2], device=query.device), query.shape[2], key.shape[2])
+    if inputs.alibi is not None:
+        distances = reach(visibility, *place).opposite - torch.arange(key.shape[2], device=query.device)
+        scores = scores - inputs.alibi[:, :, None, None].to(dtype) * distances.abs().to(dtype)
+    if inputs.bias is not None:
+        scores = scores + inputs.bias.to(dtype)
+    if options.band != OPEN or lengths is not None or packing is not None or masks:
+        scores = torch.where(dense_rows(visibility, *place), scores, -torch.inf)
+    return scores
+
+
+def attend(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    """(output, log-sum-exp or None)."""
+    query, dtype = inputs.query, statistics_dtype(inputs.query.dtype)
+    key, value = (x.to(dtype) for x in inputs[1:3])
+    if key.shape[1] != query.shape[1]:
+        owners = torch.arange(query.shape[1], device=query.device) // (query.shape[1] // key.shape[1])
+        key, value = key.index_select(1, owners), value.index_select(1, owners)
+    scores = _scores(inputs, options, key)
+    if inputs.sinks is not None:
+        scores = torch.cat([scores, inputs.sinks.to(dtype).view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
+    peak = scores.amax(3, keepdim=True)
+    blind = peak == -torch.inf
+    weights = torch.where(blind, 0.0, scores.softmax(3))
+    lse = None
+    if options.return_lse:  # the largest weight is 1 / sum
+        lse = torch.where(blind, peak, peak - weights.amax(3, keepdim=True).log()).squeeze(3)
+    if inputs.sinks is not None:
+        weights = weights[..., :-1]
+    if options.dropout:
+        weights = functional.dropout(weights, options.dropout)
+    return (weights @ value).to(query.dtype), lse

@@ -1,0 +1,61 @@
+"""Tells PyTorch of the operators.
+
+`torch.library.custom_op` would drop forward-mode tangents without a word, and cannot be used under `torch.func.grad`.
+So the operators hand themselves to an autograd function, which has every rule, before autograd or a transform sees them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch_internals
+from . import batching, results
+from .call import SCHEMAS, Call
+from .rules import Differentiated
+
+_library = torch.library.Library("snugattn", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _as_declared(call: Call, found: Any) -> Any:
+    return tuple(found) if call.d_output is None else list(found)
+
+
+def _differentiated(call: Call) -> Any:
+    frame, tensors = call.split()
+    recorded = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if recorded or _torch_internals.is_transformed():
+        return _as_declared(call, Differentiated.apply(frame, *tensors))  # type: ignore[no-untyped-call]
+    with _torch_internals.below_autograd():
+        return call.run()
+
+
+def _stacked(call: Call) -> Any:
+    frame, tensors = call.split()
+    found = _torch_internals.over_stack(tensors, lambda *mapped: batching.run_mapped(frame, *mapped))
+    return _as_declared(call, found)
+
+
+def _kernel(serve: Callable[[Call], Any]) -> Callable[..., Any]:
+    return _torch_internals.never_compiled(lambda *arguments: serve(Call.of(arguments)))
+
+
+for _name, _schema in SCHEMAS.items():
+    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"snugattn::{_name}", lambda *given: results.shaped(Call.of(given)), lib=_library)
+    for _key, _serve in (
+        ("CompositeExplicitAutograd", results.computed),
+        ("Autograd", _differentiated),
+        (_torch_internals.TRANSFORMS_KEY, _differentiated),
+        (_torch_internals.STACKS_KEY, _stacked),
+    ):
+        _library.impl(_name, _kernel(_serve), _key)  # type: ignore[no-untyped-call]
+
+
+def join_flop_counter() -> None:
+    from torch.utils.flop_counter import register_flop_formula
+
+    operators = [getattr(torch.ops.snugattn, name) for name in SCHEMAS]
+    register_flop_formula(operators, get_raw=True)(lambda *arguments, **_: results.flops(Call.of(arguments)))

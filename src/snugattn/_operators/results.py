@@ -1,0 +1,53 @@
+"""What the operators return: computed, as shapes alone, and as a count of work."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import _layout, _serve
+from .._backends.base import Point, Saved
+from .._problem import statistics_dtype
+from .call import Call
+
+
+def computed(call: Call) -> Any:
+    """A log-sum-exp is empty unless it was asked for. Each gradient has its input's memory order."""
+    inputs, options, needs, backend, output, statistics, d_output, d_lse, directions = call
+    if output is None:
+        output, statistics = _serve.forward(_serve.route(inputs, options, needs, backend), inputs, True)
+        return output, _serve.lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
+    if d_output is None:
+        output, lse = _serve.tangent(Point(inputs, output, statistics, directions), options, backend)
+        return output, lse if options.return_lse else lse.new_empty(0)
+    gradients = _serve.backward(Saved(inputs, output, statistics, d_output, d_lse, directions), options, needs, backend)
+    return [
+        _layout.with_strides(gradient, _layout.strides_like(tensor.shape, tensor.shape, tensor.stride()))
+        for gradient, tensor in zip(_needed(gradients, call), _needed(inputs, call), strict=True)
+    ]
+
+
+def _needed(tensors: Any, call: Call) -> list[Tensor]:
+    return [tensor for tensor, needed in zip(tensors, call.needs, strict=False) if needed]
+
+
+def shaped(call: Call) -> Any:
+    if call.d_output is not None:
+        return [_layout.empty_like(tensor) for tensor in _needed(call.inputs, call)]
+    query, rows = call.inputs.query, call.inputs.query.shape[:3]
+    output = _layout.empty_like(query, (*rows, call.inputs.value.shape[3]))
+    lse = query.new_empty(rows if call.options.return_lse else 0, dtype=statistics_dtype(query.dtype))
+    return (output, lse, lse.new_empty((2, *rows))) if call.output is None else (output, lse)
+
+
+def flops(call: Call) -> int:
+    """Of the matrix products over all the scores, whatever is masked, which is how PyTorch counts its own attention."""
+    batches, heads, queries, head_size = call.inputs.query.shape
+    keys, value_size = call.inputs.value.shape[2:]
+    order = len(call.directions)
+    # By Leibniz's rule: the scores with all their derivatives, and the weights' product with the values.
+    features = (1 + order * (order + 1)) * head_size + (1 + order) * value_size
+    if call.d_output is not None:
+        features += 2 * (1 + order) * head_size + value_size
+    return 2 * batches * heads * queries * keys * features
