@@ -72,6 +72,15 @@ def test_forward_and_backward_fit(target):
         assert 0 < max(kernels.values()) <= LIMITS[target] * 1024, text
 
 
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "sm_100", "gfx942", "gfx1100"])
+def test_forward_mode_and_second_derivatives_fit(target):
+    moving = "from snugattn._problem import Direction, Problem; of = Problem.of; "
+    moving += "Problem.of = lambda inputs, *rest: of(inputs, *rest).along([Direction(*inputs[:3])])"
+    backend, kernels, text = planned("plan(gpu, 80, 'bfloat16', mask=masks.Causal())", target, moving)
+    assert backend == "triton", text
+    assert all(0 < kernels[name] <= LIMITS[target] * 1024 for name in ("forward mode", "second derivatives"))
+
+
 LIMIT = "from snugattn._cards import ARCHITECTURES as known; "
 LIMIT += "limit = lambda n: known.update(sm_86=known['sm_86']._replace(shared_bytes=n))"
 

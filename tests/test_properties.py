@@ -14,7 +14,7 @@ from support.sites import Site
 HALF = torch.float16
 
 
-def check_a_random_call(site, data, longest):
+def check_a_random_call(site, data, longest, moves=False):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     dtype, size, value_size = data.draw(st.sampled_from([(HALF, 24, 40), (torch.float32, 5, 16), (HALF, 272, 8)]))
     batches, key_heads, group = (data.draw(st.integers(1, 2)) for _ in range(3))
@@ -45,6 +45,10 @@ def check_a_random_call(site, data, longest):
         normal(batches, key_heads, keys, size),
         normal(batches, key_heads, keys, value_size),
     )
+    if moves:
+        names = ["query", "key", "value", *sorted(options.keys() & {"bias", "sinks"})]
+        options["moving"] = data.draw(st.lists(st.sampled_from(names), min_size=1, unique=True))
+        options["needs"] = [name for name in names if name != "bias" or sometimes(data)]
     site.check(*inputs, **options)
 
 
@@ -64,6 +68,17 @@ def test_random_calls(site, run):
     check()
 
 
+@pytest.mark.parametrize("run", range(2))
+def test_random_tangents_and_second_derivatives(own_site, run):
+    @seed(run)
+    @settings(max_examples=30 if own_site.backend == "tiled" else 3, phases=[Phase.generate])
+    @given(st.data())
+    def check(data):
+        check_a_random_call(own_site, data, 100 if own_site.interpreted else 300, moves=True)
+
+    check()
+
+
 @pytest.mark.parametrize("block", [1, 3000, 40000])
 @pytest.mark.parametrize("readable", [True, False])
 def test_tiled_with_any_block_size(monkeypatch, block, readable):
@@ -76,6 +91,6 @@ def test_tiled_with_any_block_size(monkeypatch, block, readable):
     @settings(max_examples=30)
     @given(st.data())
     def check(data):
-        check_a_random_call(Site("cpu", "tiled"), data, 60)
+        check_a_random_call(Site("cpu", "tiled"), data, 60, moves=sometimes(data, 3))
 
     check()

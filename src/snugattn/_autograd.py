@@ -20,7 +20,6 @@ from ._backends.base import Saved
 from ._problem import Inputs, Needs, Options
 
 _NO_NEEDS = Needs()
-_NEED_COUNT = len(Needs._fields)
 
 # After `backward()` returns, autograd's GPU thread may still wait for Python's lock, to free a function like ours.
 # If Python has begun to shut down by then, the process aborts. This lends it the lock first.
@@ -30,7 +29,8 @@ atexit.register(time.sleep, 0.02)
 def needs_of(inputs: Inputs) -> Needs:
     if not torch.is_grad_enabled():
         return _NO_NEEDS
-    return Needs(*[tensor is not None and tensor.requires_grad for tensor in inputs[:_NEED_COUNT]])  # type: ignore[attr-defined]
+    query, key, value, bias, sinks, *_ = inputs  # torch 2.6 cannot compile a slice of it
+    return Needs(*[tensor is not None and tensor.requires_grad for tensor in (query, key, value, bias, sinks)])
 
 
 class Settled(NamedTuple):

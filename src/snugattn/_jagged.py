@@ -14,7 +14,7 @@ from ._masks.sequences import Packed
 
 
 def are_served(*operands: Any) -> bool:
-    """Whether they are jagged along their sequences: (batch, length, head size) or (batch, heads, length, head size)."""
+    """Whether they are jagged along their sequences: (batch, [heads,] length, head size)."""
     return all(
         isinstance(x, Tensor)
         and x.layout == torch.jagged

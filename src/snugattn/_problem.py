@@ -18,7 +18,7 @@ class Inputs(NamedTuple):
     The bias has four axes, each of size 1 or the scores' own. The lengths, the packing and the masks are those of a
     `Visibility`. All but a mask with blocks of 1 may be on the host.
 
-    Under `vmap` several calls are served as one. Only then do the sinks, the packing and the seed have their second form.
+    Under `vmap` several calls are served as one. Only then is a second form below used.
     """
 
     query: torch.Tensor
@@ -33,7 +33,8 @@ class Inputs(NamedTuple):
     masks: tuple[torch.Tensor, ...] = ()
 
     def flat(self) -> tuple[torch.Tensor | None, ...]:
-        return (*self[:-1], *self.masks)
+        *single, masks = self
+        return (*single, *masks)
 
     @classmethod
     def of(cls, flat: Sequence[Any]) -> Inputs:

@@ -28,10 +28,8 @@ def _causal_object(attn_mask: object) -> Causal | None:
 
 def _compact(table: torch.Tensor) -> torch.Tensor:
     """With its expanded axes back at size 1, or a cast would give it the scores' full size."""
-    if table.requires_grad or 0 not in table.stride():
+    if 0 not in table.stride() or (table.is_floating_point() and _torch_internals.may_have_derivative(table)):
         return table
-    if not torch.compiler.is_compiling() and _torch_internals.is_transformed():
-        return table  # it may have a derivative all the same
     return table[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in table.stride())]
 
 
@@ -108,7 +106,7 @@ def _attend(
 
 
 def _is_for_pytorch(query: object, key: object, value: object) -> bool:
-    """DTensors and other subclasses, `torch.fx` proxies, and nested tensors that are not jagged along their sequences."""
+    """DTensors and other subclasses, `torch.fx` proxies, and the nested tensors that `_jagged` leaves."""
     return any(_torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
 
 

@@ -59,9 +59,20 @@ def is_transformed() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0 or _functorch_active()
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Also inside a compiled graph, which enters forward mode without Python's knowing."""
+    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def may_have_derivative(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return not torch.compiler.is_compiling() and is_transformed()
+
+
 def is_functionalized() -> bool:
     """Whether `torch.func.functionalize` is at work, under which no autograd function can run."""
-    stack = getattr(_functorch, "get_interpreter_stack", list)() or ()
+    stack: Any = getattr(_functorch, "get_interpreter_stack", list)() or ()
     return any(transform.key().name == "Functionalize" for transform in stack)
 
 
@@ -71,13 +82,13 @@ def is_stacked(first: torch.Tensor, second: torch.Tensor | None) -> bool:
 
 
 def over_stack(tensors: Sequence[Any], run: Callable[..., tuple[Any, Any]]) -> list[torch.Tensor]:
-    """Takes one such axis off, and calls `run(tensors, axes, size)`, which returns (results, axes) as vmap's rules do."""
+    """Takes one such axis off, and calls `run(tensors, axes, size)`, which returns (results, their axes)."""
     for level in range(_STACK_LEVELS):
         # A tensor that lacks the level is expanded to the size that is given.
         bare = [torch._remove_batch_dim(x, level, 0, 0) if x is not None and _is_stacked(x) else None for x in tensors]
         axes = [None if x is None or x.shape[0] == 0 else 0 for x in bare]
         if 0 in axes:
-            given = [x if axis is None else own for x, own, axis in zip(tensors, bare, axes, strict=True)]
+            given: list[Any] = [x if axis is None else own for x, own, axis in zip(tensors, bare, axes, strict=True)]
             found = zip(*run(given, axes, given[axes.index(0)].shape[0]), strict=True)
             return [x if axis is None else torch._add_batch_dim(x, axis, level) for x, axis in found]
     raise ValueError("the stack of gradients must not be empty")

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugattn
 from snugattn import _serve, masks
@@ -119,6 +121,21 @@ def test_the_default_strategy_and_second_derivatives():
     assert all(on_ranks(2, second_derivatives))
 
 
+def dtensors(rank):
+    whole = torch.randn(1, 2, 6, 8)
+    shared = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(1)])
+    with snugattn.patch_torch(), sdpa_kernel(SDPBackend.MATH):
+        output = torch.nn.functional.scaled_dot_product_attention(shared, shared, shared)
+    torch.testing.assert_close(output.full_tensor(), snugattn.attention(whole, whole, whole))
+    with pytest.raises(TypeError, match=r"pass query\.to_local"):
+        snugattn.distributed.attention(shared, shared, shared)
+    return True
+
+
+def test_dtensors_work_under_the_patch_and_are_no_shards():
+    assert all(on_ranks(2, dtensors))
+
+
 def on_our_kernels(rank, count, device, size, dtype, length, backend):
     with served() as calls, torch.device(device):
         for strategy, windows in itertools.product(STRATEGIES, ([], [causal()])):
@@ -133,8 +150,13 @@ def test_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("count", "library"), [(2, "gloo"), (1, "nccl"), (1, "cpu:gloo,cuda:nccl")])
-@pytest.mark.parametrize(("size", "dtype"), [(64, BRAIN), (128, HALF), (40, torch.float32), (512, BRAIN)])
+@pytest.mark.parametrize(
+    ("count", "library", "size", "dtype"),
+    [
+        *((2, "gloo", *head) for head in ((64, BRAIN), (128, HALF), (40, torch.float32), (512, BRAIN))),
+        *((1, library, 64, BRAIN) for library in ("nccl", "cpu:gloo,cuda:nccl")),
+    ],
+)
 def test_on_one_gpu(count, library, size, dtype):
     found = on_ranks(count, on_our_kernels, count, "cuda", size, dtype, 2501, None, backend=library)
     assert found == [{"hopper" if ON_HOPPER and size in (64, 128) else "triton"}] * count

@@ -12,8 +12,8 @@ import torch
 
 # The most that an honest result was seen to need is 0.52, in float64, where the plain operations are the reference.
 FLOOR = 0.75
-# For a tangent the formula on absolute values would allow any error in bfloat16, so its floor goes by its own norm.
-MOVED_FLOOR = 2
+# Tangents' formulas cancel once more, so that floor would hide real faults. t_output was seen to need 0.07.
+LOWER_FLOORS = {"t_output": 0.15, "t_value": 0.15, "t_query": 0.03, "t_key": 0.03}
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Definition:
         def per_key_head(tensor):
             return tensor.unflatten(1, (self.key.shape[1], -1)).sum(2)
 
-        return {
+        found = {
             "output": weights * factors @ v,
             "lse": (weights * (q @ k.mT)).sum(-1) * abs(self.scale) + lse.abs().nan_to_num(posinf=0),
             "query": d_scores @ k * abs(self.scale),
@@ -102,6 +102,27 @@ class Definition:
             "value": per_key_head((weights * factors).mT @ d_out),
             "bias": None if bias is None else d_scores.sum_to_size(bias.shape),
             "sinks": (sink_weights * offset[..., None]).sum((0, 2, 3)),
+        }
+        if not self.tangents:
+            return found
+        moved = {name: x.double().abs() for name, x in self.tangents.items()}
+        t_q = moved.get("query", 0 * q)
+        t_k, t_v = (self._per_query_head(moved[n]) if n in moved else 0 * x for n, x in (("key", k), ("value", v)))
+        t_products = (t_q @ k.mT + q @ t_k.mT) * abs(self.scale)
+        t_scores, t_sinks = t_products + moved.get("bias", 0), moved["sinks"].view(-1, 1, 1) if "sinks" in moved else 0
+        t_lse = (weights * t_scores).sum(-1, keepdim=True) + (sink_weights * t_sinks).sum(-1, keepdim=True)
+        t_weights, t_d_weights = weights * (t_scores + t_lse), d_out @ t_v.mT * factors
+        t_offset = (t_weights * d_weights + weights * t_d_weights).sum(-1, keepdim=True)
+        t_d_scores = t_weights * (d_weights + offset[..., None]) + weights * (t_d_weights + t_offset)
+        t_d_products = t_d_scores + (0 if self.softcap is None else d_scores * t_products * 2 / self.softcap)
+        return found | {
+            "t_output": t_weights * factors @ v + weights * factors @ t_v,
+            "t_lse": t_lse[..., 0],
+            "t_query": (t_d_products @ k + d_scores @ t_k) * abs(self.scale),
+            "t_key": per_key_head(t_d_products.mT @ q + d_scores.mT @ t_q) * abs(self.scale),
+            "t_value": per_key_head((t_weights * factors).mT @ d_out),
+            "t_bias": None if bias is None else t_d_scores.sum_to_size(bias.shape),
+            "t_sinks": (sink_weights * ((t_sinks + t_lse) * offset[..., None] + t_offset)).sum((0, 2, 3)),
         }
 
 
@@ -115,6 +136,6 @@ def assert_accurate(definition, results):
         assert torch.equal(result[~finite].double(), exact[name][~finite]), name
         error, plain_error = (float((x.detach().double() - exact[name])[finite].norm()) for x in (result, plain[name]))
         eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
-        floor = eps * float(FLOOR * magnitudes[name].norm() if name in magnitudes else MOVED_FLOOR * exact[name].norm())
+        floor = LOWER_FLOORS.get(name, FLOOR) * eps * float(magnitudes[name].norm())
         allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)
         assert error <= allowed, f"{name}: error {error:.3g}, but {allowed:.3g} is allowed (plain: {plain_error:.3g})"

@@ -86,6 +86,21 @@ def test_each_option(own_site, passes, case):
     assert passes == {own_site.backend}
 
 
+def test_a_row_whose_every_bias_is_huge(own_site):
+    query, key, value = base_case()
+    found = own_site.run(
+        query, key, value, bias=torch.full((4,), torch.finfo(torch.float32).min), tangents={"query": query}
+    )
+    assert_values(found["t_output"], 1.25)  # the covariance of the keys and the values, since the weights are even
+    assert_values(found["t_query"], 0)
+
+
+def test_scores_in_the_thousands(own_site):
+    query, key, value = operands(1, 2, 33, 33, 16, HALF)
+    query[..., 0], key[..., 0] = 128, 128
+    own_site.check(query, key, value, moving=["query", "value"])
+
+
 @pytest.mark.parametrize("shape", [(1, 2, 9, 11), (2, 1, 1, 11)])
 def test_a_bias_has_a_second_derivative(own_site, passes, shape):
     own_site.check(*operands(2, 2, 9, 11, 16, HALF), bias=torch.randn(shape), moving=[*ROWS, "bias"])
@@ -94,11 +109,11 @@ def test_a_bias_has_a_second_derivative(own_site, passes, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [8, 40, 64, 80, 128, 160, 256, 512])
-@pytest.mark.parametrize("dtype", [BRAIN, torch.float32])
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_every_head_size(passes, size, dtype):
     with torch.device("cuda"):
         Site("cuda", None).check(*operands(2, 4, 1301, 333, size, dtype, key_heads=2), moving=ROWS)
-    assert passes == {"triton" if size <= (256 if dtype == BRAIN else 96) else "tiled"}
+    assert passes == {"triton" if size <= widest else "tiled" for widest in ([256] if dtype == HALF else [96, 64])}
 
 
 def test_the_rule_rejects_a_tangent_that_is_left_out():
@@ -213,4 +228,6 @@ def test_65536_tokens():
     # The last queries alone have a gradient, so they alone shape the keys'.
     query, d_output, t_query = (x[:, :, 65500:] for x in (inputs[0], d_output, tangents["query"]))
     results |= {name: results[name][:, :, 65500:] for name in ("t_output", "t_query")}
-    assert_accurate(Definition(query, *inputs[1:], d_output, tangents=tangents | {"query": t_query}), results)
+    exact = Definition(query, *inputs[1:], d_output, tangents=tangents | {"query": t_query}).evaluate(DOUBLE)
+    for name, result in results.items():  # over so many keys, the rule's floor would allow anything
+        assert (result - exact[name]).norm() < torch.finfo(BRAIN).eps * exact[name].norm(), name

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import func
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,6 +14,7 @@ from snugattn._visibility import Band
 from support.children import run_code
 from support.patterns import every_mask
 from support.sites import SITES, leaves, operands, served
+from support.values import assert_values, base_case
 
 HALF = torch.float16
 
@@ -93,7 +95,10 @@ def test_every_mask_at_any_length_in_one_graph(device, kind):
         torch.testing.assert_close(results, step(lambda *x, parts=parts: attend(*x, *parts), *inputs))
 
 
-@pytest.mark.parametrize("compiler", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "compiler"),
+    [("cpu", "eager"), ("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)],
+)
 def test_transforms_inside_a_compiled_function(device, compiler):
     def attend(query, key):
         return snugattn.attention(query, key, key, mask=masks.Causal())
@@ -106,6 +111,16 @@ def test_transforms_inside_a_compiled_function(device, compiler):
     results = step(torch.compile(transformed, fullgraph=True, backend=compiler), *inputs)
     assert all(result.any() for result in results)
     torch.testing.assert_close(results, step(transformed, *inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_dual_tensors_inside_a_compiled_function(compiler):
+    def tangent(query):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(snugattn.attention(forward_ad.make_dual(query, query), key, value)).tangent
+
+    query, key, value = base_case()
+    assert_values(torch.compile(tangent, fullgraph=True, backend=compiler)(query), 0.6166)
 
 
 def test_functionalize_and_linearize():

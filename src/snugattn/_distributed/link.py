@@ -60,7 +60,7 @@ class Link:
         return self.send(flat, counts, incoming)
 
     def share(self, note: Any, near: object) -> list[Any]:
-        """Every rank's note. It goes by the host if the group can, which spares a wait for the GPU that holds `near`."""
+        """Every rank's note. It goes by the host if the group can, and else waits for the GPU that holds `near`."""
         device = _CPU if "cpu" in self._backends else torch.device(next(iter(self._backends)))
         if isinstance(near, Tensor) and near.device.type == device.type:
             device = near.device

@@ -47,7 +47,7 @@ class _Ring:
             owner = (link.rank - step) % link.size
             arriving = link.pass_on(flat, self.size(owner - 1)) if step + 1 < link.size else None
             block = stripes.block_of(self.limits, link.rank - owner, link.size, query.shape[2], self.job.keys[owner])
-            visit(owner, block, Inputs(query, *self.pair(flat, owner)))
+            visit(owner, block, Inputs.of((query, *self.pair(flat, owner))))
             if arriving is not None:
                 flat = arriving()
 
@@ -116,7 +116,7 @@ class _Attention(torch.autograd.Function):
                 arriving = link.pass_on(sums, ring.size(owner - 1))
 
         ring.go_round(query, key, value, visit)
-        totals = [d_query, *([None, None] if arriving is None else ring.pair(arriving(), link.rank))]
+        totals: list[Any] = [d_query, *([None, None] if arriving is None else ring.pair(arriving(), link.rank))]
         return None, *[x.to(query.dtype) if needed else None for x, needed in zip(totals, needs, strict=False)]
 
 

@@ -31,7 +31,7 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """What stands in PyTorch's place. TorchScript gets PyTorch's own, since its programs run where there is no Python."""
+    """What stands in PyTorch's place. TorchScript gets PyTorch's own, since it may run without Python."""
     serve = _original if torch.jit.is_tracing() else snugattn.scaled_dot_product_attention  # type: ignore[attr-defined, no-untyped-call]
     return serve(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
@@ -53,7 +53,7 @@ attend.__prepare_scriptable__ = lambda: _scripted  # type: ignore[attr-defined]
 
 
 def _mend_causal_bias() -> None:
-    """It knows attention as whatever stands in PyTorch's place. Given to the original, it would pass for a plain mask."""
+    """It knows attention as whatever stands in PyTorch's place, so the original would take it for a plain mask."""
     kind = sys.modules[_CAUSAL_BIAS].CausalBias
     own = kind.__torch_function__.__func__
 

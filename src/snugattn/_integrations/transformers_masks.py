@@ -159,6 +159,7 @@ def make_mask(*arguments: Any, **given: Any) -> Tensor | None:
         arguments
         or torch.compiler.is_compiling()
         or _torch_internals.is_watched()
+        or _torch_internals.is_transformed()
         or not _torch_internals.wrapper_tensor
     ):
         return stock()

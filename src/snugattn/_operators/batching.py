@@ -72,7 +72,7 @@ class _Mapped:
 
     def _elements(self, fold: _Fold) -> Any:
         inputs = self.call.inputs
-        tables = [(mask.shape[:3], mask) for mask in inputs.masks]
+        tables: list[tuple[Sizes, Tensor]] = [(mask.shape[:3], mask) for mask in inputs.masks]
         tables += [] if inputs.bias is None else [(self.bias, inputs.bias)]
         return sum(math.prod((*fold.widened(own, self.rows), *table.shape[3:])) for own, table in tables)
 
@@ -113,13 +113,13 @@ class _Mapped:
         )
 
     def gradients(self, results: Sequence[Tensor]) -> list[Tensor]:
-        inputs = zip(self.call.inputs, self._operand_sizes(), self.call.needs, strict=False)
+        inputs: Any = zip(self.call.inputs.flat(), self._operand_sizes(), self.call.needs, strict=False)
         found = []
         for result, (tensor, sizes) in zip(results, [(x, sizes) for x, sizes, needed in inputs if needed], strict=True):
             shape = (self.rows[0], *_with_batches(tensor, result.ndim + 1).shape[1:])
             parted = self.fold.part(result, sizes)
             summed = [axis for axis in (1, 2) if shape[axis] != parted.shape[axis]]
-            found.append((parted.sum(summed, keepdim=True) if summed else parted).reshape(shape[0], *tensor.shape[1:]))  # type: ignore[attr-defined]
+            found.append((parted.sum(summed, keepdim=True) if summed else parted).reshape(shape[0], *tensor.shape[1:]))
         return found
 
 

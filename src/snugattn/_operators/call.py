@@ -77,7 +77,7 @@ class Call(NamedTuple):
     def run(self) -> Any:
         """What the operator returns."""
         fields = (*self.inputs, *self.options, self.needs, self.backend)
-        arguments = [list(field) if isinstance(field, tuple) else field for field in fields]
+        arguments: list[Any] = [list(field) if isinstance(field, tuple) else field for field in fields]
         if self.output is None:
             return torch.ops.snugattn.forward.default(*arguments)
         tangents = [tangent for direction in self.directions for tangent in direction]

@@ -1,7 +1,7 @@
 """Tells PyTorch of the operators.
 
 `torch.library.custom_op` would drop forward-mode tangents without a word, and cannot be used under `torch.func.grad`.
-So the operators hand themselves to an autograd function, which has every rule, before autograd or a transform sees them.
+So before autograd or a transform sees an operator, it hands itself to an autograd function that has every rule.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ def _as_declared(call: Call, found: Any) -> Any:
 
 def _differentiated(call: Call) -> Any:
     frame, tensors = call.split()
-    recorded = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    if recorded or _torch_internals.is_transformed():
+    given = [tensor for tensor in tensors if tensor is not None]
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    if recorded or _torch_internals.is_transformed() or any(map(_torch_internals.has_tangent, given)):
         return _as_declared(call, Differentiated.apply(frame, *tensors))  # type: ignore[no-untyped-call]
     with _torch_internals.below_autograd():
         return call.run()

@@ -17,6 +17,7 @@ def computed(call: Call) -> Any:
     inputs, options, needs, backend, output, statistics, d_output, d_lse, directions = call
     if output is None:
         output, statistics = _serve.forward(_serve.route(inputs, options, needs, backend), inputs, True)
+        assert statistics is not None
         return output, _serve.lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
     if d_output is None:
         output, lse = _serve.tangent(Point(inputs, output, statistics, directions), options, backend)

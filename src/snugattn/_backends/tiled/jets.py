@@ -1,7 +1,7 @@
 """Tensors together with their derivatives along n directions.
 
-A jet is a list of 2^n terms. The bits of a term's index say along which directions it was differentiated, once each: the
-first term is the value itself, and the last is what a pass returns. None stands for zeros.
+A jet is a list of 2^n terms. The bits of a term's index say along which directions it was differentiated, once each:
+the first term is the value itself, and the last is what a pass returns. None stands for zeros.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -55,7 +55,7 @@ def chained(inner: Jet, slope: Jet, index: int) -> Tensor | None:
 
 
 def capped_(scores: Jet, slope: Tensor, cap: float) -> Jet:
-    """Carries the derivatives through cap * tanh(x / cap), which the first term has been through. Returns the slope's."""
+    """Takes the derivatives through cap * tanh(x / cap), as was done for the value. Returns the slope's jet."""
     plain, slopes = scores.copy(), straight(slope, [None] * (len(scores).bit_length() - 1))
     for index in range(1, len(scores)):
         scores[index] = chained(plain, slopes, index)

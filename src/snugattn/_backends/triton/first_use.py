@@ -124,13 +124,10 @@ def _sample(problem: Problem, programs: Mapping[Role, Program]) -> _Sample:
         normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         tuple(map(table, variant.masks)),
     )
-    directions = tuple(
-        Direction(
-            *(normal(*operand.shape) if moving else None for operand, moving in zip(inputs[:3], moves, strict=False)),
-            variant.bias_tangent and table(variant.bias_tangent),
-        )
-        for moves in problem.moves
-    )
+    directions: tuple[Direction, ...] = ()
+    if problem.moves:
+        rows = [normal(*x.shape) if moves else None for x, moves in zip(inputs[:3], problem.moves[0], strict=False)]
+        directions = (Direction._make((*rows, variant.bias_tangent and table(variant.bias_tangent), None)),)
     d_lse = normal(batches, 2, queries, dtype=torch.float32) if problem.options.return_lse else None
     return _Sample(inputs, directions, normal(batches, 2, queries, variant.value_size), d_lse)
 

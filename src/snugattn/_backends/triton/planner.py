@@ -17,6 +17,7 @@ from .variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, var
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
 _WIDEST_SPARSE_SINGLE = 128  # a third as fast for each score, but only it can skip by what the GPU alone knows
+_WIDEST_SECOND_SINGLE = 64  # at 80, second derivatives are no faster than `tiled`'s (H100)
 _SEQUENCES_WORTH_FUSING = 6
 _TALLEST = 128
 _SMALLEST = 16  # rows that a matrix instruction needs
@@ -25,11 +26,14 @@ _FEW_KEYS = 128
 _MANY_KEYS = 2048
 _FEW_QUERIES = 16
 _DECODE_ROWS = 64
+_TABLED = (Role.FORWARD, Role.BACKWARD, Role.TANGENT, Role.SECOND)  # in a family's order
 
 
 def is_wide(problem: Problem) -> bool:
     sparse = problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
     single = _WIDEST_SPARSE_SINGLE if sparse else _WIDEST_FUSED_SINGLE
+    if problem.moves:
+        single = _WIDEST_SECOND_SINGLE if problem.training else _WIDEST_FUSED_SINGLE
     return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
 
 
@@ -125,18 +129,15 @@ def _decode_tile(problem: Problem, device: Device) -> Tile:
 
 def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) -> Tile:
     single = problem.dtype == torch.float32
-    if role in (Role.FORWARD, Role.BACKWARD):
+    if role in _TABLED:
         if device.target == "sm_90":
             family = tiles.HOPPER_SINGLE if single else tiles.HOPPER_HALF
         else:
             family = tiles.PORTABLE_SINGLE if single else tiles.PORTABLE_HALF
-        choices = family.forward if role is Role.FORWARD else family.backward
+        choices = family[_TABLED.index(role)]
         rows = (*_table(choices, problem, variant, device), *choices.usual)
         tile = next(tile for widest, tile in rows if problem.widest_head <= widest)
         return _for_layouts(_without_cap(tile, variant), problem)
-    if role in (Role.TANGENT, Role.SECOND):
-        table = tiles.derivatives(role is Role.SECOND, single, device.target == "sm_90")
-        return _for_layouts(next(tile for widest, tile in table if problem.widest_head <= widest), problem)
     if role is Role.DECODE:
         return _decode_tile(problem, device)
     if role is Role.MERGE:

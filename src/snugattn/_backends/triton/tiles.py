@@ -1,8 +1,9 @@
 """First choices of tile. Each table lists (the widest head that it is for, the tile), narrowest first.
 
-Hopper's come from timings on an H200 with Triton 3.6. The portable ones were timed there too, lowered for sm_86, which
-is only a proxy for the cards that use them; tools/sweep.py times them on a real one. Rows between the timed head sizes
-follow their neighbours and the compiler's count of spilled registers.
+Hopper's come from timings with Triton 3.6 on an H200, and for the tangent and second derivatives on an H100. The
+portable ones were timed there too, lowered for sm_86, which is only a proxy for the cards that use them; tools/sweep.py
+times forward's and backward's on a real one. Rows between the timed head sizes follow their neighbours and the
+compiler's count of spilled registers.
 """
 
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class Choices(NamedTuple):
 class Family(NamedTuple):
     forward: Choices
     backward: Choices
+    tangent: Choices
+    second: Choices
 
 
 HOPPER_HALF = Family(
@@ -66,6 +69,24 @@ HOPPER_HALF = Family(
         masked=((64, Tile(64, 64, 4, 3, (32, 64), registers=168)),),
         sparse=((64, Tile(64, 64, 4, 3, (32, 64), one_loop=True, key_pass_one_loop=True, registers=168)),),
     ),
+    Choices(
+        usual=(
+            (64, Tile(64, 64, 4, 3)),
+            (80, Tile(128, 64, 8, 3)),
+            (128, Tile(128, 32, 8, 3)),
+            (160, Tile(128, 32, 8, 2)),
+            (256, Tile(64, 32, 4, 2)),
+        )
+    ),
+    Choices(
+        usual=(
+            (64, Tile(64, 32, 4, 3, (32, 64))),
+            (80, Tile(64, 32, 4, 2, (32, 64))),
+            (128, Tile(64, 32, 4, 1, (32, 64))),
+            (160, Tile(64, 16, 4, 2, (16, 64))),
+            (256, Tile(32, 16, 4, 1, (16, 32))),
+        )
+    ),
 )
 
 HOPPER_SINGLE = Family(
@@ -80,6 +101,8 @@ HOPPER_SINGLE = Family(
             (128, Tile(16, 16, 4, 1, (16, 16))),
         )
     ),
+    Choices(usual=((64, Tile(64, 32, 4, 1)), (96, Tile(128, 32, 8, 1)))),
+    Choices(usual=((64, Tile(64, 32, 4, 1, (16, 64))),)),
 )
 
 PORTABLE_HALF = Family(
@@ -103,19 +126,19 @@ PORTABLE_HALF = Family(
         ),
         busy=((96, Tile(64, 32, 4, 2, (32, 64))), (160, Tile(64, 32, 4, 2, (16, 64)))),
     ),
+    Choices(usual=((64, Tile(128, 32, 4, 2)), (128, Tile(64, 32, 4, 2)), (256, Tile(64, 16, 4, 1)))),
+    Choices(
+        usual=(
+            (80, Tile(64, 32, 4, 2, (32, 64))),
+            (128, Tile(64, 16, 4, 2, (16, 64))),
+            (256, Tile(32, 16, 4, 1, (16, 32))),
+        )
+    ),
 )
 
 PORTABLE_SINGLE = Family(
     Choices(usual=((96, Tile(64, 32, 4, 2)), (128, Tile(32, 32, 4, 1))), large=((48, Tile(128, 32, 4, 2)),)),
     Choices(usual=((96, Tile(64, 16, 4, 1, (16, 64))), (128, Tile(16, 16, 4, 1, (16, 16))))),
+    Choices(usual=((96, Tile(64, 16, 4, 1)),)),
+    Choices(usual=((64, Tile(64, 16, 4, 1, (16, 64))),)),
 )
-
-
-def derivatives(second: bool, single: bool, hopper: bool) -> Table:
-    if single:
-        return (
-            ((128, Tile(32, 16, 4, 1, (16, 32))),) if second else ((64, Tile(64, 32, 4, 1)), (128, Tile(32, 32, 4, 1)))
-        )
-    if second:
-        return ((80, Tile(64, 32, 4, 2, (32, 64))), (256, Tile(64, 16, 8, 2, (16, 64))))
-    return ((80, Tile(64, 64, 4, 2)), (256, Tile(64, 32, 4, 2)))

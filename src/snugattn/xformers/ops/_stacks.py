@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._torch_internals import may_have_derivative
+
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     return x.unbind(dim)
@@ -23,12 +25,12 @@ def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | 
 
 
 def stack_or_none(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
-    """`torch.stack(tensors, dim)` as a view, or None if there is none. Where gradients are needed it is a copy."""
+    """`torch.stack(tensors, dim)` as a view, or None if there is none. Where derivatives are needed it is a copy."""
     strides = get_stack_strides(tensors, dim)
     if strides is None:
         return None
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return torch.stack(list(tensors), dim)  # a view of the first would lose the others' gradients
+    if any(map(may_have_derivative, tensors)):
+        return torch.stack(list(tensors), dim)  # a view of the first would lose the others'
     shape = list(tensors[0].shape)
     shape.insert(dim % len(strides), len(tensors))
     return tensors[0].as_strided(shape, strides)

@@ -12,7 +12,7 @@ import triton.language as tl
 from .scores import Scorer, read, through_cap
 from .spec import Head, Spec
 from .tables import Table
-from .views import Matrix, View, add_pair_products, load
+from .views import Matrix, View, add_pair_products, load, pair_products
 
 
 class Tangents(NamedTuple):
@@ -53,7 +53,10 @@ def moved_products(
     if left_moves:
         total = add_pair_products(total, t_left, right, spec)
     if right_moves:
-        total = add_pair_products(total, left, t_right, spec)
+        if left_moves and spec.precision == "split":  # added to a large total, its small products would be cut off
+            total += pair_products(left, t_right, spec)
+        else:
+            total = add_pair_products(total, left, t_right, spec)
     return total
 
 

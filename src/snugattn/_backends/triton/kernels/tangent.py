@@ -1,4 +1,4 @@
-"""Forward mode. A program owns a tile of queries and walks the keys, with the weights P that forward saved the means of.
+"""Forward mode. A program owns a tile of queries and walks the keys, with forward's weights P rebuilt on the way.
 
 t_lse = rowsum(P * t_scores), and
 t_output = dropout(P * t_scores) @ value + dropout(P) @ t_value - t_lse * output.

@@ -15,6 +15,7 @@ from torch import Tensor
 from .... import _validate
 from ...._api import attention
 from ...._repeats import autocast_dtype
+from ...._torch_internals import may_have_derivative
 from ._bands import AttentionBias, Translation
 from ._blocks import _Blocks
 
@@ -68,7 +69,7 @@ def translate(query: Tensor, key: Tensor, value: Tensor, attn_bias: object) -> T
 
 def _shared_in_groups(tensor: Tensor) -> bool:
     """Callers expand keys over a group's heads. Each of those has its own gradient, if any is wanted."""
-    return tensor.shape[3] == 1 or (tensor.stride(3) == 0 and not (tensor.requires_grad and torch.is_grad_enabled()))
+    return tensor.shape[3] == 1 or (tensor.stride(3) == 0 and not may_have_derivative(tensor))
 
 
 def _heads_first(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
