@@ -27,6 +27,7 @@ never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
     torch, "_disable_dynamo", torch.compiler.disable
 )
 untransformed = getattr(torch._C, "_DisableFuncTorch", nullcontext)
+_forward_mode_allowed = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)
 _functorch = getattr(torch._C, "_functorch", None)
 _is_stacked = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: False)
 _STACK_LEVELS = 64
@@ -59,9 +60,9 @@ def is_transformed() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0 or _functorch_active()
 
 
-def has_tangent(tensor: torch.Tensor) -> bool:
+def have_tangents(tensors: Iterable[torch.Tensor]) -> bool:
     """Also inside a compiled graph, which enters forward mode without Python's knowing."""
-    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return _forward_mode_allowed() and any(torch._unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
 
 
 def may_have_derivative(tensor: torch.Tensor) -> bool:
@@ -85,7 +86,7 @@ def over_stack(tensors: Sequence[Any], run: Callable[..., tuple[Any, Any]]) -> l
     """Takes one such axis off, and calls `run(tensors, axes, size)`, which returns (results, their axes)."""
     for level in range(_STACK_LEVELS):
         # A tensor that lacks the level is expanded to the size that is given.
-        bare = [torch._remove_batch_dim(x, level, 0, 0) if x is not None and _is_stacked(x) else None for x in tensors]
+        bare = [torch._remove_batch_dim(x, level, 0, 0) if _is_stacked(x) else None for x in tensors]
         axes = [None if x is None or x.shape[0] == 0 else 0 for x in bare]
         if 0 in axes:
             given: list[Any] = [x if axis is None else own for x, own, axis in zip(tensors, bare, axes, strict=True)]

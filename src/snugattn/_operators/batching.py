@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._backends import dropout
 from .._problem import Direction, Inputs
-from .call import Call, Frame
+from .call import Call, Frame, picked
 
 Sizes = tuple[Any, ...]  # of (N, batch, head)
 
@@ -113,9 +113,9 @@ class _Mapped:
         )
 
     def gradients(self, results: Sequence[Tensor]) -> list[Tensor]:
-        inputs: Any = zip(self.call.inputs.flat(), self._operand_sizes(), self.call.needs, strict=False)
+        needed = picked(zip(self.call.inputs, self._operand_sizes(), strict=False), self.call.needs)
         found = []
-        for result, (tensor, sizes) in zip(results, [(x, sizes) for x, sizes, needed in inputs if needed], strict=True):
+        for result, (tensor, sizes) in zip(results, needed, strict=True):
             shape = (self.rows[0], *_with_batches(tensor, result.ndim + 1).shape[1:])
             parted = self.fold.part(result, sizes)
             summed = [axis for axis in (1, 2) if shape[axis] != parted.shape[axis]]
@@ -125,10 +125,7 @@ class _Mapped:
 
 def run_mapped(frame: Frame, tensors: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
     """(the results, the axis on which each is mapped). `axes` has None for a tensor that is shared."""
-    led = [
-        x if x is None else x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip(tensors, axes, strict=True)
-    ]
+    led = [x.unsqueeze(0) if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)]
     mapped = _Mapped(frame.around(led), count)
     results = mapped.folded().run()
     if mapped.call.d_output is not None:

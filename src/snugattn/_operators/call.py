@@ -14,11 +14,12 @@ Exported programs store the operators' names and schemas, so these may gain argu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._problem import Direction, Gradients, Inputs, Needs, Options
 from .._visibility import Band
@@ -41,16 +42,27 @@ SCHEMAS = {
 WIDTH = len(Direction._fields)
 _SINGLES = len(Inputs._fields) - 1  # all but the masks
 _SAVED = 4
+_FORWARD_ARGUMENTS = len(Inputs._fields) + len(Options._fields) + 2
 
 
 def _directions(tangents: Sequence[Any]) -> tuple[Direction, ...]:
     return tuple(Direction(*tangents[first : first + WIDTH]) for first in range(0, len(tangents), WIDTH))
 
 
+def picked(tensors: Iterable[Any], wanted: Iterable[bool]) -> list[Any]:
+    return [tensor for tensor, flag in zip(tensors, wanted, strict=False) if flag]
+
+
 def spread(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """With None in each place that is not wanted."""
     found = iter(tensors)
     return [next(found) if flag else None for flag in wanted]
+
+
+def differentiable(arguments: Sequence[Any]) -> list[Tensor]:
+    """Those of an operator's arguments that may have a derivative. It is quicker than making a `Call` of them."""
+    _output, _statistics, tangents, _moves, *incoming = arguments[_FORWARD_ARGUMENTS:] or (None, None, (), ())
+    return [x for x in (*arguments[: Inputs._fields.index("alibi") + 1], *tangents, *incoming) if x is not None]
 
 
 class Call(NamedTuple):
@@ -82,7 +94,7 @@ class Call(NamedTuple):
             return torch.ops.snugattn.forward.default(*arguments)
         tangents = [tangent for direction in self.directions for tangent in direction]
         moves = [tangent is not None for tangent in tangents]
-        arguments += [self.output, self.statistics, [tangent for tangent in tangents if tangent is not None], moves]
+        arguments += [self.output, self.statistics, picked(tangents, moves), moves]
         if self.d_output is None:
             return torch.ops.snugattn.tangent.default(*arguments)
         return torch.ops.snugattn.backward.default(*arguments, self.d_output, self.d_lse)
@@ -90,10 +102,15 @@ class Call(NamedTuple):
     def gradients(self) -> Gradients:
         return Gradients(*spread(self.run(), self.needs))
 
-    def split(self) -> tuple[Frame, tuple[Any, ...]]:
+    def flat(self) -> tuple[Any, ...]:
         tangents = [tangent for direction in self.directions for tangent in direction]
-        tensors = (*self.inputs[:_SINGLES], *self[4 : 4 + _SAVED], *tangents, *self.inputs.masks)
-        return Frame(self.options, self.needs, self.backend, len(self.directions)), tensors
+        return *self.inputs[:_SINGLES], *self[4 : 4 + _SAVED], *tangents, *self.inputs.masks
+
+    def split(self) -> tuple[Frame, list[Any]]:
+        """Absent tensors are left out, since torch.func spends time on every argument."""
+        tensors = self.flat()
+        given = tuple(tensor is not None for tensor in tensors)
+        return Frame(self.options, self.needs, self.backend, len(self.directions), given), picked(tensors, given)
 
 
 @dataclass(frozen=True)  # not a tuple, which torch.func would take apart
@@ -104,10 +121,11 @@ class Frame:
     needs: Needs
     backend: str | None
     order: int
+    given: tuple[bool, ...]
 
     def around(self, tensors: Sequence[Any]) -> Call:
         """It takes anything that comes one for each tensor, such as their tangents, or whether they need gradients."""
-        first_tangent = _SINGLES + _SAVED
+        tensors, first_tangent = spread(tensors, self.given), _SINGLES + _SAVED
         first_mask = first_tangent + self.order * WIDTH
         inputs = Inputs.of((*tensors[:_SINGLES], *tensors[first_mask:]))
         call = Call(inputs, self.options, self.needs, self.backend, *tensors[_SINGLES:first_tangent])

@@ -6,6 +6,7 @@ So before autograd or a transform sees an operator, it hands itself to an autogr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from .. import _torch_internals
 from . import batching, results
-from .call import SCHEMAS, Call
+from .call import SCHEMAS, Call, differentiable
 from .rules import Differentiated
 
 _library = torch.library.Library("snugattn", "DEF")  # type: ignore[no-untyped-call]
@@ -25,12 +26,17 @@ def _as_declared(call: Call, found: Any) -> Any:
 
 def _differentiated(call: Call) -> Any:
     frame, tensors = call.split()
-    given = [tensor for tensor in tensors if tensor is not None]
-    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if recorded or _torch_internals.is_transformed() or any(map(_torch_internals.has_tangent, given)):
-        return _as_declared(call, Differentiated.apply(frame, *tensors))  # type: ignore[no-untyped-call]
+    return _as_declared(call, Differentiated.apply(frame, *tensors))  # type: ignore[no-untyped-call]
+
+
+def _under_autograd(operator: Any, *arguments: Any) -> Any:
+    """Every call in a compiled graph passes here, and has no derivative to record."""
+    tensors = differentiable(arguments)
+    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if recorded or _torch_internals.have_tangents(tensors):
+        return _differentiated(Call.of(arguments))
     with _torch_internals.below_autograd():
-        return call.run()
+        return operator(*arguments)
 
 
 def _stacked(call: Call) -> Any:
@@ -46,9 +52,10 @@ def _kernel(serve: Callable[[Call], Any]) -> Callable[..., Any]:
 for _name, _schema in SCHEMAS.items():
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"snugattn::{_name}", lambda *given: results.shaped(Call.of(given)), lib=_library)
+    _operator = getattr(torch.ops.snugattn, _name).default
+    _library.impl(_name, _torch_internals.never_compiled(functools.partial(_under_autograd, _operator)), "Autograd")  # type: ignore[no-untyped-call]
     for _key, _serve in (
         ("CompositeExplicitAutograd", results.computed),
-        ("Autograd", _differentiated),
         (_torch_internals.TRANSFORMS_KEY, _differentiated),
         (_torch_internals.STACKS_KEY, _stacked),
     ):

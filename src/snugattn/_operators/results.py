@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
-
 from .. import _layout, _serve
 from .._backends.base import Point, Saved
 from .._problem import statistics_dtype
-from .call import Call
+from .call import Call, picked
 
 
 def computed(call: Call) -> Any:
@@ -25,17 +23,13 @@ def computed(call: Call) -> Any:
     gradients = _serve.backward(Saved(inputs, output, statistics, d_output, d_lse, directions), options, needs, backend)
     return [
         _layout.with_strides(gradient, _layout.strides_like(tensor.shape, tensor.shape, tensor.stride()))
-        for gradient, tensor in zip(_needed(gradients, call), _needed(inputs, call), strict=True)
+        for gradient, tensor in zip(picked(gradients, needs), picked(inputs, needs), strict=True)
     ]
-
-
-def _needed(tensors: Any, call: Call) -> list[Tensor]:
-    return [tensor for tensor, needed in zip(tensors, call.needs, strict=False) if needed]
 
 
 def shaped(call: Call) -> Any:
     if call.d_output is not None:
-        return [_layout.empty_like(tensor) for tensor in _needed(call.inputs, call)]
+        return [_layout.empty_like(tensor) for tensor in picked(call.inputs, call.needs)]
     query, rows = call.inputs.query, call.inputs.query.shape[:3]
     output = _layout.empty_like(query, (*rows, call.inputs.value.shape[3]))
     lse = query.new_empty(rows if call.options.return_lse else 0, dtype=statistics_dtype(query.dtype))

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _torch_internals
 from .._problem import Direction, Gradients, Inputs, Needs
 from . import batching
-from .call import WIDTH, Call, Frame, spread
+from .call import WIDTH, Call, Frame, picked, spread
 
 _NOTHING = Gradients(None, None, None)
 
@@ -79,19 +79,20 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        call = inputs[0].around(inputs[1:])
+        ctx.frame = inputs[0]
+        call = ctx.frame.around(inputs[1:])
         ctx.first = call.output is None
         if ctx.first:
             call = call._replace(output=output[0], statistics=output[2])
             ctx.mark_non_differentiable(output[2])
-        ctx.frame, tensors = call.split()
+        ctx.saved_frame, tensors = call.split()
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def _call(ctx: Any) -> Call:
-        call: Call = ctx.frame.around(ctx.saved_tensors)
+        call: Call = ctx.saved_frame.around(ctx.saved_tensors)
         return call._replace(output=call.output.detach())
 
     @staticmethod
@@ -112,8 +113,8 @@ class Differentiated(torch.autograd.Function):
             for index, asked in enumerate(wanted.directions)
         )
         of_inputs = Inputs.of((*_pulled(call, directions, wanted.inputs), *[None] * (len(call.inputs.flat()) - WIDTH)))
-        found = Call(of_inputs, *call[1:4], None, None, d_output, d_lse if wanted.d_lse else None, of_directions)
-        return None, *found.split()[1]
+        found = Call(of_inputs, *call[1:4], None, None, d_output, d_lse, of_directions)
+        return None, *picked(found.flat(), ctx.frame.given)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
