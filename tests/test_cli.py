@@ -34,9 +34,8 @@ def invoke(*arguments, code=0):
 @pytest.fixture
 def small_workloads(monkeypatch, device):
     monkeypatch.setattr(measure, "best_device", lambda: torch.device(device))
-    for name in ("DENSE", "ON_CPU"):
+    for name in ("ON_GPU", "ON_CPU"):
         monkeypatch.setattr(workloads, name, SMALL)
-    monkeypatch.setattr(workloads, "SPARSE", ())
     monkeypatch.setattr(workloads, "stable_diffusion", lambda dtype: [SMALL[0]._replace(dtype=dtype)])
 
 

@@ -137,6 +137,19 @@ def test_a_graph_replays_on_new_values(gpu_site, dropout):
         torch.testing.assert_close(results, eager)
 
 
+def test_a_graph_replays_tangents_and_second_derivatives(gpu_site):
+    inputs = operands(2, 4, 100, 100, 64, HALF)
+    tangents = {"query": inputs[1], "key": inputs[2], "value": inputs[0]}
+    gpu_site.run(*inputs, tangents=tangents)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = gpu_site.run(*inputs, tangents=tangents)
+    for tensor in inputs:
+        tensor.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, gpu_site.run(*inputs, tangents=tangents), atol=0, rtol=0)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_inputs_on_a_gpu_that_is_not_current(gpu_site):
     with torch.device("cuda:1"):

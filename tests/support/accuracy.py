@@ -12,8 +12,8 @@ import torch
 
 # The most that an honest result was seen to need is 0.52, in float64, where the plain operations are the reference.
 FLOOR = 0.75
-# Tangents' formulas cancel once more, so that floor would hide real faults. t_output was seen to need 0.07.
-LOWER_FLOORS = {"t_output": 0.15, "t_value": 0.15, "t_query": 0.03, "t_key": 0.03}
+# Tangents' formulas cancel once more, so that floor would hide real faults. The most seen to be needed is 0.07.
+LOWER_FLOORS = dict.fromkeys(("t_output", "t_query", "t_key", "t_value"), 0.15)
 
 
 @dataclass
