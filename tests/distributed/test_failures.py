@@ -1,6 +1,7 @@
 """When something is wrong, every rank is told, and none hangs."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -83,8 +84,9 @@ def lose_a_rank(rank, strategy, how, group):
 def test_a_lost_rank_ends_the_others(strategy, how):
     first, lost, last = on_ranks(3, lose_a_rank, strategy, how, timeout=5)
     assert lost is None
-    assert all("gloo" in message for message in (first, last))
-    assert how == "dies" or "Timed out" in first + last
+    # Gloo words a timeout in two ways, and a rank that gives up closes its connections to the others.
+    assert all(re.search("Connection|Timed out|timeout", message) for message in (first, last)), (first, last)
+    assert bool(re.search("Timed out|timeout", first + last)) == (how == "stalls"), (first, last)
 
 
 def test_without_a_group():

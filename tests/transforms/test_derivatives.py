@@ -231,3 +231,13 @@ def test_65536_tokens():
     exact = Definition(query, *inputs[1:], d_output, tangents=tangents | {"query": t_query}).evaluate(DOUBLE)
     for name, result in results.items():  # over so many keys, the rule's floor would allow anything
         assert (result - exact[name]).norm() < torch.finfo(BRAIN).eps * exact[name].norm(), name
+
+
+def test_a_tangent_of_another_dtype_keeps_its_own_tangent():
+    query, key, value = base_case()
+
+    def tangent(rate):
+        return func.jvp(lambda x: snugattn.attention(x, key, value), (query,), (rate,))[1]
+
+    assert_values(func.jacfwd(tangent)(query.double()), 0.6166)
+    assert_values(func.jacrev(tangent)(query.double()), 0.6166)

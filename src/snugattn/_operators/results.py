@@ -6,8 +6,13 @@ from typing import Any
 
 from .. import _layout, _serve
 from .._backends.base import Point, Saved
-from .._problem import statistics_dtype
+from .._problem import Direction, statistics_dtype
 from .call import Call, picked
+
+
+def _like(tangent: Any, tensor: Any) -> Any:
+    """PyTorch lets a tangent have another dtype than its tensor. A cast in `jvp` would drop an outer tangent."""
+    return tangent if tangent is None or tangent.dtype == tensor.dtype else tangent.to(tensor.dtype)
 
 
 def computed(call: Call) -> Any:
@@ -17,6 +22,8 @@ def computed(call: Call) -> Any:
         output, statistics = _serve.forward(_serve.route(inputs, options, needs, backend), inputs, True)
         assert statistics is not None
         return output, _serve.lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
+    directions = tuple(Direction._make(map(_like, direction, inputs)) for direction in directions)
+    d_output, d_lse = _like(d_output, output), _like(d_lse, statistics)
     if d_output is None:
         output, lse = _serve.tangent(Point(inputs, output, statistics, directions), options, backend)
         return output, lse if options.return_lse else lse.new_empty(0)

@@ -29,17 +29,11 @@ def _any(tensors: Sequence[Tensor | None]) -> bool:
     return any(tensor is not None for tensor in tensors)
 
 
-def _direction(call: Call, tangents: Sequence[Any]) -> Direction:
-    """PyTorch lets a tangent have another dtype than its tensor."""
-    return Direction(*[t if t is None else t.to(x.dtype) for t, x in zip(tangents[:WIDTH], call.inputs, strict=False)])  # type: ignore[union-attr]
-
-
 def _incoming(call: Call, d_output: Tensor | None, d_lse: Tensor | None) -> Call:
-    d_output = torch.zeros_like(call.output) if d_output is None else d_output.to(call.output.dtype)
-    d_lse = d_lse.to(call.statistics.dtype) if call.options.return_lse and d_lse is not None else None
     if call.options.return_lse and d_lse is None:
         d_lse = torch.zeros_like(call.statistics[0])
-    return call._replace(d_output=d_output, d_lse=d_lse)
+    d_output = torch.zeros_like(call.output) if d_output is None else d_output
+    return call._replace(d_output=d_output, d_lse=d_lse if call.options.return_lse else None)
 
 
 def _pulled(call: Call, directions: Sequence[Direction], wanted: Sequence[Any]) -> Gradients:
@@ -105,7 +99,7 @@ class Differentiated(torch.autograd.Function):
         if call.d_output is None:
             call = _incoming(call, *incoming[:2])
         else:
-            directions = (*directions, _direction(call, spread(incoming, call.needs)))
+            directions = (*directions, Direction(*spread(incoming, call.needs)))
             if wanted.d_output or wanted.d_lse:
                 d_output, d_lse = call._replace(d_output=None, d_lse=None, directions=directions).run()
         of_directions = tuple(
@@ -123,7 +117,7 @@ class Differentiated(torch.autograd.Function):
         terms, directions = [], call.directions
         for index, tangent in enumerate((*moved.directions, moved.inputs[:WIDTH])):
             if _any(tangent):
-                changed = (*directions[:index], _direction(call, tangent), *directions[index + 1 :])
+                changed = (*directions[:index], Direction._make(tangent), *directions[index + 1 :])
                 terms.append(call._replace(directions=changed).run())
         if _any((moved.d_output, moved.d_lse)):
             terms.append(_incoming(call, moved.d_output, moved.d_lse).run())
