@@ -169,6 +169,7 @@ def peaks(rank, count):
             lambda: snugattn.distributed.attention(*inputs, strategy=strategy, mask=mask).sum().backward()
         )
 
+    torch.use_deterministic_algorithms(True)  # fills each fresh buffer, so it counts before anything arrives in it
     cases = [*itertools.product(STRATEGIES, (None, masks.Causal()))]
     # The first call also loads code, and Gloo's thread may be late to free a buffer.
     return [min(peak(*case, 96) for _ in range(3)) for case in cases]
