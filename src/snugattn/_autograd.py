@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import atexit
 import time
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _dispatch, _operators, _serve, _torch_internals
+from . import _dispatch, _operators, _prepared, _serve, _torch_internals
 from ._backends import dropout
 from ._backends.base import Saved
 from ._problem import Inputs, Needs, Options
@@ -49,16 +48,12 @@ class Settled(NamedTuple):
         return output, _serve.lse(statistics) if self.options.return_lse else None
 
 
-def _needs_operator(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.compiler.is_compiling() or _torch_internals.is_traced(tensors) or _torch_internals.is_transformed()
-
-
 def attend(
     inputs: Inputs, options: Options, backend: str | None, key: tuple[object, ...] | None
 ) -> tuple[Tensor, Tensor | None]:
     """(output, log-sum-exp or None). What was settled for the call is kept under the key, if there is one."""
     needs = needs_of(inputs)
-    if _needs_operator(inputs.flat()):
+    if _prepared.tracing(*inputs.flat()):
         if _operators.plain.is_wanted():
             return _operators.plain.attend(inputs, options)
         output, lse, _ = _operators.Call(_seeded(inputs, options), options, needs, backend).run()
@@ -89,7 +84,7 @@ class _Attention(torch.autograd.Function):
         inputs = Inputs.of(tensors)
         if (
             torch.is_grad_enabled()
-            or _needs_operator((d_output, d_lse))
+            or _prepared.tracing(d_output, d_lse)
             or _torch_internals.is_stacked(d_output, d_lse)
         ):
             call = _operators.Call(inputs, options, needs, backend, output.detach(), statistics, d_output, d_lse)

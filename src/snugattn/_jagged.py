@@ -47,7 +47,7 @@ def _check(query: Any, key: Any, value: Any) -> None:
     # Tensors that were nested one by one share no offsets, and comparing those on a GPU would wait.
     if value.offsets() is not key.offsets() and value.is_cpu and not torch.compiler.is_compiling():
         of_keys, of_values = (_with_gaps(x)[0] for x in (key, value))
-        if not of_keys.is_meta and not torch.equal(of_keys, of_values):
+        if not torch.equal(of_keys, of_values):
             raise ValueError("a nested value must have the key's offsets and lengths, got others")
 
 

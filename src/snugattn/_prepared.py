@@ -17,7 +17,7 @@ _kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 _in_graphs: dict[int, Tensor] = {}  # a replay may read these at any time, and nothing says when a graph is gone
 
 
-def tracing(*tensors: Tensor) -> bool:
+def tracing(*tensors: Tensor | None) -> bool:
     """Whether values cannot be read, or tensors made now must not outlive the call."""
     return torch.compiler.is_compiling() or _torch_internals.is_traced(tensors) or _torch_internals.is_transformed()
 

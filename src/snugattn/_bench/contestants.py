@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import _devices
 from .._api import attention, explain
 from .._decision import Unsupported
+from .._torch_internals import stock_attention
 from . import sparse_peers
 from .case import Attend, Case
 
@@ -21,7 +22,6 @@ _PEERS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-_stock_attention = torch.nn.functional.scaled_dot_product_attention
 
 
 def _options(case: Case) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def stock(case: Case) -> Tensor:
     table = case.mask if case.bias is None else case.bias
     if table is not None and not torch.is_grad_enabled():
         table = table.detach()  # cuDNN refuses a bias that requires a gradient, even when none is computed
-    return _stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
+    return stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
 
 
 def plain(case: Case) -> Tensor:

@@ -8,6 +8,7 @@ from .. import _autograd
 from .._problem import Inputs
 from .job import Job
 from .moves import Move, Side, moved, runs
+from .stripes import lengths_of
 
 _ALL = slice(None)
 
@@ -25,7 +26,7 @@ def attend(job: Job, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     copies = next((n for n in range(1, group) if group % n == 0 and key_heads * n % ranks == 0), max(group, 1))
     if copies > 1:
         key, value = (x.repeat_interleave(copies, 1) for x in (key, value))
-    shares = [(key.shape[1] + ranks - 1 - rank) // ranks for rank in range(ranks)]
+    shares = lengths_of(key.shape[1], ranks)
     of_queries = _trade(job, query, [share * (group // copies) for share in shares], job.queries)
     of_keys = _trade(job, key, shares, job.keys)
     whole = Inputs(*moved(job.link, (of_queries, of_keys, of_keys), query, key, value))

@@ -20,6 +20,7 @@ def _before(position: int, stripe: int, ranks: int) -> int:
 
 
 def lengths_of(total: int, ranks: int) -> list[int]:
+    """How many each rank gets, if so many are dealt out."""
     return [_before(total, stripe, ranks) for stripe in range(ranks)]
 
 

@@ -20,9 +20,7 @@ def _scores(inputs: Inputs, options: Options, key: Tensor) -> Tensor:
     scores = (query.to(dtype) * options.scale) @ key.transpose(2, 3)
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    lengths, packing, *masks = (
-        x if x is None else _prepared.placed(x, query.device) for x in inputs[6:8] + inputs.masks
-    )  # type: ignore[operator]
+    _, lengths, packing, *masks = _prepared.together(query, inputs.lengths, inputs.packing, *inputs.masks)
     visibility = Visibility(options.band, lengths, packing, tuple(masks), options.blocks)  # type: ignore[arg-type]
     place = (torch.arange(query.shape[2], device=query.device), query.shape[2], key.shape[2])
     if inputs.alibi is not None:

@@ -143,7 +143,7 @@ class Cutter:
             self.band = Band() if problem.packed else self.band._replace(end_left=FAR, end_right=FAR)
         # Threads that each take a head are faster than threads that share one product.
         self.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.on_cpu else 1
-        self.elements = _CPU_BLOCK if self.on_cpu else max(_GPU_BLOCK // crowding, 1)
+        self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BLOCK // crowding
 
     def groups(self) -> Iterator[Group]:
         p = self.problem
