@@ -1,6 +1,6 @@
 import dataclasses
-import importlib.util
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -17,14 +17,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("support")
 
-from snugattn import _torch_internals  # noqa: E402
+from snugattn._compat import torch_internals  # noqa: E402
 
 from support.sites import SITES  # noqa: E402
+from support.versions import HAS_KERNELS  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", type=int, default=0, metavar="CALLS", help="how many calls tests/soak makes")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--soak"):
+        reports = [report for outcome in ("passed", "failed") for report in terminalreporter.stats.get(outcome, ())]
+        tallies = [Counter(dict(report.user_properties).get("soak")) for report in reports]
+        terminalreporter.section("soak")
+        for name, count in sorted(sum(tallies, Counter()).items()):
+            terminalreporter.line(f"{count:>7,} {name}")
 
 
 def pytest_collection_modifyitems(items):
@@ -40,7 +54,7 @@ def quicker_interpreter():
 
     It also works out whether each integer operation overflowed, and then ignores the answer.
     """
-    if HAS_GPU or importlib.util.find_spec("triton") is None:
+    if HAS_GPU or not HAS_KERNELS:
         yield
         return
     from triton.runtime import interpreter
@@ -74,7 +88,7 @@ def seeded_and_poisoned(monkeypatch):
     """
     enabled = torch.are_deterministic_algorithms_enabled
     monkeypatch.setattr(
-        _torch_internals, "must_repeat", lambda: enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+        torch_internals, "must_repeat", lambda: enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
     monkeypatch.delenv("SNUGATTN_BACKEND", raising=False)
     torch.manual_seed(0)

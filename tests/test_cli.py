@@ -15,6 +15,7 @@ from snugattn._masks.base import resolve
 from snugattn._visibility import dense_rows
 
 from support.children import finish, start
+from support.versions import needs_triton
 
 SMALL = (
     Workload("small", 2, 4, 70, 77, 64, "float16"),
@@ -120,8 +121,8 @@ def test_means_leave_out_the_vae_rows():
 
 
 @pytest.mark.fit
+@needs_triton
 def test_explain_for_a_card_that_is_not_here():
-    pytest.importorskip("triton")
     arguments = ["-m", "snugattn", "explain", "--head-size", "160", "--training", "--gpu", "RTX 3060", "--json"]
     decision = json.loads(finish(start(*arguments))[0])
     assert (decision["backend"], decision["declined"]) == ("triton", {})
@@ -158,7 +159,7 @@ def test_gpus():
         (["gpus", "RTX 3065"], "Did you mean"),
         (["explain", "--gpu", "Voodoo 2"], "not a known card"),
         (["explain", "--dtype", "int8"], "--dtype must be one of"),
-        (["explain", "--key-heads", "3"], "divides the query's 8"),
+        (["explain", "--key-heads", "3"], "--key-heads must divide --heads, 8, got 3"),
         (["check", "--dtype", "float64"], "--dtype must be one of"),
         (["bench", "nothing"], "no row matches 'nothing'"),
         (["bench", "--chart", "chart.txt"], "--chart must end in"),

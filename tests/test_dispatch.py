@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import _cards, _dispatch
+from snugattn import _dispatch
+from snugattn._hardware import cards
 
 from support.sites import operands, served
 
@@ -116,13 +117,13 @@ def test_the_cache_of_plans_is_bounded(monkeypatch):
     ],
 )
 def test_cards_are_found_as_people_type_them(typed, card, target):
-    found, architecture = _cards.find(typed)
+    found, architecture = cards.find(typed)
     assert (found, architecture.target) == (card, target)
 
 
 def test_every_card_finds_itself():
-    for architecture in _cards.ARCHITECTURES.values():
-        assert [_cards.find(card) for card in architecture.cards] == [
+    for architecture in cards.ARCHITECTURES.values():
+        assert [cards.find(card) for card in architecture.cards] == [
             (card, architecture) for card in architecture.cards
         ]
 

@@ -5,13 +5,14 @@ import warnings
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.4")
 
-from snugattn import _devices, _dispatch, masks
+from snugattn import _dispatch, masks
 from snugattn._backends.triton import first_use, planner, verdicts
 from snugattn._backends.triton.kit import PORTABLE
 from snugattn._backends.triton.program import Compiled, Interpreted
 from snugattn._backends.triton.variant import Role, Tile
+from snugattn._hardware import devices
 from snugattn._problem import Inputs, Needs, Options, Problem
 from snugattn._visibility import Band
 
@@ -33,7 +34,7 @@ class WritesNothing(Interpreted):
 def test_the_kernel_at_fault_is_named(size, broken):
     inputs = Inputs(*operands(1, 2, 99, 99, size, HALF, key_heads=1), torch.zeros(1, 1, 99, 99))
     problem = Problem.of(inputs, Options(0.1, 0.1, None, True, Band(end_right=0)), Needs(True, True, True, True))
-    cpu = _devices.describe(torch.device("cpu"))
+    cpu = devices.describe(torch.device("cpu"))
     programs = {}
     for role in planner.roles(problem, cpu):
         build = next(planner.candidates(role, problem, cpu))
@@ -61,7 +62,7 @@ def no_verdicts(monkeypatch, tmp_path):
 
 
 def test_verdicts_are_kept_by_card_and_kernel(no_verdicts, tmp_path):
-    card, other = (_devices.named(name)._replace(ordinal=0) for name in ("RTX 3060", "RTX 3090"))
+    card, other = (devices.named(name)._replace(ordinal=0) for name in ("RTX 3060", "RTX 3090"))
     verdicts.record("good", card, True)
     verdicts.record("bad", card, False)
     no_verdicts()

@@ -1,13 +1,14 @@
 """The fit tier: planned kernels compile for cards that are not here, and fit them."""
 
-import importlib.util
 import json
+import shutil
 
 import pytest
 
 from support.children import run_code
+from support.versions import needs_triton
 
-pytestmark = [pytest.mark.fit, pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")]
+pytestmark = [pytest.mark.fit, needs_triton]
 
 LIMITS = {
     "sm_80": 163,
@@ -81,7 +82,7 @@ def test_forward_mode_and_second_derivatives_fit(target):
     assert all(0 < kernels[name] <= LIMITS[target] * 1024 for name in ("forward mode", "second derivatives"))
 
 
-LIMIT = "from snugattn._cards import ARCHITECTURES as known; "
+LIMIT = "from snugattn._hardware.cards import ARCHITECTURES as known; "
 LIMIT += "limit = lambda n: known.update(sm_86=known['sm_86']._replace(shared_bytes=n))"
 
 
@@ -112,12 +113,19 @@ def test_a_later_process_finds_every_kernel_whatever_it_plans_first(tmp_path):
     assert planned(f"[{', '.join(calls[::-1])}]", "sm_86", forbid, TRITON_CACHE_DIR=tmp_path) == first[::-1]
 
 
-@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable", "one byte of code", "short code and no index"])
 def test_a_cache_that_is_of_no_use_is_ignored(tmp_path, trouble):
     call, folder = "plan(gpu, 512, 'float16')", tmp_path / "cache"
     expected = planned(call, "sm_86", TRITON_CACHE_DIR=folder)
-    for path in folder.rglob("*.json"):
-        path.write_text("{")
-    assert (
-        planned(call, "sm_86", TRITON_CACHE_DIR=folder if trouble == "damaged" else path / "under a file") == expected
-    )
+    for path in folder.rglob("*.cubin" if "code" in trouble else "*.json"):
+        whole = path.read_bytes().ljust(1000)
+        rest = bytes([whole[999] ^ 1]) + whole[1000:] if "byte" in trouble else b""
+        path.write_bytes(whole[:999] + rest if "code" in trouble else b"{")
+    if "index" in trouble:
+        shutil.rmtree(folder / "snugattn")
+    folder = path / "under a file" if trouble == "unwritable" else folder
+    setup = "from snugattn._backends.triton import toolchain"
+    found, notices = planned(f"[{call}, toolchain.notices()]", "sm_86", setup, TRITON_CACHE_DIR=folder)
+    assert found == expected
+    if trouble != "damaged":  # some releases of Triton replace a damaged record themselves
+        assert ("cannot be written" if trouble == "unwritable" else "is damaged") in notices[0][0]

@@ -3,23 +3,29 @@
 import pytest
 import torch
 
-from snugattn import _api, _devices, masks
+from snugattn import masks
 from snugattn._backends.triton import planner, tiles
 from snugattn._backends.triton.parts import parts_of
 from snugattn._backends.triton.variant import LISTS, Role, pieces
+from snugattn._front import api
+from snugattn._hardware import devices
 from snugattn._problem import Needs, Problem
 
-from support.patterns import Pattern
+from support.patterns import Pattern, random_layout
 from support.sites import Site, operands
 
+CARDS = {
+    name: devices.named(name)._replace(processors=processors) for name, processors in (("H100", 132), ("RTX 3060", 28))
+}
 
-def problem(queries, keys, size=64, dtype=torch.float16, masked=False, training=True, mask=None):
+
+def problem(queries, keys, size=64, dtype=torch.float16, masked=False, training=True, mask=None, heads=8):
     query, key = (
-        torch.empty(1, length, 8, size, dtype=dtype, device="meta").transpose(1, 2) for length in (queries, keys)
+        torch.empty(1, length, heads, size, dtype=dtype, device="meta").transpose(1, 2) for length in (queries, keys)
     )
     if masked:
         mask = torch.empty(1, 1, queries, keys, dtype=torch.bool, device="meta")
-    return Problem.of(*_api._normalise(query, key, key, mask=mask), Needs(*[training] * 3))
+    return Problem.of(*api._normalise(query, key, key, mask=mask), Needs(*[training] * 3))
 
 
 def builds(found, device):
@@ -44,8 +50,19 @@ def builds(found, device):
     ids=["decode", "masked decode", "masked", "training", "cross training", "window", "packed"],
 )
 def test_500_lengths_need_a_handful_of_kernels(card, make, most):
-    device = _devices.named(card)
-    assert len({build for length in range(1, 501) for build in builds(make(length), device).values()}) <= most
+    assert len({build for length in range(1, 501) for build in builds(make(length), CARDS[card]).values()}) <= most
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("mask", [None, masks.Causal()])
+def test_a_large_batch_has_two_more_tiles_for_short_sequences(card, mask):
+    found = [builds(problem(n, n, mask=mask, heads=1000), CARDS[card]) for n in range(1, 501)]
+    for role in (Role.FORWARD, Role.BACKWARD):
+        assert len({one[role] for one in found}) <= 3
+        assert [found[n - 1][role].tile.queries for n in (16, 32, 33)] == [16, 16, 64]
+    assert found[196][Role.FORWARD].tile.one_loop
+    if card == "H100":  # where no tile is at an edge, two loops cost nothing
+        assert [found[n - 1][Role.BACKWARD].tile.one_loop for n in (256, 257)] == [bool(mask), True]
 
 
 def test_two_pieces_cover_a_head_with_little_waste():
@@ -58,19 +75,27 @@ def test_two_pieces_cover_a_head_with_little_waste():
 @pytest.mark.parametrize("card", ["H100", "RTX 3060"])
 @pytest.mark.parametrize("role", [Role.FORWARD, Role.BACKWARD, Role.D_BIAS])
 def test_candidates_shrink_to_the_smallest_tile(card, role):
-    found = [build.tile for build in planner.candidates(role, problem(4096, 4096), _devices.named(card))]
+    found = [build.tile for build in planner.candidates(role, problem(4096, 4096), devices.named(card))]
     costs = [(tile.queries * tile.keys, tile.stages) for tile in found]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] == (16 * 16, 1)
 
 
 def parts(found):
-    device = _devices.named("H100")._replace(processors=132)
-    return parts_of(found, device, builds(found, device))
+    return parts_of(found, CARDS["H100"], builds(found, CARDS["H100"]))
 
 
 def test_only_few_keys_split_the_queries():
     assert [parts(problem(*lengths)).queries for lengths in ((4096, 77), (256, 77), (4096, 4096))] == [8, 1, 1]
+
+
+def test_a_small_causal_call_shares_out_a_groups_heads():
+    def prompt(heads, key_heads, length):
+        query, key = (torch.empty(1, n, length, 128, dtype=torch.half, device="meta") for n in (heads, key_heads))
+        return parts(Problem.of(*api._normalise(query, key, key, mask=masks.Causal()), Needs(True, True, True))).queries
+
+    assert [prompt(32, 8, 200), prompt(28, 4, 200), prompt(8, 8, 200), prompt(32, 8, 8192)] == [4, 7, 1, 1]
+    assert [prompt(28, 4, 500), prompt(28, 4, 1000), prompt(4, 2, 1024)] == [7, 4, 4]
 
 
 def test_decoding_fills_the_card_and_shares_keys_within_a_group():
@@ -78,13 +103,14 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
         query, key = (
             torch.empty(batches, *axes, 128, dtype=torch.half, device="meta") for axes in ((heads, queries), (2, keys))
         )
-        return parts(Problem.of(*_api._normalise(query, key, key, mask=mask), Needs()))[:2]
+        return parts(Problem.of(*api._normalise(query, key, key, mask=mask), Needs()))[:2]
 
     assert decoding(1, 8, 1, 65536) == (4, 66)
-    assert decoding(1, 8, 1, 1024) == (4, 4)
+    assert decoding(1, 8, 1, 1024) == (4, 16)
+    assert decoding(1, 8, 1, 200) == decoding(1, 8, 1, 20) == (4, 1)
     assert decoding(128, 8, 1, 65536) == (4, 1)
-    assert decoding(1, 48, 5, 1024) == (12, 4)
-    assert decoding(1, 8, 1, 65536, masks.Window(1023, 0, "bottom_right")) == (4, 4)
+    assert decoding(1, 48, 5, 1024) == (12, 16)
+    assert decoding(1, 8, 1, 65536, masks.Window(1023, 0, "bottom_right")) == (4, 16)
     assert decoding(1, 8, 4096, 65536) == (1, 1)
 
 
@@ -95,39 +121,65 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
 def test_a_layouts_blocks_bound_the_tile_but_do_not_dictate_it(card, block, side):
     count = -(-8192 // block)
     mask = masks.BlockSparse(torch.ones(count, count, dtype=torch.bool), block)
-    found = builds(problem(8192, 8192, mask=mask), _devices.named(card))
+    found = builds(problem(8192, 8192, mask=mask), devices.named(card))
     forward, backward = found[Role.FORWARD].tile, found[Role.BACKWARD].tile
     assert min(side, 64) <= max(*forward[:2], *backward[:2], *backward.key_pass) <= side
 
 
-def table_rows():
-    """(dtype, kind of problem, head) for every row of every table. The card decides which family they reach."""
-    families = {
-        "float16": (tiles.HOPPER_HALF, tiles.PORTABLE_HALF),
-        "float32": (tiles.HOPPER_SINGLE, tiles.PORTABLE_SINGLE),
-    }
-    return sorted(
-        {
-            (dtype, kind, widest)
-            for dtype, pair in families.items()
-            for choices in (*pair[0], *pair[1])
-            for kind, table in choices._asdict().items()
-            for widest, _ in table
-        }
-    )
+FAMILIES = {
+    ("H100", "float16"): tiles.HOPPER_HALF,
+    ("H100", "float32"): tiles.HOPPER_SINGLE,
+    ("RTX 3060", "float16"): tiles.PORTABLE_HALF,
+    ("RTX 3060", "float32"): tiles.PORTABLE_SINGLE,
+}
+
+
+def table_rows(card, dtype):
+    """(role, kind of problem, head, tile) for every row of forward's and backward's tables."""
+    family = FAMILIES[card, dtype]
+    return [
+        (role, kind, *row)
+        for role, choices in ((Role.FORWARD, family.forward), (Role.BACKWARD, family.backward))
+        for kind, table in choices._asdict().items()
+        for row in table
+    ]
+
+
+def calls_for_row(dtype, kind, size):
+    shapes = {"large": (40, 701, 701), "few_keys": (2, 1201, 77), "short": (200, 101, 197), "tiny": (200, 25, 41)}
+    heads, queries, keys = shapes.get(kind, (2, 301, 333))
+    choices = {
+        "busy": [{"bias": torch.randn(queries, keys)}, {"dropout": 0.25}],
+        "masked": [{"mask": Pattern(tensors=[torch.rand(queries, keys) < 0.9])}],
+        "sparse": [{"mask": Pattern([(200, 9, "top_left")])}],
+    }.get(kind, [{}])
+    if dtype == "float32" and size > 96:  # only a sparse call is fused
+        choices = [{"mask": Pattern(layouts=[random_layout(queries, keys, 128, density=0.7)])}]
+    return [(operands(1, heads, queries, keys, size, getattr(torch, dtype)), options) for options in choices]
+
+
+@pytest.mark.parametrize(("card", "dtype"), FAMILIES)
+def test_the_calls_for_a_row_reach_its_tile(card, dtype):
+    device = CARDS[card]._replace(processors=132)  # as on Hopper, where the RTX 3060 is a pretence
+
+    def tile_of(role, inputs, options):
+        options = options | ({"mask": options["mask"].mask()} if "mask" in options else {})
+        return builds(Problem.of(*api._normalise(*inputs, **options), Needs(True, True, True)), device)[role].tile
+
+    for role, kind, size, tile in table_rows(card, dtype):
+        assert tile in [tile_of(role, *call) for call in calls_for_row(dtype, kind, size)], (role, kind, size)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "kind", "size"), table_rows())
+@pytest.mark.parametrize(
+    ("dtype", "kind", "size"),
+    sorted({(dtype, kind, size) for card, dtype in FAMILIES for _, kind, size, _ in table_rows(card, dtype)}),
+)
 def test_every_tile_in_the_tables(dtype, kind, size):
-    heads, queries, keys = {"large": (40, 601, 333), "few_keys": (2, 1201, 77)}.get(kind, (2, 301, 333))
+    """The card decides which family they reach."""
     with torch.device("cuda"):
-        options = {
-            "busy": {"bias": torch.randn(queries, keys), "needs": ["query", "key", "value"]},
-            "masked": {"mask": torch.rand(queries, keys) < 0.9},
-            "sparse": {"mask": Pattern([(200, 9, "top_left")])},
-        }.get(kind, {})
-        Site("cuda", "triton").check(*operands(1, heads, queries, keys, size, getattr(torch, dtype)), **options)
+        for inputs, options in calls_for_row(dtype, kind, size):
+            Site("cuda", "triton").check(*inputs, **options, needs=["query", "key", "value"])
 
 
 @pytest.mark.gpu

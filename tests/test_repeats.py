@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import _api, masks
+from snugattn import _dispatch, masks
+from snugattn._front import api
 
-from support.sites import Site, leaves, operands, served
+from support.sites import SITES, Site, leaves, operands, served
 
 HALF = torch.float16
 
@@ -23,7 +24,7 @@ def inputs(device):
 def test_a_repeated_call_is_not_validated_again(monkeypatch, inputs):
     site, trained = Site(inputs[0].device.type, None), leaves(*inputs)
     expected = site.check(*inputs, causal="top_left", d_output=torch.ones_like(inputs[0]))
-    monkeypatch.setattr(_api, "_normalise", None)
+    monkeypatch.setattr(api, "_normalise", None)
     with served() as calls:
         snugattn.attention(*inputs)
         output = snugattn.scaled_dot_product_attention(*trained, is_causal=True)
@@ -65,12 +66,60 @@ def test_settings_around_the_call_count(monkeypatch, inputs):
     assert calls == {"tiled": 1}
 
 
-@pytest.mark.gpu
-def test_an_unaligned_tensor_with_the_same_strides_is_copied():
-    with torch.device("cuda"):
-        memory = torch.randn(3 * 2 * 33 * 64 + 8).half()
-        for start in (0, 1, 8):
-            Site("cuda", None).check(*memory[start:][: -8 + start or None].view(3, 1, 2, 33, 64))
+@pytest.fixture(params=[site for site in SITES if site.values[0].backend in ("triton", "hopper")])
+def fused(request):
+    """Those whose plans have a shortcut."""
+    with torch.device(request.param.device):
+        yield request.param
+
+
+def shifted(tensor):
+    """With the same strides, off a 16-byte boundary."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 33, 33), (1, 2, 1, 400), (1, 1, 1100, 9), (1, 1, 70, 200)], ids=str)
+def test_a_shortcut_gives_what_its_plan_gives(monkeypatch, fused, shape):
+    """With split keys, split queries and sums of dQ."""
+    from snugattn._backends.triton import shortcut
+
+    inputs, run, ran = operands(*shape, 40, HALF), shortcut._run, []
+    monkeypatch.setattr(shortcut, "_run", lambda *arguments: ran.append(run(*arguments)))
+    monkeypatch.setattr(_dispatch, "_routes", {})
+    for needs in ([], ["query"], ["query", "key", "value"]):
+        d_output = torch.randn_like(inputs[0])
+        first, again = (fused.check(*inputs, needs=needs, d_output=d_output) for _ in range(2))
+        assert torch.equal(first["output"], again["output"])
+        assert [x.stride() for x in first.values()] == [x.stride() for x in again.values()]
+    assert len(ran) == 1 + 2 + 2
+
+
+def test_a_repeated_call_copies_what_the_kernels_cannot_read(fused):
+    query, key, value = operands(1, 2, 33, 33, 64, HALF)
+    d_output = torch.randn_like(query)
+    for _ in range(2):
+        fused.check(query, shifted(key), value)
+        for incoming in (d_output, shifted(d_output), d_output.mT.contiguous().mT, d_output[:, :1].expand_as(query)):
+            fused.check(query, key, value, d_output=incoming)
+
+
+@pytest.mark.parametrize("change", [shifted, lambda x: x.mT.contiguous().mT, torch.Tensor.contiguous])
+def test_a_repeated_calls_tensors_may_come_back_otherwise(fused, change):
+    inputs = operands(1, 2, 33, 33, 64, HALF)
+    expected = fused.check(*inputs, d_output=inputs[0])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: change(x.detach()), lambda x: x):
+        found = fused.run(*inputs, d_output=inputs[0])
+    assert all(map(torch.equal, found.values(), expected.values()))
+
+
+def test_a_repeated_call_has_second_derivatives(fused):
+    inputs = leaves(*operands(1, 1, 20, 20, 64, HALF))
+
+    def second():
+        (d_query,) = torch.autograd.grad(fused.attention(*inputs, scale=0.11), inputs[0], inputs[0], create_graph=True)
+        return torch.autograd.grad(d_query, inputs[1], inputs[0])[0]
+
+    assert torch.equal(second(), second())
 
 
 @pytest.mark.gpu

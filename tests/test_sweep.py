@@ -7,7 +7,7 @@ import pytest
 
 from support.children import TESTS, finish, start
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.4")
 
 SCRIPT = str(TESTS.parent / "tools" / "sweep.py")
 

@@ -22,14 +22,16 @@ from typing import NamedTuple
 
 import torch
 
-from snugattn import _api, _devices, masks
+from snugattn import masks
 from snugattn._backends.base import WIDEST_FUSED_HEAD, Declined, Saved
 from snugattn._backends.triton import fit
 from snugattn._backends.triton.kit import Kit
 from snugattn._backends.triton.variant import Build, Role, Tile
 from snugattn._bench import measure, report, timing, workloads
 from snugattn._bench.case import Case
-from snugattn._devices import Device
+from snugattn._front import api
+from snugattn._hardware import devices
+from snugattn._hardware.devices import Device
 from snugattn._problem import Needs, Problem
 
 ROWS = {w.name: w for w in workloads.DENSE if w.head_size <= WIDEST_FUSED_HEAD and not (w.dropout or w.forward_only)}
@@ -77,9 +79,9 @@ def prepare(candidate: Candidate) -> tuple[Callable[[], list[torch.Tensor]], str
     case = case_of(candidate.row)
     tensors = [None if x is None else x.detach() for x in (case.query, case.key, case.value, case.bias)]
     mask = masks.Causal() if case.workload.causal else case.mask
-    inputs, options = _api._normalise(*tensors[:3], mask=mask, bias=tensors[3])
+    inputs, options = api._normalise(*tensors[:3], mask=mask, bias=tensors[3])
     problem = Problem.of(inputs, options, Needs(*[candidate.role == "BACKWARD"] * 3))
-    plan = fit.plan(problem, _devices.describe(case.query.device), True, OneTile(candidate))
+    plan = fit.plan(problem, devices.describe(case.query.device), True, OneTile(candidate))
     kernel = next((kernel for kernel in plan.kernels if kernel.name == Role[candidate.role].value), None)
     if kernel is None:
         raise Declined

@@ -7,7 +7,7 @@ start when it is missing or broken.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._import_hook import when_imported as _when_imported
+from ._compat.import_hook import when_imported as _when_imported
 from ._version import __version__ as __version__
 
 __all__ = [
@@ -30,34 +30,34 @@ __all__ = [
 _HOMES = {
     "Decision": "._decision",
     "Unsupported": "._decision",
-    "attention": "._api",
+    "attention": "._front.api",
     "disable": "._integrations.switch",
     "enable": "._integrations.switch",
-    "explain": "._api",
-    "merge": "._merge",
+    "explain": "._front.api",
+    "merge": "._front.merge",
     "patch_torch": "._integrations.patch",
     "preflight": "._integrations.preflight",
-    "scaled_dot_product_attention": "._sdpa",
+    "scaled_dot_product_attention": "._front.sdpa",
     "stats": "._counts",
 }
 
 if _TYPE_CHECKING:
     from . import distributed, masks, xformers
-    from ._api import attention, explain
     from ._counts import stats
     from ._decision import Decision, Unsupported
+    from ._front.api import attention, explain
+    from ._front.merge import merge
+    from ._front.sdpa import scaled_dot_product_attention
     from ._integrations.patch import patch_torch
     from ._integrations.preflight import preflight
     from ._integrations.switch import disable, enable
-    from ._merge import merge
-    from ._sdpa import scaled_dot_product_attention
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name not in ("Decision", "Unsupported", "stats", "xformers"):
-        _import_module("._requirements", __name__).require_torch()
+        _import_module("._compat.requirements", __name__).require_torch()
     if name not in _HOMES:
         return _import_module(f".{name}", __name__)
     value = globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)
@@ -70,7 +70,7 @@ def __dir__() -> list[str]:
 
 def _join(module: str, function: str) -> None:
     try:
-        _import_module("._requirements", __name__).require_torch()
+        _import_module("._compat.requirements", __name__).require_torch()
     except ImportError:
         return  # the library itself may work with this torch
     getattr(_import_module(module, __name__), function)()

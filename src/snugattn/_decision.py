@@ -34,3 +34,7 @@ class Decision:
 
 class Unsupported(RuntimeError):
     """A back end that was forced cannot serve the call. The message gives every reason."""
+
+
+# Pickles and tracebacks name a class by its module. A Decision's pickle also names `Kernel`, which must stay here.
+Decision.__module__ = Unsupported.__module__ = "snugattn"

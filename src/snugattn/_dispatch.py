@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _devices, _torch_internals
 from ._backends import hopper, tiled, torch_fused, triton
 from ._backends.base import Backend, Declined, Plan, Reason
+from ._compat import torch_internals
 from ._decision import Decision, Unsupported
-from ._devices import Device
+from ._hardware import devices
+from ._hardware.devices import Device
 from ._problem import Problem
 
 FORCE_VARIABLE = "SNUGATTN_BACKEND"
 _BACKENDS: dict[str, Backend] = {"hopper": hopper, "triton": triton, "torch": torch_fused, "tiled": tiled}  # best first
 _NAMES = tuple(_BACKENDS)
-_STORED_FORCE, _STORED_PRETEND = map(getattr(os.environ, "encodekey", str), (FORCE_VARIABLE, _devices.PRETEND_VARIABLE))
+_STORED_FORCE, _STORED_PRETEND = map(getattr(os.environ, "encodekey", str), (FORCE_VARIABLE, devices.PRETEND_VARIABLE))
 _MOST_ROUTES = 4096  # generation makes a new problem at every step
 
 
@@ -43,8 +44,8 @@ def environment() -> tuple[object, ...]:
     """The settings that affect dispatch. `os.environ` would take a microsecond to say that a variable is not set."""
     values = getattr(os.environ, "_data", None)
     if values is None:
-        return os.environ.get(FORCE_VARIABLE), _devices.pretended_name(), _torch_internals.must_repeat()
-    return values.get(_STORED_FORCE), values.get(_STORED_PRETEND), _torch_internals.must_repeat()
+        return os.environ.get(FORCE_VARIABLE), devices.pretended_name(), torch_internals.must_repeat()
+    return values.get(_STORED_FORCE), values.get(_STORED_PRETEND), torch_internals.must_repeat()
 
 
 def recall(key: tuple[object, ...]) -> Any:
@@ -96,7 +97,7 @@ def _unsupported(forced: str, device: Device, reasons: list[Reason]) -> Unsuppor
 
 def check_forced(problem: Problem, where: torch.device, backend: str | None) -> None:
     """Raises `Unsupported` if a back end is forced and would refuse the problem. Compiles nothing."""
-    forced, device = forced_name(backend), _devices.describe(where)
+    forced, device = forced_name(backend), devices.describe(where)
     check_name(FORCE_VARIABLE, forced)
     if forced and not problem.empty and (reasons := _BACKENDS[forced].reasons(problem, device, True)):
         raise _unsupported(forced, device, reasons)
@@ -115,7 +116,7 @@ def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
     if found is not None:
         return found
     with _lock:
-        name, plan, declined = _choose(problem, _devices.describe(where), forced_name(backend), to_run=True)
+        name, plan, declined = _choose(problem, devices.describe(where), forced_name(backend), to_run=True)
         lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
         found = Route(name, plan, problem.output_strides, environment(), lasting)
         for notice in plan.notices:

@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _torch_internals
+from ._compat import torch_internals
 
 _kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 _in_graphs: dict[int, Tensor] = {}  # a replay may read these at any time, and nothing says when a graph is gone
 
 
+def _recording(*tensors: Tensor | None) -> bool:
+    return torch.compiler.is_compiling() or torch_internals.is_traced(tensors)
+
+
 def tracing(*tensors: Tensor | None) -> bool:
     """Whether values cannot be read, or tensors made now must not outlive the call."""
-    return torch.compiler.is_compiling() or _torch_internals.is_traced(tensors) or _torch_internals.is_transformed()
+    return _recording(*tensors) or torch_internals.may_be_wrapped()
 
 
 def constant(make: Callable[[], Tensor]) -> Tensor:
@@ -66,7 +70,7 @@ def derived(source: Tensor, name: Hashable, device: torch.device, make: Callable
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type != "cuda" or tracing(tensor):
+    if device.type != "cuda" or _recording(tensor):
         return tensor.to(device, non_blocking=device.type == "cuda")
     # From ordinary memory, a copy may wait for all that the GPU has queued.
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _torch_internals
+from ._compat import torch_internals
 from ._layout import strides_like
 from ._visibility import OPEN, Band
 
@@ -139,8 +139,8 @@ class Problem(NamedTuple):
             seed is not None and seed.ndim > 1,
             options,
             needs,
-            any(needs) and _torch_internals.must_repeat(),
-            query.dtype == torch.float32 and _torch_internals.allows_tf32(),
+            any(needs) and torch_internals.must_repeat(),
+            query.dtype == torch.float32 and torch_internals.allows_tf32(),
         )
 
     def along(self, directions: Sequence[Direction]) -> Problem:

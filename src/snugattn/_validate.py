@@ -39,7 +39,9 @@ def operands(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Non
             f"value must have the key's batch size, heads and length, {tuple(key.shape[:3])}, got {tuple(value.shape)}"
         )
     if key_heads != heads and (key_heads == 0 or heads % key_heads != 0):
-        raise ValueError(f"key must have a number of heads that divides the query's {heads}, got {key_heads}")
+        swapped = key.shape[2] > 0 and query.shape[2] % key.shape[2] == 0
+        hint = "; if they are (batch, length, heads, head size), pass each as .transpose(1, 2)" if swapped else ""
+        raise ValueError(f"key must have a number of heads that divides the query's {heads}, got {key_heads}{hint}")
 
 
 def floats(name: str, value: object, hint: str = "") -> torch.Tensor:
@@ -78,9 +80,11 @@ def broadcast(name: str, table: torch.Tensor, scores: Sequence[int]) -> torch.Te
     """A mask or bias with as many axes as the scores have."""
     missing = len(scores) - table.ndim
     if missing < 0 or any(size != 1 and size != full for size, full in zip(table.shape, scores[missing:], strict=True)):
+        padding = len(scores) == 4 and table.shape == (scores[0], scores[3])
+        hint = f"; for (batch, keys) padding, pass {name}[:, None, None]" if padding else ""
         raise ValueError(
             f"{name} must broadcast to the scores' (batch, heads, queries, keys), {tuple(scores)}, "
-            f"got {tuple(table.shape)}"
+            f"got {tuple(table.shape)}{hint}"
         )
     return table[(None,) * missing] if missing else table
 

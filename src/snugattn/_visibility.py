@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._onnx import count_up_to
+from ._compat.onnx import count_up_to
 
 FAR = 1 << 40  # beyond any length
 
@@ -48,6 +48,16 @@ class Visibility(NamedTuple):
     packing: Tensor | None = None  # see _masks/packing.py
     masks: tuple[Tensor, ...] = ()  # bool, with four axes
     blocks: tuple[int, ...] = ()  # how many queries and keys an element of each mask stands for
+
+
+EVERYTHING = Visibility()
+_FIELDS = Visibility._fields
+
+
+def changed(visibility: Visibility, **changes: Any) -> Visibility:
+    """`_replace`, which torch 2.6 cannot compile."""
+    fields: list[Any] = [changes.get(name, old) for name, old in zip(_FIELDS, visibility, strict=True)]
+    return Visibility(*fields)
 
 
 class Reach(NamedTuple):

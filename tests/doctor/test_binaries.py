@@ -16,10 +16,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugattn import _targets
 from snugattn._doctor import binaries
 from snugattn._doctor.collect import files
 from snugattn._doctor.errors import BadInput, Damaged
+from snugattn._hardware import targets
 
 from support.doctor import BINARIES, distribution, faults, notes, refusal, report
 
@@ -61,7 +61,7 @@ def listed_by_us(path):
     return Counter(
         ("ELF" if found[1] == "sm" else "PTX", found[2])
         for codes, count in read(path).code.containers.items()
-        for found in [*_targets.CODE.finditer(codes)] * count
+        for found in [*targets.CODE.finditer(codes)] * count
     )
 
 
@@ -120,7 +120,7 @@ def test_the_installed_torch(device):
     ],
 )
 def test_which_code_runs_where(code, yes, no):
-    assert [card for card in f"{yes} {no}".split() if _targets.runs(code, f"sm_{card}")] == yes.split()
+    assert [card for card in f"{yes} {no}".split() if targets.runs(code, f"sm_{card}")] == yes.split()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ EDITS = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 24), PATCHES), 
 def test_a_damaged_library_is_read_or_refused(name, edits):
     with suppress(Damaged):
         if contents := binaries.read(io.BytesIO(damaged((BINARIES / name).read_bytes(), edits)), name):
-            assert all(_targets.CODE.fullmatch(code) for codes in contents.code.containers for code in codes.split())
+            assert all(targets.CODE.fullmatch(code) for codes in contents.code.containers for code in codes.split())
 
 
 @settings(max_examples=200)

@@ -7,6 +7,7 @@ from snugattn._backends.triton.descriptors import mended
 
 from support.children import run_code
 from support.sites import Site, operands
+from support.versions import needs_gluon
 
 SUMS = """
 cvt.u64.u32 %rd1, %r1;
@@ -26,6 +27,7 @@ def test_only_an_address_with_two_layouts_is_rewritten():
 
 
 @pytest.mark.fit
+@needs_gluon
 def test_every_product_has_its_descriptor():
     pytest.importorskip("triton")
     run_code("""

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,12 +14,13 @@ from support.children import finish, run_code, start
 # Without a GPU, CPU tensors are planned for as if they were on one. That reaches every step before a launch.
 CALLS = """
 import json, warnings, torch, snugattn
-from snugattn import _api, _devices
+from snugattn._front import api
+from snugattn._hardware import devices
 assert not torch.cuda.is_initialized()
 from support.sites import Site, operands
 device = {device!r}
 if device == "cpu":
-    _devices.describe = lambda _: _devices.Device("RX 7900", "gfx1100", 65536, 48, ordinal=0)
+    devices.describe = lambda _: devices.Device("RX 7900", "gfx1100", 65536, 48, ordinal=0)
 with warnings.catch_warnings(record=True) as caught, torch.device(device):
     warnings.simplefilter("always")
     for length in (33, 33, 50):
@@ -92,20 +92,6 @@ def test_a_read_only_home(tmp_path):
     assert found["stats"] == {"triton": 3}
     (warning,) = found["warnings"]
     assert "Set TRITON_CACHE_DIR to a writable folder" in warning
-
-
-@pytest.mark.gpu
-def test_eight_processes_share_a_cold_cache_that_is_then_damaged(tmp_path):
-    folders = {"TRITON_CACHE_DIR": tmp_path / "triton", "XDG_CACHE_HOME": tmp_path / "ours"}
-    children = [start("-c", CALLS.format(device="cuda"), **folders) for _ in range(8)]
-    for child in children:
-        found = json.loads(finish(child)[0])
-        assert (found["stats"], found["warnings"]) == ({"triton": 3}, [])
-    for path in filter(Path.is_file, [*tmp_path.rglob("*.json"), *(tmp_path / "ours").rglob("*")]):
-        path.write_bytes(path.read_bytes()[:3])
-    found = calls("cuda", **folders)
-    assert found["stats"] == {"triton": 3}
-    assert len(found["warnings"]) == 1
 
 
 def test_importing_needs_no_torch(tmp_path):

@@ -71,3 +71,18 @@ def test_bad_settings_name_their_variable(monkeypatch):
         snugattn.explain(*inputs, gpu="T4")
     with pytest.raises(TypeError, match="takes the options of attention"):
         snugattn.explain(*inputs, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "mask", "hint"),
+    [
+        ((2, 77, 8, 4), None, r"pass each as \.transpose\(1, 2\)"),
+        ((2, 16, 9, 4), snugattn.masks.Causal, "got the class Causal; call it"),
+        ((2, 16, 9, 4), torch.ones(2, 9, dtype=torch.bool), r"pass mask\[:, None, None\]"),
+        ((2, 16, 9, 4), torch.ones(9, dtype=torch.int64), r"convert it with \.bool\(\)"),
+    ],
+    ids=["xformers' layout", "a class", "a tokenizer's shape", "a tokenizer's dtype"],
+)
+def test_a_newcomers_mistake_gets_a_hint(keys, mask, hint):
+    with pytest.raises((TypeError, ValueError), match=hint):
+        snugattn.attention(torch.ones(2, 16, 8, 4), torch.ones(keys), torch.ones(keys), mask=mask)

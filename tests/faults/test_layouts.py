@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.memory import peak_bytes
-from support.sites import leaves, operands, tokens
+from support.sites import Site, leaves, operands, tokens
 from support.values import assert_values, base_case
 
 HALF = torch.float16
@@ -147,3 +147,9 @@ def test_saved_tensors_may_come_back_with_other_strides(site):
         site.attention(*inputs, mask=mask).sum().backward()
     for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
         torch.testing.assert_close(tensor.grad, expected[name])
+
+
+def test_keys_whose_features_are_apart_lose_no_accuracy(device):
+    with torch.device(device):
+        query, key, value = operands(4, 3, 8, 747, 354, value_size=32)
+        Site(device, "tiled").check(query, key.mT.contiguous().mT, value)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import _devices, _dispatch, masks
+from snugattn import _dispatch, masks
+from snugattn._hardware import devices
 from snugattn._problem import Inputs, Needs, Options, Problem
 
 from support.memory import peak_bytes
@@ -55,8 +56,8 @@ def test_cards_without_tensor_core_code(monkeypatch, card, size, dtype):
 
 
 def test_an_architecture_newer_than_any_known(monkeypatch, device):
-    future = _devices.Device("a future card", "sm_990", 1 << 20, 200)
-    monkeypatch.setattr(_devices, "describe", lambda _: future)
+    future = devices.Device("a future card", "sm_990", 1 << 20, 200)
+    monkeypatch.setattr(devices, "describe", lambda _: future)
     monkeypatch.setattr(_dispatch, "_routes", {})
     monkeypatch.setattr(_dispatch, "_warned", set())
     with torch.device(device), served() as calls, pytest.warns(RuntimeWarning, match="does not know sm_990"):

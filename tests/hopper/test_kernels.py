@@ -10,8 +10,9 @@ import snugattn
 from snugattn import masks
 from snugattn._backends.triton.variant import Role
 
+from support.groups import prefer_groups
 from support.memory import peak_bytes
-from support.patterns import Pattern
+from support.patterns import Pattern, random_layout
 from support.sites import Site, leaves, needs_hopper, operands, served
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
@@ -27,14 +28,27 @@ def served_here():
     assert calls.keys() == {"hopper"}
 
 
+@pytest.fixture
+def groups(request, monkeypatch):
+    prefer_groups(monkeypatch, request.param)
+
+
+with_two_groups_and_three = pytest.mark.parametrize("groups", [2, 3], indirect=True)
+
+
 def kernels(*inputs, **options):
     return {Role(kernel.name) for kernel in snugattn.explain(*leaves(*inputs), backend="hopper", **options).kernels}
 
 
+HEADS = [*((n, n) for n in range(40, 257, 8)), (192, 128), (96, 64), (40, 256), (192, 56)]
+
+
 @pytest.mark.parametrize(
-    ("size", "value_size"), [*((n, n) for n in range(40, 257, 8)), (192, 128), (96, 64), (40, 256), (192, 56)]
+    ("size", "value_size", "groups"),
+    [*((*head, 2) for head in HEADS), *((size, other, 3) for size, other in HEADS if size <= 96 and other <= 64)],
+    indirect=["groups"],
 )
-def test_every_head_with_every_option(size, value_size):
+def test_every_head_with_every_option(size, value_size, groups):
     inputs = operands(3, 4, 601, 733, size, BRAIN if size % 16 else HALF, key_heads=2, value_size=value_size)
     pattern = Pattern([(None, 0, "bottom_right")], lengths=[733, 390, 0], home="cuda")
     assert Role.HOPPER_FINISH in kernels(*inputs, mask=pattern.mask(), return_lse=True)
@@ -49,9 +63,9 @@ def test_few_programs_share_out_the_queries(size, keys):
     HOPPER.check(*inputs)
 
 
-@pytest.mark.parametrize("size", [64, 128], ids=["three groups", "two groups"])
+@pytest.mark.parametrize(("size", "groups"), [(64, 3), (64, 2), (128, 2)], indirect=["groups"])
 @pytest.mark.parametrize("causal", [None, "top_left"])
-def test_every_kind_of_round(size, causal):
+def test_every_kind_of_round(size, groups, causal):
     """From a last round that is split, to paired rounds that end in the middle of a head."""
     for heads, queries in ((9, 700), (27, 900), (47, 650), (61, 1000), (151, 1200), (801, 100)):
         HOPPER.check(*operands(1, heads, queries, min(queries, 600), size, HALF), causal=causal)
@@ -65,14 +79,26 @@ def test_groups_that_share_out_the_keys(size, heads):
     HOPPER.check(query, key, value, mask=Pattern(lengths=[2700, 129, 0], home="cuda"), d_lse=torch.randn(3, heads, 150))
 
 
+@pytest.mark.parametrize(("size", "block"), [(40, 128), (64, 256), (128, 128), (256, 384)])
+def test_a_layout_of_large_blocks(size, block):
+    """One for each head or for all, with ragged ends, rows that see nothing, and enough tiles for paired rounds."""
+    for heads, queries, keys, outer in ((4, 901, 1111, (2, 4)), (38, 1280, 1024, ()), (2, 100, 50, (2, 1))):
+        layout, _ = random_layout(queries, keys, block, *outer)
+        layout[..., 1:2, :] = False
+        inputs = operands(2, heads, queries, keys, size, HALF, key_heads=2)
+        HOPPER.check(*inputs, mask=Pattern(layouts=[(layout, block)]))
+
+
+@with_two_groups_and_three
 @pytest.mark.parametrize("reach", [1, 130, 1000])
-def test_a_band_that_reaches_right(reach):
+def test_a_band_that_reaches_right(groups, reach):
     HOPPER.check(*operands(1, 2, 400, 500, 64, HALF), mask=Pattern([(None, reach, "top_left")]))
 
 
+@with_two_groups_and_three
 @pytest.mark.parametrize("dtype", [HALF, BRAIN])
 @pytest.mark.parametrize("slope", [-1.0, -0.04, -0.01, 0.04], ids=str)
-def test_scores_that_rise_from_tile_to_tile(dtype, slope):
+def test_scores_that_rise_from_tile_to_tile(groups, dtype, slope):
     """The walk goes backwards. Weights overflow, or pass the limit in every tile, or in some, or never."""
     query, key, value = operands(1, 2, 200, 1000, 64, dtype)
     query[..., 0], key[..., 0] = 8, torch.arange(1000) * slope
@@ -80,14 +106,16 @@ def test_scores_that_rise_from_tile_to_tile(dtype, slope):
     HOPPER.check(query, key, value)
 
 
+@with_two_groups_and_three
 @pytest.mark.parametrize("place", [0, 500, 999])
-def test_a_huge_score_in_any_tile_returns_its_value_exactly(place):
+def test_a_huge_score_in_any_tile_returns_its_value_exactly(groups, place):
     query, key, value = operands(1, 1, 64, 1000, 64, HALF)
     query[...], key[:, :, place] = 30, 30
     assert torch.equal(HOPPER.attention(query, key, value), value[:, :, place : place + 1].expand_as(query))
 
 
-def test_a_nan_in_a_later_tile_reaches_the_output():
+@with_two_groups_and_three
+def test_a_nan_in_a_later_tile_reaches_the_output(groups):
     query, key, value = operands(1, 1, 64, 1000, 64, HALF)
     key[:, :, 3, 3] = torch.nan
     assert HOPPER.attention(query, key, value).isnan().all()
@@ -147,7 +175,8 @@ def test_memory_is_the_results_and_one_float32_copy_of_dq():
         assert peak_bytes(call, "cuda") == expected
 
 
-def test_ten_thousand_mixed_calls_repeat_their_bits():
+@with_two_groups_and_three
+def test_ten_thousand_mixed_calls_repeat_their_bits(groups):
     """On two streams, with backward passes in between. A race would show as other bits, or as a hang."""
     draw, cases = random.Random(0), []
     for index in range(120):

@@ -1,26 +1,35 @@
 """What the hopper back end takes and declines, and that its kernels compile well. None of it needs a GPU."""
 
-import importlib.util
 import json
 
 import pytest
 import torch
 
-from snugattn import _api, _devices, masks
+from snugattn import masks
 from snugattn._backends import hopper
 from snugattn._backends.hopper import planner, tiles
 from snugattn._backends.triton.variant import Role, Variant
+from snugattn._front import api
+from snugattn._hardware import devices
 from snugattn._problem import Needs, Problem
 
 from support.children import run_code
+from support.groups import prefer_groups
+from support.versions import needs_gluon
 
-H100 = _devices.named("H100")._replace(processors=132)
-needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+H100 = devices.named("H100")._replace(processors=132)
 
 
-def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, True, True), **options):
-    query, key = (torch.empty(1, 8, length, size, dtype=dtype, device="meta") for length in (queries, keys))
-    return Problem.of(*_api._normalise(query, key, key, **options), Needs(*needs))
+NO_SUCH_LAYOUT = "it takes no layout with other masks, or with blocks that are no multiple of 128"
+
+
+def layout(block):
+    return masks.BlockSparse(torch.ones(4096 // block, 4096 // block, dtype=torch.bool), block)
+
+
+def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, True, True), heads=8, **options):
+    query, key = (torch.empty(1, heads, length, size, dtype=dtype, device="meta") for length in (queries, keys))
+    return Problem.of(*api._normalise(query, key, key, **options), Needs(*needs))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +40,10 @@ def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, 
         ({"size": 68}, "it takes heads of 40 to 256 in steps of 8, not 68"),
         ({"mask": masks.Window(9, 0), "dropout": 0.1}, "it takes no window, dropout"),
         ({"mask": masks.Packed([0, 9])}, "it takes no packed sequences"),
-        ({"mask": torch.ones(4096, dtype=torch.bool, device="meta")}, "it takes no bool mask or layout"),
+        ({"mask": torch.ones(4096, dtype=torch.bool, device="meta")}, "it takes no bool mask"),
+        ({"mask": layout(64)}, NO_SUCH_LAYOUT),
+        ({"mask": layout(128) & masks.Causal()}, NO_SUCH_LAYOUT),
+        ({"mask": layout(128) & masks.KeyLengths([9])}, NO_SUCH_LAYOUT),
         ({"bias": torch.ones(4096, device="meta"), "softcap": 9.0}, "it takes no bias, softcap"),
         ({"alibi": torch.ones(8, device="meta"), "sinks": torch.ones(8, device="meta")}, "it takes no alibi, sinks"),
         ({"scale": -1.0}, "it needs a positive scale between 2^-60 and 2^60, not -1.0"),
@@ -52,6 +64,32 @@ def test_each_pass_goes_to_the_faster_kernels():
     assert own(problem(needs=(True, False, False))) == [True, False]
     assert own(problem()._replace(repeatable=True)) == [True, False]
     assert own(problem(keys=77)._replace(repeatable=True)) == [False, True]
+    # Few heads leave the card idle, so forward splits the keys.
+    chunks = [problem(512, 8192, heads=heads, mask=masks.Causal("bottom_right")) for heads in (8, 32)]
+    assert [own(chunk) for chunk in chunks] == [[False, True], [True, True]]
+    assert Role.DECODE in planner.roles(chunks[0], H100, False)
+    assert own(problem(mask=layout(256))) == [True, False]
+    assert [own(problem(n, n, heads=1000)) for n in (50, 77, 197, 257)] == [
+        [False, False], [False, True], [True, False], [False, False],
+    ]  # fmt: skip
+    assert own(problem(197, 197)) == own(problem(512, 512, heads=1000, mask=masks.Causal())) == [False, False]
+
+
+def test_forward_takes_three_groups_only_where_they_end_sooner():
+    def groups(length, heads, **options):
+        found = problem(length, length, heads=heads, **options)
+        return planner.build_of(Role.HOPPER_FORWARD, found, 132).tile.queries // 64
+
+    assert [groups(4096, 20), groups(1024, 40), groups(2048, 8), groups(256, 1000)] == [3, 3, 2, 2]
+    assert [groups(length, 192, mask=masks.Causal()) for length in (1024, 4096)] == [2, 3]
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("mask", [None, masks.Causal()])
+def test_the_kernels_tests_get_the_groups_that_they_ask_for(monkeypatch, groups, mask):
+    prefer_groups(monkeypatch, groups)
+    found = [problem(n, n, size, mask=mask, heads=heads) for n in (64, 4096) for size in (40, 64) for heads in (2, 192)]
+    assert {planner.build_of(Role.HOPPER_FORWARD, one, 132).tile.queries for one in found} == {groups * tiles.ROWS}
 
 
 def test_500_lengths_need_a_handful_of_kernels():
@@ -62,7 +100,7 @@ def test_500_lengths_need_a_handful_of_kernels():
         for role in planner.roles(one, H100, True)
         if role in planner.ROLES
     }
-    assert len(builds) <= 7
+    assert len(builds) <= 8
 
 
 def test_every_pair_of_heads_has_at_least_two_stages():
@@ -73,7 +111,7 @@ def test_every_pair_of_heads_has_at_least_two_stages():
 def test_a_thin_last_round_is_split():
     def jobs(heads, keys=4096):
         found = Problem.of(
-            *_api._normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
+            *api._normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
         )
         build = planner.build_of(Role.HOPPER_FORWARD, found, 132)
         count, whole, _ = planner.schedule(found, build, 132)
@@ -87,11 +125,12 @@ def test_a_thin_last_round_is_split():
 EXPLAIN = """
     import json, re, subprocess, tempfile, torch, triton, snugattn
     from triton.backends.nvidia.compiler import get_ptxas
-    from snugattn import _devices, masks
+    from snugattn import masks
+    from snugattn._hardware import devices
     from snugattn._backends.triton import fit
 
-    card = _devices.named("H100")._replace(processors=100)  # on which these calls' last rounds are thin
-    _devices.named = lambda name: card
+    card = devices.named("H100")._replace(processors=100)  # on which these calls' last rounds are thin
+    devices.named = lambda name: card
 
     def explain(size, keys=4096, **options):
         query, key = (torch.empty(2, 8, n, size, device="meta").half().requires_grad_() for n in (4096, keys))
@@ -126,11 +165,11 @@ def declared_for(kind):
 
 
 @pytest.mark.fit
-@needs_triton
+@needs_gluon
 @pytest.mark.parametrize(
     "cases",
     [
-        "[(40, 4096, None), (256, 4096, masks.Causal())]",
+        "[(40, 4096, None), (256, 4096, masks.Causal()), (64, 4096, masks.BlockSparse(torch.eye(32) > 0, 128))]",
         "[(80, 77, None), (72, 4096, None), (128, 4096, masks.Causal() & masks.KeyLengths([9, 99]))]",
     ],
     ids=["40 and 256", "72 to 128"],
@@ -145,7 +184,7 @@ def test_the_kernels_compile_with_their_products_in_flight(cases):
         assert shared_bytes <= 227 * 1024
 
 
-@needs_triton
+@needs_gluon
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0"])
 def test_an_unknown_gluon_is_declined(version):
     code = f"""

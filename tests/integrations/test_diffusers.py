@@ -12,6 +12,7 @@ import snugattn
 from support import diffusion
 from support.diffusion import FAMILIES, assert_same, diffusers, flux, sd15, wan_vae
 from support.sites import served
+from support.versions import after_torch_2_6
 
 pytestmark = pytest.mark.filterwarnings("error:snugattn. (cannot|found):RuntimeWarning")
 # One for each way to attention: a processor that calls PyTorch, the dispatcher, and a module's own forward.
@@ -223,6 +224,7 @@ def test_offloading(family, offload, first, device):
 
 
 @pytest.mark.parametrize("family", [diffusion.pixart, flux])
+@after_torch_2_6("cannot compile today's diffusers as one graph")
 def test_compiled_whole_with_checkpointing(family, device):
     with torch.device(device):
         tiny, stock = enabled(family)

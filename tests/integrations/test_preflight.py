@@ -1,27 +1,26 @@
-import importlib.util
-
 import pytest
 import torch
 
 import snugattn
-from snugattn import _autograd
 from snugattn._backends import torch_fused
+from snugattn._front import autograd
 from snugattn._integrations import layers, signatures
 
 from support import diffusion, language
 from support.children import run_code
 from support.sites import served
+from support.versions import needs_triton
 
 
 def sizes_called(monkeypatch, run):
-    seen, attend = set(), _autograd.attend
+    seen, attend = set(), autograd.attend
 
     def record(inputs, options, backend, key):
         seen.add((inputs.query.shape[1], inputs.key.shape[1], inputs.query.shape[3], inputs.value.shape[3]))
         return attend(inputs, options, backend, key)
 
-    monkeypatch.setattr(_autograd, "attend", record)
-    monkeypatch.setattr("snugattn._repeats.key_of", lambda *_: None)
+    monkeypatch.setattr(autograd, "attend", record)
+    monkeypatch.setattr("snugattn._front.repeats.key_of", lambda *_: None)
     run()
     return seen
 
@@ -115,7 +114,7 @@ def test_an_unknown_card():
 
 
 @pytest.mark.fit
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+@needs_triton
 def test_it_plans_for_a_card_that_is_not_here():
     code = """
     import torch, snugattn

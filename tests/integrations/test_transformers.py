@@ -13,6 +13,7 @@ from support.children import finish, start
 from support.language import DECODERS, WINDOW, tiny, transformers
 from support.memory import peak_bytes
 from support.sites import served
+from support.versions import after_torch_2_6
 
 pytestmark = pytest.mark.filterwarnings("error:snugattn. (cannot|found):RuntimeWarning")
 TEXTS = ["Attention is the part of a transformer in which every token may look at", "The cat"]
@@ -154,6 +155,7 @@ def test_checkpointing(reentrant):
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "one layer"])
+@after_torch_2_6("cannot compile today's transformers as one graph")
 def test_compiled(whole, device):
     with torch.device(device):
         model, inputs = tiny("mistral"), padded("right") | {"use_cache": False}

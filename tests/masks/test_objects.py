@@ -14,7 +14,7 @@ import snugattn
 from snugattn import masks
 from snugattn.masks import BlockSparse, Causal, KeyLengths, Packed, Window
 
-from support.draws import random_pattern
+from support.draws import Draws, random_pattern
 from support.sites import operands, served
 
 
@@ -23,10 +23,10 @@ def flags(*shape):
 
 
 @settings(max_examples=200)
-@given(st.data())
-def test_to_dense(data):
-    scores = (data.draw(st.integers(1, 2)), 3, data.draw(st.integers(1, 70)), data.draw(st.integers(1, 70)))
-    pattern = random_pattern(data, scores, "cpu")
+@given(st.randoms())
+def test_to_dense(chance):
+    scores = (chance.randint(1, 2), 3, chance.randint(1, 70), chance.randint(1, 70))
+    pattern = random_pattern(Draws(chance, chance), scores, "cpu")
     mask = Window(None, None) & (Window(None, None) if pattern.mask() is None else pattern.mask())
     assert torch.equal(
         mask.to_dense(*scores[2:]).expand(scores), pattern.dense(scores[0], *scores[2:])[0].expand(scores)

@@ -10,7 +10,7 @@ from snugattn import masks
 from snugattn._backends.triton.variant import LISTS
 
 from support.patterns import Pattern, causal, random_layout
-from support.sites import SITES, Site, leaves, needs_hopper, operands
+from support.sites import SITES, Site, leaves, operands
 
 HALF = torch.float16
 OURS = [site for site in SITES if site.values[0].backend != "torch"]
@@ -82,7 +82,29 @@ def test_no_call_waits_and_a_graph_replays(backend, home, kind):
     torch.testing.assert_close(captured, [expected, expected], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("backend", [*GPU_BACKENDS, pytest.param("hopper", marks=[pytest.mark.gpu, needs_hopper])])
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", patterns(None))
+def test_a_graph_replays_transforms_under_a_mask_on_the_host(kind):
+    inputs = [x.cuda() for x in operands(1, 2, 200, 200, 32, HALF)]
+    mask = patterns(None)[kind].mask() & masks.KeyLengths(torch.tensor([180], device="cuda"))
+
+    def attend(query):
+        return snugattn.attention(query, *inputs[1:], mask=mask)
+
+    def run():
+        duals = Site("cuda", None).run(*inputs, mask=mask, tangents={"query": inputs[1]}, needs=[])
+        return duals, torch.func.jvp(attend, (inputs[0],), (inputs[1],)), torch.func.vmap(attend)(torch.stack(inputs))
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run()
+    inputs[0].normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, run(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_replay_sees_new_lengths(backend):
     inputs, lengths = [x.cuda() for x in operands(2, 4, 1, 900, 64, HALF, key_heads=1)], torch.tensor([5, 9]).cuda()
     run = functools.partial(snugattn.attention, *inputs, backend=backend)
@@ -97,7 +119,7 @@ def test_a_replay_sees_new_lengths(backend):
 
 @pytest.mark.parametrize("place", [site for site in SITES if site.values[0].backend == "triton"])
 def test_a_layout_is_prepared_once(monkeypatch, place):
-    from snugattn._backends.triton.arguments import Step
+    from snugattn._backends.triton.steps import Step
 
     inputs = leaves(*[x.to(place.device) for x in operands(1, 1, 64, 64, 16, HALF)])
     layout, lists = torch.eye(2, dtype=torch.bool), []

@@ -126,15 +126,22 @@ class Definition:
         }
 
 
-def assert_accurate(definition, results):
-    """Holds each of the results, named as `Definition.evaluate` names them, to the rule."""
-    exact, plain, magnitudes = definition.evaluate(torch.float64), definition.evaluate(), definition.magnitudes()
+def assert_accurate(definition, results, estimate_float64=False):
+    """Holds each of the results, named as `Definition.evaluate` names them, to the rule.
+
+    In float64 the plain operations are the reference, so their error reads 0, and only the floor applies. That is
+    stricter than the rule, and too strict for long sums. The error can instead be estimated from theirs in float32.
+    """
+    estimates = estimate_float64 and definition.query.dtype == torch.float64
+    exact, magnitudes = definition.evaluate(torch.float64), definition.magnitudes()
+    plain = definition.evaluate(torch.float32 if estimates else None)
     for name, result in results.items():
         assert result.shape == exact[name].shape, name
         # The log-sum-exp of a row with no visible key is -inf, which must be matched exactly.
         finite = exact[name].isfinite()
         assert torch.equal(result[~finite].double(), exact[name][~finite]), name
         error, plain_error = (float((x.detach().double() - exact[name])[finite].norm()) for x in (result, plain[name]))
+        plain_error *= 2.0**-29 if estimates else 1  # the ratio of the two epsilons
         eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
         floor = LOWER_FLOORS.get(name, FLOOR) * eps * float(magnitudes[name].norm())
         allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)

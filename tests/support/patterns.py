@@ -94,13 +94,16 @@ def random_layout(queries, keys, size, *outer, density=0.5):
 
 
 def every_mask():
-    """By name: (what makes the mask from tensors, what makes those for a batch of 1 with this length)."""
+    """By name: (what makes the mask from tensors, what makes those for a batch of 1 with this length).
+
+    `&` is called by name, for torch 2.6 to compile it.
+    """
     return {
-        "window": (lambda: masks.Window(20, 3) & masks.Causal("bottom_right"), lambda length: []),
+        "window": (lambda: masks.Window(20, 3).__and__(masks.Causal("bottom_right")), lambda length: []),
         "lengths": (masks.KeyLengths, lambda length: [torch.tensor([length - 9])]),
         "listed offsets": (lambda: masks.Packed([1, 9, 30], k_lengths=[5, 21]), lambda length: []),
         "offsets": (
-            lambda offsets: masks.Packed(offsets) & masks.Causal(),
+            lambda offsets: masks.Packed(offsets).__and__(masks.Causal()),
             lambda length: [torch.arange(0, length, 9)],
         ),
         "layout": (

@@ -1,6 +1,5 @@
 """The places where a test runs: each back end, on each device."""
 
-import importlib.util
 import os
 import re
 from collections import Counter
@@ -15,6 +14,7 @@ import snugattn
 
 from .accuracy import Definition, assert_accurate
 from .patterns import Pattern
+from .versions import HAS_KERNELS
 
 # All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
 _MAY_DECLINE = {
@@ -28,8 +28,8 @@ _MAY_DECLINE = {
 _INPUTS = ("query", "key", "value", "bias", "sinks")
 
 needs_interpreter = pytest.mark.skipif(
-    torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
-    reason="Triton's interpreter is used only where Triton is installed and no GPU is visible",
+    torch.cuda.is_available() or not HAS_KERNELS,
+    reason="Triton's interpreter is used only where Triton 3.4 is installed and no GPU is visible",
 )
 
 
@@ -73,8 +73,9 @@ def leaves(*tensors):
 
 
 def _poisoned(tensor, in_use):
-    """With the same strides."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.masked_fill(~in_use, torch.nan))
+    """With the same strides, unless it is expanded."""
+    values = tensor.masked_fill(~in_use, torch.nan)
+    return values if 0 in tensor.stride() else tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
 
 
 def kept(site, batches, heads, queries, keys, probability):
@@ -129,7 +130,9 @@ class Site(NamedTuple):
             results |= dict(zip(wanted, gradients, strict=True))
         return {"t_" * bool(tangents) + name: result.detach() for name, result in results.items()}
 
-    def check(self, query, key, value, *, causal=None, mask=None, d_output=None, moving=(), **options):
+    def check(
+        self, query, key, value, *, causal=None, mask=None, d_output=None, moving=(), estimate_float64=False, **options
+    ):
         """Runs a call forward and backward, holds it to the accuracy rule, and returns its results.
 
         The mask is a `Pattern` or a bool tensor. What the pattern's sequences leave out is filled with NaN. The
@@ -161,7 +164,7 @@ class Site(NamedTuple):
         results = self.run(*given, mask=pattern.mask(), d_output=d_output, tangents=given_tangents, **options)
         spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks")}
         spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors, "tangents": tangents}
-        assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results)
+        assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results, estimate_float64)
         return results
 
 

@@ -12,6 +12,7 @@ from snugattn import masks
 
 from support.patterns import every_mask
 from support.sites import leaves, operands, served
+from support.versions import after_torch_2_6
 
 
 class Layer(torch.nn.Module):
@@ -87,6 +88,7 @@ def assert_runs_as_standard_operators(model, layer, given):
 
 
 @pytest.mark.parametrize("kind", every_mask())
+@after_torch_2_6("does not say when its newer exporter is at work")
 def test_onnx(kind):
     pytest.importorskip("onnxscript")
     options = {"softcap": 3.0, "alibi": torch.rand(4), "sinks": torch.randn(4), "bias": torch.randn(4, 1, 1)}

@@ -14,6 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 import snugattn
 
 from support.sites import leaves, operands, served
+from support.versions import after_torch_2_6, needs_torchscript
 
 STOCK = functional.scaled_dot_product_attention
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}
@@ -64,6 +65,7 @@ def test_jagged_tensors(device, is_causal, heads, key_heads, gaps):
     torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), **CLOSE)
 
 
+@after_torch_2_6("cannot compile the making of a jagged tensor")
 def test_a_compiled_jagged_layer(device):
     def layer(tokens):
         heads = tokens.unflatten(-1, (2, 8)).transpose(1, 2)
@@ -119,8 +121,11 @@ class Layer(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    "convert", [lambda layer, _: torch.jit.script(layer), torch.jit.trace], ids=["script", "trace"]
+    "convert",
+    [lambda layer, _: torch.jit.script(layer), lambda *given: torch.jit.trace(*given)],
+    ids=["script", "trace"],
 )
+@needs_torchscript
 def test_torchscript_needs_no_snugattn(convert):
     tokens, stored = torch.randn(1, 2, 5, 8), io.BytesIO()
     torch.jit.save(convert(Layer(), tokens[:, :, :3]), stored)
@@ -132,6 +137,7 @@ def test_torchscript_needs_no_snugattn(convert):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_pytorchs_own_layer_can_be_scripted():
     layer, tokens = nn.MultiheadAttention(16, 2), [torch.randn(5, 3, 16)] * 3
     torch.testing.assert_close(*(one(*tokens, need_weights=False)[0] for one in (torch.jit.script(layer), layer)))

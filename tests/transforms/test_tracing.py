@@ -15,6 +15,7 @@ from support.children import run_code
 from support.patterns import every_mask
 from support.sites import SITES, leaves, operands, served
 from support.values import assert_values, base_case
+from support.versions import NO_AND, after_torch_2_6
 
 HALF = torch.float16
 
@@ -62,7 +63,7 @@ def test_inductor_with_every_option(device):
     torch.testing.assert_close(results, step(attend, *inputs))
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["made outside", "made inside"])
+@pytest.mark.parametrize("inside", [False, after_torch_2_6(NO_AND, True)], ids=["made outside", "made inside"])
 def test_structured_masks_and_score_options(device, inside):
     def make():
         sparse = masks.BlockSparse(layout, 16) & masks.Window(20, 3)

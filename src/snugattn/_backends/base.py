@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .._decision import Kernel
-from .._devices import Device
+from .._hardware.devices import Device
 from .._problem import Direction, Gradients, Inputs, Problem
 
 # Above this head size a fused kernel's tiles are so small that plain matrix products over chunks are faster.
@@ -51,6 +51,18 @@ class Point(NamedTuple):
     directions: tuple[Direction, ...]
 
 
+class Shortcut(Protocol):
+    """A plan's passes with less work for the host, for a call whose only tensors are the query, key and value."""
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """They must have the problem's strides, and start on 16-byte boundaries. Training keeps the statistics."""
+
+    def backward(self, *saved: torch.Tensor) -> tuple[torch.Tensor | None, ...] | None:
+        """Their gradients, from them, the output, the statistics and d_output. None if the plan must do it."""
+
+
 class Plan(ABC):
     """A settled way to serve one problem. It holds no tensors."""
 
@@ -73,6 +85,9 @@ class Plan(ABC):
     def tangent(self, point: Point) -> tuple[torch.Tensor, torch.Tensor]:
         """The derivative of (output, log-sum-exp) along each direction in turn. Only for a problem that has some."""
         raise NotImplementedError
+
+    def shortcut(self) -> Shortcut | None:
+        return None
 
 
 class Backend(Protocol):

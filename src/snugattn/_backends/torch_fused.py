@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _cards, _torch_internals
-from .._devices import Device
+from .._compat import torch_internals
+from .._hardware import cards
+from .._hardware.devices import Device
 from .._problem import Gradients, Inputs, Problem
 from .base import WIDEST_FUSED_HEAD, Plan, Reason, Saved
 
@@ -36,8 +37,8 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         f"its kernels need a positive scale, not {options.scale}": options.scale <= 0,
     }
     if device.target == "cpu":
-        refusals["this torch has no fused CPU kernel"] = _torch_internals.CPU_FLASH is None
-    elif device.is_nvidia and device.target in _cards.ARCHITECTURES:
+        refusals["this torch has no fused CPU kernel"] = torch_internals.CPU_FLASH is None
+    elif device.is_nvidia and device.target in cards.ARCHITECTURES:
         refusals |= _cuda_refusals(problem, device, forced)
     else:
         refusals[f"its kernels have not been held to our tests on {device.target}"] = True
@@ -49,7 +50,7 @@ def _cuda_refusals(problem: Problem, device: Device, forced: bool) -> dict[str, 
     width = problem.widest_head
     elements = problem.batches * problem.heads * max(problem.queries, problem.keys) * (width + 7)
     return {
-        "this torch has no memory-efficient kernel": _torch_internals.CUDA_EFFICIENT is None,
+        "this torch has no memory-efficient kernel": torch_internals.CUDA_EFFICIENT is None,
         "its kernel has no float64": problem.dtype == torch.float64,
         f"its kernel has no bfloat16 on {device.target}": problem.dtype == torch.bfloat16 and device.capability < 80,
         f"its kernel takes at most {_GRID_LIMIT:,} batches or heads, not {count:,}": count > _GRID_LIMIT,
@@ -118,10 +119,10 @@ class _Flash(_Borrowed):
     _VECTOR = 16  # float32 lanes of the widest CPU vector
 
     def __init__(self, problem: Problem) -> None:
-        assert _torch_internals.CPU_FLASH is not None
+        assert torch_internals.CPU_FLASH is not None
         self.problem = problem
         self.widths = (problem.widest_head, problem.widest_head)
-        self.forward_operator, self.backward_operator = _torch_internals.CPU_FLASH
+        self.forward_operator, self.backward_operator = torch_internals.CPU_FLASH
         self.settings = (0.0, problem.limits[1] == 0)
 
     def _conform(self, tensor: Tensor) -> Tensor:
@@ -153,10 +154,10 @@ class _Efficient(_Borrowed):
     _LSE_ALIGNMENT = 32
 
     def __init__(self, problem: Problem) -> None:
-        assert _torch_internals.CUDA_EFFICIENT is not None
+        assert torch_internals.CUDA_EFFICIENT is not None
         self.problem = problem
         self.widths = (-(-problem.head_size // 8) * 8, -(-problem.value_size // 8) * 8)
-        self.forward_operator, self.backward_operator = _torch_internals.CUDA_EFFICIENT
+        self.forward_operator, self.backward_operator = torch_internals.CUDA_EFFICIENT
         self.causal = problem.limits[1] == 0
 
     def _conform(self, tensor: Tensor) -> Tensor:

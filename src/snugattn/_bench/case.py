@@ -14,6 +14,7 @@ from .workloads import Workload
 Attend = Callable[["Case"], Tensor]
 
 _REFERENCE_BLOCK = 1 << 23  # scores
+_PADDING_BIAS = -10000.0  # as diffusers has it
 
 
 class Case:
@@ -33,9 +34,12 @@ class Case:
         self.bias = normal(1, w.heads, w.queries, w.keys).requires_grad_() if w.trained_bias else None
         self.pattern = pattern_of(w, device)
         self.mask = None
+        lengths = torch.linspace(w.keys // 8, w.keys, w.batches, device=device).round()
+        real = torch.arange(w.keys, device=device) < lengths.view(-1, 1, 1, 1)
         if w.padding:
-            lengths = torch.linspace(w.keys // 8, w.keys, w.batches, device=device).round()
-            self.mask = torch.arange(w.keys, device=device) < lengths.view(-1, 1, 1, 1)
+            self.mask = real
+        if w.added_padding:
+            self.bias = (~real * _PADDING_BIAS).to(self.query.dtype).repeat(1, w.heads, 1, 1)
         self._references: dict[tuple[int, int], list[Tensor]] = {}
 
     def forward(self, attend: Attend) -> list[Tensor]:
@@ -45,7 +49,7 @@ class Case:
     def training(self, attend: Attend) -> list[Tensor]:
         """The output, then the gradients."""
         output = attend(self)
-        inputs = [x for x in (self.query, self.key, self.value, self.bias) if x is not None]
+        inputs = [x for x in (self.query, self.key, self.value, self.bias) if x is not None and x.requires_grad]
         return [output.detach(), *torch.autograd.grad(output, inputs, self.d_output)]
 
     def _heads(self, key_head: int) -> tuple[slice, ...]:
@@ -72,7 +76,7 @@ class Case:
         for rows in positions[: w.queries].split(max(_REFERENCE_BLOCK // (len(q) * w.keys), 1)):
             scores = q[:, rows] @ k.mT / math.sqrt(w.head_size)
             if self.bias is not None:
-                scores = scores + self.bias.detach()[0, heads, rows]
+                scores = scores + self.bias.detach().expand(w.batches, -1, w.queries, -1)[batch, heads, rows]
             if self.mask is not None:
                 scores = scores.masked_fill(~self.mask[batch], -math.inf)
             if self.pattern is not None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import _devices
-from .._api import attention, explain
+from .._compat.torch_internals import stock_attention
 from .._decision import Unsupported
-from .._torch_internals import stock_attention
+from .._front.api import attention, explain
+from .._hardware import devices
 from . import sparse_peers
 from .case import Attend, Case
 
@@ -86,6 +86,6 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
 
     kernels = {"math": SDPBackend.MATH} if case.workload.derivative else _PEERS
     found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in kernels.items()}
-    if _devices.describe(case.query.device).host is not None:
+    if devices.describe(case.query.device).host is not None:
         found.pop("cudnn", None)  # it would use instructions that the pretended card lacks
     return {name: attend for name, attend in found.items() if runs(attend)}

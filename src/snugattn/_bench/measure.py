@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _devices
+from .._hardware import devices
 from .._version import __version__
 from . import contestants, timing
 from .case import Case
@@ -27,7 +27,7 @@ def best_device() -> torch.device:
 
 def machine(device: torch.device) -> Data:
     tritons = [found for name in ("triton", "triton-windows") for found in importlib.metadata.distributions(name=name)]
-    name = str(_devices.describe(device))
+    name = str(devices.describe(device))
     return {
         "device": name
         if device.type == "cuda"

@@ -96,7 +96,7 @@ def _cost_table(results: Data) -> Table:
 def bench_tables(results: Data) -> Group:
     legend = (
         "A ratio is the fastest peer's time over ours. * marks a kernel borrowed from PyTorch.\n"
-        "The geometric mean and the median leave out the vae, sparse and derivative rows."
+        "The geometric mean and the median leave out the vae, sparse, derivative and more rows."
     )
     return Group(_speed_table(results, "forward"), _speed_table(results, "training"), _cost_table(results), legend)
 

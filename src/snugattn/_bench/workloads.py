@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     causal: bool = False
     trained_bias: bool = False  # (1, heads, queries, keys)
     padding: bool = False  # a bool mask (batches, 1, 1, keys), with lengths spread evenly from an eighth to all
+    added_padding: bool = False  # the same lengths, as a bias (batches, heads, 1, keys)
     dropout: float = 0.0
     forward_only: bool = False
     window: int | None = None  # causal, over this many keys
@@ -40,7 +41,7 @@ class Workload(NamedTuple):
 
     @property
     def in_means(self) -> bool:
-        return not (self.is_vae or self.is_sparse or self.derivative)
+        return not (self.is_vae or self.is_sparse or self.derivative or self in MORE)
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -88,6 +89,36 @@ DERIVATIVES = (
 )
 
 ON_GPU = (*DENSE, *SPARSE, *DERIVATIVES)
+
+# Other models, batches, resolutions and prompts. They run only when they are asked for by name.
+MORE = (
+    Workload("more-animatediff-40", 8192, 8, 16, 16, 40, "float16"),
+    Workload("more-animatediff-160", 512, 8, 16, 16, 160, "float16"),
+    Workload("more-svd-temporal", 4608, 10, 25, 25, 64, "float16"),
+    Workload("more-swin", 4096, 3, 49, 49, 32, "bfloat16", trained_bias=True),
+    Workload("more-hiera", 2048, 2, 64, 64, 72, "bfloat16"),
+    Workload("more-clip-text", 256, 12, 77, 77, 64, "bfloat16", causal=True),
+    Workload("more-vit", 128, 12, 197, 197, 64, "bfloat16"),
+    Workload("more-vit-fp32", 32, 12, 197, 197, 64, "float32"),
+    Workload("more-clip-vision", 64, 16, 257, 257, 64, "float16"),
+    Workload("more-dit", 32, 16, 256, 256, 72, "bfloat16"),
+    Workload("more-siglip", 8, 16, 729, 729, 72, "bfloat16"),
+    Workload("more-whisper", 4, 20, 1500, 1500, 64, "float16"),
+    Workload("more-minilm", 128, 12, 128, 128, 32, "float16", padding=True),
+    Workload("more-sd15-768px", 2, 8, 9216, 9216, 40, "float16"),
+    Workload("more-sd15-mid", 2, 8, 64, 64, 160, "float16"),
+    Workload("more-ip-adapter", 2, 8, 4096, 4, 40, "float16"),
+    Workload("more-sdxl-portrait", 1, 20, 988, 988, 64, "float16"),
+    Workload("more-sdxl-long-prompt", 2, 10, 4096, 231, 64, "float16"),
+    Workload("more-sd3", 2, 24, 4429, 4429, 64, "float16"),
+    Workload("more-pixart-cross", 2, 16, 4096, 300, 72, "float16", added_padding=True),
+    Workload("more-flux-512px", 1, 24, 1536, 1536, 128, "bfloat16"),
+    Workload("more-wan-cross", 1, 12, 32760, 512, 128, "bfloat16"),
+    Workload("more-gpt2", 16, 12, 1024, 1024, 64, "bfloat16", causal=True),
+    Workload("more-qwen-short", 8, 28, 512, 512, 128, "bfloat16", key_heads=4, causal=True),
+    Workload("more-decode-one", 1, 32, 1, 2000, 128, "bfloat16", key_heads=8, forward_only=True),
+    Workload("more-decode-early", 64, 32, 1, 100, 128, "bfloat16", key_heads=8, forward_only=True),
+)
 
 # A CPU would take too long over the rest.
 ON_CPU = tuple(workload._replace(dtype="float32") for workload in DENSE[:6])

@@ -12,10 +12,12 @@ from .common import BAD_USAGE, FAULT, Json, fail, print_json, show, using_torch,
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
-def _select(known: tuple[Workload, ...], patterns: list[str]) -> list[Workload]:
+def _select(on_gpu: bool, patterns: list[str]) -> list[Workload]:
+    known = (*workloads.ON_GPU, *(workloads.MORE if patterns else ())) if on_gpu else workloads.ON_CPU
     for pattern in patterns:
         if not any(fnmatchcase(workload.name, pattern) for workload in known):
-            fail(f"no row matches {pattern!r}. The rows here are {', '.join(w.name for w in known)}", BAD_USAGE)
+            where = "here" if on_gpu else "without a GPU"
+            fail(f"no row matches {pattern!r}. The rows {where} are {', '.join(w.name for w in known)}", BAD_USAGE)
     return [w for w in known if not patterns or any(fnmatchcase(w.name, pattern) for pattern in patterns)]
 
 
@@ -31,7 +33,7 @@ def _check_chart(chart: Path) -> None:
 
 def bench(
     rows: Annotated[
-        list[str] | None, typer.Argument(help="Names or patterns, such as 'sd15-*'.", show_default="all")
+        list[str] | None, typer.Argument(help="Names or patterns, such as 'sd15-*'.", show_default="all but 'more-*'")
     ] = None,
     turns: Annotated[int, typer.Option(min=1, help="Timed turns for each contestant.")] = 11,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios into this .png, .svg or .pdf file.")] = None,
@@ -47,9 +49,7 @@ def bench(
 
         device = measure.best_device()
         machine, measured = measure.machine(device), []
-        for workload in with_progress(
-            _select(workloads.ON_GPU if device.type == "cuda" else workloads.ON_CPU, rows or [])
-        ):
+        for workload in with_progress(_select(device.type == "cuda", rows or [])):
             try:
                 measured.append(measure.race(workload, device, turns))
             except torch.OutOfMemoryError:

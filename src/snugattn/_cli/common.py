@@ -11,8 +11,8 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress
 
 from .._bench.workloads import Workload
+from .._compat.requirements import require_torch
 from .._decision import Unsupported
-from .._requirements import require_torch
 
 FAULT, BAD_USAGE = 1, 2
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

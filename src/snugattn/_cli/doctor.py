@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from .. import _cards
+from .._hardware import cards
 from .common import BAD_USAGE, FAULT, Json, fail, print_json
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def _card(gpu: str) -> Card:
     from .._doctor.snapshot import Card
 
     try:
-        name, architecture = _cards.find(gpu)
+        name, architecture = cards.find(gpu)
     except ValueError as error:
         fail(error, BAD_USAGE)
     return Card(name, architecture.target)

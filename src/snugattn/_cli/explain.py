@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .common import Json, dtype_name, print_json, using_torch
+from .common import BAD_USAGE, Json, dtype_name, fail, print_json, using_torch
 
 
 def explain(
@@ -28,10 +28,12 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say which back end and kernels would serve a call, and why the others would not. Needs no GPU."""
+    if heads % (key_heads or heads):
+        fail(f"--key-heads must divide --heads, {heads}, got {key_heads}", BAD_USAGE)
     with using_torch():
         import torch
 
-        from .._api import explain as decide
+        from .._front.api import explain as decide
         from ..masks import Causal
 
         def floats(*shape: int) -> torch.Tensor:

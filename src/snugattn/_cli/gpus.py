@@ -4,21 +4,21 @@ import typer
 from rich import box
 from rich.table import Table
 
-from .. import _cards, _releases
-from .._releases import dotted
-from .._requirements import OLDEST_TORCH
+from .._compat.requirements import OLDEST_TORCH
+from .._hardware import cards
+from .._hardware.releases import builds_for, dotted, oldest_driver
 from .common import BAD_USAGE, Json, fail, print_json, show
 
 
-def _builds(architecture: _cards.Architecture) -> list[dict[str, str | None]]:
+def _builds(architecture: cards.Architecture) -> list[dict[str, str | None]]:
     return [
         {
             "build": build.tag,
             "first_torch": dotted(build.first),
             "last_torch": dotted(build.last),
-            "oldest_driver": _releases.oldest_driver(build.cuda, "linux", architecture.target),
+            "oldest_driver": oldest_driver(build.cuda, "linux", architecture.target),
         }
-        for build in _releases.builds_for(architecture.target, OLDEST_TORCH)
+        for build in builds_for(architecture.target, OLDEST_TORCH)
     ]
 
 
@@ -26,7 +26,7 @@ def _table(*headings: str) -> Table:
     return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
 
 
-def _builds_table(architecture: _cards.Architecture) -> Table | str:
+def _builds_table(architecture: cards.Architecture) -> Table | str:
     if not (builds := _builds(architecture)):
         maker = "a ROCm build of PyTorch" if architecture.target.startswith("gfx") else "NVIDIA's own build of PyTorch"
         return f"It needs {maker}."
@@ -43,7 +43,7 @@ def gpus(
 ) -> None:
     """List the known cards, with their shared memory, their back end and the PyTorch builds that support them."""
     try:
-        chosen = list(_cards.ARCHITECTURES.values()) if name is None else [_cards.find(name)[1]]
+        chosen = list(cards.ARCHITECTURES.values()) if name is None else [cards.find(name)[1]]
     except ValueError as error:
         fail(error, BAD_USAGE)
     if as_json:
@@ -54,6 +54,6 @@ def gpus(
     for found in chosen:
         tags = " ".join(str(build["build"]) for build in _builds(found)) or ("ROCm" if "gfx" in found.target else "-")
         table.add_row(
-            found.target, f"{found.shared_bytes // _cards.KIB} KiB", found.backend, tags, ", ".join(found.cards)
+            found.target, f"{found.shared_bytes // cards.KIB} KiB", found.backend, tags, ", ".join(found.cards)
         )
     show(table, "`snugattn gpus CARD` gives each build's releases." if name is None else _builds_table(chosen[0]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _torch_internals
+from .._compat import torch_internals
 from .link import Link
 
 _LONGEST_TEXT = 300  # characters, which keeps a note within its fixed size
@@ -17,7 +17,7 @@ def _short(text: object) -> str:
 
 def report(link: Link, error: Exception, near: object) -> None:
     """In place of `agree`, for a rank that is about to raise."""
-    with _torch_internals.untransformed():  # a transform may be what is refused
+    with torch_internals.untransformed():  # a transform may be what is refused
         link.share({"error": _short(error), "of type": isinstance(error, TypeError)}, near)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _api, _autograd, _dispatch, _torch_internals
+from .. import _dispatch
+from .._compat import torch_internals
+from .._front import api, autograd
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, resolve
 from .._problem import Inputs, Needs, Options, Problem
@@ -38,14 +40,14 @@ def _normalise(operands: tuple[Tensor, ...], strategy: object, given: dict[str, 
             raise TypeError(f"distributed attention takes the options {', '.join(_TAKEN)}, got {name}")
         if name in _NOT_TAKEN and (isinstance(value, Tensor) or value != _NOT_TAKEN[name]):
             raise ValueError(f"{name} is not supported in distributed attention, which takes {', '.join(_TAKEN)}")
-    if _torch_internals.is_transformed():
+    if torch_internals.is_transformed():
         raise ValueError("forward mode and torch.func are not supported in distributed attention")
     for name, operand in zip(Inputs._fields, operands, strict=False):
         if hasattr(operand, "to_local"):
             raise TypeError(f"{name} must be this rank's shard, got a DTensor; pass {name}.to_local()")
     _dispatch.check_name("backend", given.get("backend"))
     numbers = {name: given[name] for name in ("scale", "softcap", "return_lse") if name in given}
-    inputs, options = _api._normalise(*operands, **numbers)
+    inputs, options = api._normalise(*operands, **numbers)
     return inputs, options._replace(band=_band(given.get("mask")))
 
 
@@ -105,7 +107,7 @@ def attention(
     except (TypeError, ValueError) as error:
         agreement.report(link, error, query)
         raise
-    needs = _autograd.needs_of(inputs)
+    needs = autograd.needs_of(inputs)
     shared = _shared(inputs, settled, needs, options) | {"strategy": strategy}
     lengths = agreement.agree(link, shared, (query.shape[2], key.shape[2]), query)
     job = Job(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import _autograd
+from .._front import autograd
 from .._problem import Inputs
 from .job import Job
 from .moves import Move, Side, moved, runs
@@ -30,5 +30,5 @@ def attend(job: Job, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     of_queries = _trade(job, query, [share * (group // copies) for share in shares], job.queries)
     of_keys = _trade(job, key, shares, job.keys)
     whole = Inputs(*moved(job.link, (of_queries, of_keys, of_keys), query, key, value))
-    output, lse = moved(job.link, [of_queries.back()] * 2, *_autograd.attend(whole, job.options, job.backend, None))
+    output, lse = moved(job.link, [of_queries.back()] * 2, *autograd.attend(whole, job.options, job.backend, None))
     return output, lse

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from . import rebinding, transformers
+from . import internals, rebinding, transformers
 
 _ATTENTION = re.compile("Attention|Attn")
 
@@ -43,7 +43,7 @@ def _processor_obstacle(processor: object) -> str | None:
             "call disable_attention_slicing()" if "Sliced" in name else "set one that does, such as AttnProcessor2_0"
         )
         return f"its processor, {name}, does not call PyTorch's attention; {remedy}"
-    if getattr(processor, "_parallel_config", None) is not None:
+    if internals.is_context_parallel(processor):
         return "context parallelism keeps diffusers' own attention"
     return None
 

@@ -14,9 +14,10 @@ from torch.nn import functional
 
 import snugattn
 
-from .._import_hook import when_imported
+from .._compat.import_hook import when_imported
 
 _original = functional.scaled_dot_product_attention
+_is_tracing = getattr(torch.jit, "is_tracing", bool)  # TorchScript is on its way out
 _CAUSAL_BIAS = "torch.nn.attention.bias"
 
 
@@ -32,7 +33,7 @@ def attend(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """What stands in PyTorch's place. TorchScript gets PyTorch's own, since it may run without Python."""
-    serve = _original if torch.jit.is_tracing() else snugattn.scaled_dot_product_attention  # type: ignore[attr-defined, no-untyped-call]
+    serve = _original if _is_tracing() else snugattn.scaled_dot_product_attention
     return serve(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 

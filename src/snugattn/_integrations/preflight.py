@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from .. import _devices
-from .._api import attention, autocast, explain
 from .._bench.measure import ERROR_LIMITS, best_device
+from .._compat.torch_internals import allows_tf32
+from .._front.api import attention, autocast, explain
+from .._hardware import devices
 from .._masks.bands import Causal, Window
-from .._torch_internals import allows_tf32
 from . import layers
 from .signatures import Signature, signature_of
 
@@ -136,7 +136,7 @@ def preflight(model: object, gpu: str | None = None) -> Report:
     It uses each layer's own heads, dtype and device, and changes neither the model nor the random state. With `gpu`,
     such as "RTX 3090", it compiles for that card instead, and runs nothing.
     """
-    card = None if gpu is None else _devices.named(gpu)
+    card = None if gpu is None else devices.named(gpu)
     by_part = "" not in layers.roots(model)
     kinds = Counter(
         (f"{one.name.partition('.')[0]}: {one.kind}" if by_part else one.kind, signature_of(one.module), one.obstacle)
@@ -146,7 +146,7 @@ def preflight(model: object, gpu: str | None = None) -> Report:
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for (name, form, obstacle), count in kinds.items():
         table.add_row(name, str(count), *_cells(form), *outcomes[form, obstacle][:2])
-    places = dict.fromkeys(str(_devices.describe(_where(form))) for form, _ in outcomes if form is not None)
+    places = dict.fromkeys(str(devices.describe(_where(form))) for form, _ in outcomes if form is not None)
     served = any(obstacle is None for _, obstacle in outcomes)
     text = io.StringIO()
     if outcomes:

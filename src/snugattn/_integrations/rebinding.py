@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import xformers
+from . import internals
 from .patch import attend
 
 _STOCK = "_snugattn_stock"  # of a converted class: the one that it was made from
@@ -166,7 +167,7 @@ def processor_of(module: torch.nn.Module) -> object:
 def _become(module: torch.nn.Module, kind: type) -> None:
     """The offloading hooks of accelerate and diffusers hold on to `forward`, so theirs is changed too."""
     module.__class__, changed = kind, _rebound_methods(stock_class(module))
-    for holder in (module, *getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())):
+    for holder in (module, *internals.hook_records(module)):
         for name, held in list(vars(holder).items()):
             if isinstance(held, MethodType) and held.__self__ is module and held.__name__ in changed:
                 vars(holder)[name] = MethodType(getattr(kind, held.__name__), module)

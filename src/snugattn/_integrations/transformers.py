@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._api import attention
+from .._front.api import attention
 from .._masks.bands import Causal
 from .._masks.sequences import Packed
+from .internals import FUSED_FLAGS, INTERFACE_FLAG, SDPA_FLAG, choose, has_choice, implementation_of
 from .rebinding import names_in
-from .transformers_masks import FUSED_FLAGS, DescribedMask, for_attention, fused_flags, make_mask
+from .transformers_masks import DescribedMask, for_attention, fused_flags, make_mask
 
 NAME = "snugattn"
 
 _CAUSAL = Causal()
 _PREVIOUS = "_snugattn_previous"  # on the model, since its configuration would be saved with it
 # A model with none of these may count on more than the interface passes.
-_FLAGS = (*FUSED_FLAGS, "_supports_attention_backend")
+_FLAGS = (*FUSED_FLAGS, INTERFACE_FLAG)
 _REFUSED = {
     "indices": "a choice of keys for each query",
     "block_indices": "a choice of blocks for each query",
@@ -136,9 +137,9 @@ def _choices(root: nn.Module) -> dict[Any, bool]:
     models = _models(root)
     able: dict[int, bool] = {}
     for model in models:
-        flagged = any(getattr(model, flag, False) for flag in _FLAGS) or model.config._attn_implementation == NAME
+        flagged = any(getattr(model, flag, False) for flag in _FLAGS) or implementation_of(model) == NAME
         forwards = set(filter(None, map(_forward_of, model.modules())))
-        can = flagged and bool(forwards) and not any(map(_chooses_keys, forwards))
+        can = flagged and has_choice(model) and bool(forwards) and not any(map(_chooses_keys, forwards))
         if can or any("Attention" in type(module).__name__ for module in model.modules()):
             able[id(model.config)] = can and able.get(id(model.config), True)
     usable = bool(models) and register()
@@ -152,26 +153,26 @@ def reachable(root: nn.Module) -> set[nn.Module]:
 
 
 def convert(root: nn.Module) -> None:
-    before = {model: model.config._attn_implementation for model in _models(root)}
+    before = {model: implementation_of(model) for model in _models(root)}
     choices = _choices(root)
     if not any(can and before[model] != NAME for model, can in choices.items()):
         return
     _own_configurations(root)
     for model, can in choices.items():  # a choice passes on to the inner models, which then make their own
-        model.config._attn_implementation = NAME if can else before[model]
+        choose(model, NAME if can else before[model])
         if before[model] != NAME:
             vars(model)[_PREVIOUS] = before[model]
 
 
 def restore(root: nn.Module) -> None:
     models = _models(root)
-    if all(model.config._attn_implementation != NAME for model in models):
+    if all(implementation_of(model) != NAME for model in models):
         return
     _own_configurations(root)
     wanted = []
     for model in models:
-        current, default = model.config._attn_implementation, "sdpa" if model._supports_sdpa else "eager"
+        current, default = implementation_of(model), "sdpa" if getattr(model, SDPA_FLAG, False) else "eager"
         previous = vars(model).pop(_PREVIOUS, default)
         wanted.append(previous if current == NAME else current)
     for model, choice in zip(models, wanted, strict=True):
-        model.config._attn_implementation = choice
+        choose(model, choice)

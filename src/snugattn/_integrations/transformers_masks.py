@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _torch_internals
+from .._compat import torch_internals
 from .._masks.bands import Window
 from .._masks.sequences import Packed
+from .internals import FUSED_FLAGS, SDPA_FLAG
 
-FUSED_FLAGS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
 Sides = tuple[int | None, int | None]  # of a window
 
 
@@ -34,13 +34,13 @@ class DescribedMask(Tensor):
     anchor: Tensor  # empty. It gives the device, which torch.compile takes from the tensors inside
     dense: Tensor | None = None
 
-    __torch_function__ = _torch_internals.no_torch_function
+    __torch_function__ = torch_internals.no_torch_function
 
     @staticmethod
     def __new__(
         cls: Any, shape: Any, window: Window, present: Tensor | None, offsets: Tensor | None, anchor: Tensor
     ) -> DescribedMask:
-        mask: DescribedMask = _torch_internals.wrapper_tensor(cls, shape, dtype=torch.bool, device=anchor.device)
+        mask: DescribedMask = torch_internals.wrapper_tensor(cls, shape, dtype=torch.bool, device=anchor.device)
         mask.window, mask.present, mask.offsets, mask.anchor = window, present, offsets, anchor
         return mask
 
@@ -48,7 +48,7 @@ class DescribedMask(Tensor):
     def __torch_dispatch__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default and args[0].dense is None:  # as checkpointing does
             return cls(args[0].shape, args[0].window, args[0].present, args[0].offsets, args[0].anchor)
-        args, kwargs = _torch_internals.map_leaves(cls, _spelt_out, (args, kwargs or {}))
+        args, kwargs = torch_internals.map_leaves(cls, _spelt_out, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Window]:
@@ -131,7 +131,7 @@ def _present(padding: Tensor | None, first: int, keys: int, seen: int) -> Tensor
 @functools.cache
 def _flags_in(source: str) -> tuple[str, ...]:
     members = vars(sys.modules[source]).values() if source in sys.modules else ()
-    models = [x for x in members if isinstance(x, type) and x.__module__ == source and hasattr(x, FUSED_FLAGS[0])]
+    models = [x for x in members if isinstance(x, type) and x.__module__ == source and hasattr(x, SDPA_FLAG)]
     return tuple(flag for flag in FUSED_FLAGS if not models or any(getattr(model, flag, False) for model in models))
 
 
@@ -152,15 +152,15 @@ def make_mask(*arguments: Any, **given: Any) -> Tensor | None:
     flags = fused_flags(type(given.get("config")))
     if not flags:
         return eager_mask(*arguments, **given)  # type: ignore[no-any-return]
-    if FUSED_FLAGS[0] not in flags and given.get("q_length") != 1:
+    if SDPA_FLAG not in flags and given.get("q_length") != 1:
         given["allow_is_causal_skip"] = False
     stock: Callable[[], Tensor | None] = functools.partial(sdpa_mask, *arguments, **given)
     if (
         arguments
         or torch.compiler.is_compiling()
-        or _torch_internals.is_watched()
-        or _torch_internals.is_transformed()
-        or not _torch_internals.wrapper_tensor
+        or torch_internals.is_watched()
+        or torch_internals.is_transformed()
+        or not torch_internals.wrapper_tensor
     ):
         return stock()
     numbers = [given.get(name, 0) for name in ("q_length", "kv_length", "q_offset", "kv_offset")]

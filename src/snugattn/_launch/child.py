@@ -3,7 +3,7 @@
 import os
 
 from .. import _counts, xformers
-from .._import_hook import when_imported
+from .._compat.import_hook import when_imported
 from . import tally
 
 

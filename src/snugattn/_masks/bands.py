@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .. import _validate
-from .._visibility import FAR, Band, Visibility
+from .._visibility import FAR, Band, Visibility, changed
 from .base import Mask
 
 
@@ -18,7 +18,7 @@ def _within(visibility: Visibility, left: int, right: int, align: str) -> Visibi
         band = Band(min(band.left, left), min(band.right, right), band.end_left, band.end_right)
     else:
         band = Band(band.left, band.right, min(band.end_left, left), min(band.end_right, right))
-    return visibility._replace(band=band)
+    return changed(visibility, band=band)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _prepared, _validate
-from .._visibility import Visibility, dense_rows
+from .._visibility import EVERYTHING, Visibility, changed, dense_rows
 from . import picture
 
 _CONJUNCTIONS = (Tensor.__and__, Tensor.__rand__, Tensor.bitwise_and, torch.bitwise_and)
@@ -35,6 +35,7 @@ class Mask:
         return 0
 
     def __and__(self, other: Mask | Tensor) -> Mask:
+        """Our own code calls it by name, since torch 2.6 cannot compile the operator."""
         if isinstance(other, Tensor):
             return _All((*self._terms(), other))
         if isinstance(other, Mask):
@@ -108,19 +109,20 @@ def _extent_of(term: Mask | Tensor) -> Extent:
 
 def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device | None) -> Visibility:
     """For scores of this shape. Its bool tensors must be on `device`, if one is given."""
-    visibility = Visibility()
+    visibility = EVERYTHING
     for term in mask._terms() if isinstance(mask, Mask) else (mask,):
         if isinstance(term, Mask):
             visibility = term._narrow(visibility, scores[2], scores[3])
             continue
         if _validate.tensor("mask", term).dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, got {term.dtype}; pass a float tensor to add as bias=")
+            hint = "pass a float tensor to add as bias=" if term.is_floating_point() else "convert it with .bool()"
+            raise TypeError(f"mask must be a bool tensor, got {term.dtype}; {hint}")
         if device is not None:
             _validate.same_device("mask", term, device)
             term = _validate.broadcast("mask", term, scores)
         else:
             term = _validate.broadcast("mask", term, (*(1, 1, 1, 1, *term.shape)[-4:-2], *scores[2:]))
-        visibility = visibility._replace(masks=(*visibility.masks, term), blocks=(*visibility.blocks, 1))
+        visibility = changed(visibility, masks=(*visibility.masks, term), blocks=(*visibility.blocks, 1))
     return visibility
 
 

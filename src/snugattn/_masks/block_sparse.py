@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _prepared, _validate
-from .._visibility import Visibility
+from .._visibility import Visibility, changed
 from .base import Extent, Mask, describe
 
 _SMALLEST_BLOCK = 16  # rows that a matrix instruction needs
@@ -41,7 +41,7 @@ class BlockSparse(Mask):
                 f"layout must have {needed[0]} x {needed[1]} blocks of {size} for {queries} queries and {keys} keys, "
                 f"got {self._layout.shape[2]} x {self._layout.shape[3]}"
             )
-        return visibility._replace(masks=(*visibility.masks, self._layout), blocks=(*visibility.blocks, size))
+        return changed(visibility, masks=(*visibility.masks, self._layout), blocks=(*visibility.blocks, size))
 
     def _extent(self) -> Extent:
         return self._layout.shape[2] * self._block_size, self._layout.shape[3] * self._block_size

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._onnx import count_up_to, running_max
+from .._compat.onnx import count_up_to, running_max
 from .._visibility import FAR
 
 

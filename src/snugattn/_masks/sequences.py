@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _prepared, _validate
-from .._visibility import FAR, Visibility
+from .._visibility import FAR, Visibility, changed
 from . import packing
 from .base import Extent, Mask, describe
 
@@ -113,14 +113,14 @@ class _Numbered(Mask):
 
 def _joined(visibility: Visibility, lengths: Tensor | None, table: Tensor | None) -> Visibility:
     if visibility.lengths is None and visibility.packing is None:
-        return visibility._replace(lengths=lengths, packing=table)
+        return changed(visibility, lengths=lengths, packing=table)
     lengths, table, old_lengths, old_table = _prepared.together(lengths, table, visibility.lengths, visibility.packing)
     if lengths is not None and old_lengths is not None:
         if _count(lengths) != _count(old_lengths):
             raise ValueError(f"lengths must have one entry for each batch, got {len(old_lengths)} and {len(lengths)}")
-        return visibility._replace(lengths=lengths.minimum(old_lengths))
+        return changed(visibility, lengths=lengths.minimum(old_lengths))
     if table is not None and old_table is not None:
-        return visibility._replace(packing=packing.intersection(old_table, table))
+        return changed(visibility, packing=packing.intersection(old_table, table))
     lengths, table = (old_lengths, table) if lengths is None else (lengths, old_table)
     assert lengths is not None
     assert table is not None
@@ -129,7 +129,7 @@ def _joined(visibility: Visibility, lengths: Tensor | None, table: Tensor | None
             f"lengths must have 1 entry beside Packed, whose batch size is 1, got {len(lengths)}; "
             "give each packed sequence a length with Packed(k_lengths=)"
         )
-    return visibility._replace(lengths=None, packing=packing.cut(table, lengths))
+    return changed(visibility, lengths=None, packing=packing.cut(table, lengths))
 
 
 class KeyLengths(_Numbered):

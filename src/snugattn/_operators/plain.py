@@ -1,4 +1,7 @@
-"""Attention as standard operators, for ONNX and `torch.func.functionalize`. It holds all the scores at once."""
+"""Attention as standard operators, for ONNX, `torch.func.functionalize` and a torch that cannot trace ours.
+
+It holds all the scores at once.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _onnx, _prepared, _torch_internals
+from .. import _prepared
+from .._compat import onnx, torch_internals
 from .._problem import Inputs, Options, statistics_dtype
 from .._visibility import OPEN, Visibility, dense_rows, reach
 
 
 def is_wanted() -> bool:
-    return _onnx.exporting() or (not torch.compiler.is_dynamo_compiling() and _torch_internals.is_functionalized())
+    if not torch_internals.OPERATORS_ARE_TRACEABLE:
+        return True
+    return onnx.exporting() or (not torch.compiler.is_dynamo_compiling() and torch_internals.is_functionalized())
 
 
 def _scores(inputs: Inputs, options: Options, key: Tensor) -> Tensor:

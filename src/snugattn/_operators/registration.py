@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_internals
+from .._compat import torch_internals
 from . import batching, results
 from .call import SCHEMAS, Call, differentiable
 from .rules import Differentiated
@@ -33,33 +33,36 @@ def _under_autograd(operator: Any, *arguments: Any) -> Any:
     """Every call in a compiled graph passes here, and has no derivative to record."""
     tensors = differentiable(arguments)
     recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if recorded or _torch_internals.have_tangents(tensors):
+    if recorded or torch_internals.have_tangents(tensors):
         return _differentiated(Call.of(arguments))
-    with _torch_internals.below_autograd():
+    with torch_internals.below_autograd():
+        if not torch_internals.OPERATORS_ARE_TRACEABLE:  # so only eager derivatives come here
+            return results.computed(Call.of(arguments))
         return operator(*arguments)
 
 
 def _stacked(call: Call) -> Any:
     frame, tensors = call.split()
-    found = _torch_internals.over_stack(tensors, lambda *mapped: batching.run_mapped(frame, *mapped))
+    found = torch_internals.over_stack(tensors, lambda *mapped: batching.run_mapped(frame, *mapped))
     return _as_declared(call, found)
 
 
 def _kernel(serve: Callable[[Call], Any]) -> Callable[..., Any]:
-    return _torch_internals.never_compiled(lambda *arguments: serve(Call.of(arguments)))
+    return torch_internals.never_compiled(lambda *arguments: serve(Call.of(arguments)))
 
 
 for _name, _schema in SCHEMAS.items():
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"snugattn::{_name}", lambda *given: results.shaped(Call.of(given)), lib=_library)
     _operator = getattr(torch.ops.snugattn, _name).default
-    _library.impl(_name, _torch_internals.never_compiled(functools.partial(_under_autograd, _operator)), "Autograd")  # type: ignore[no-untyped-call]
+    _library.impl(_name, torch_internals.never_compiled(functools.partial(_under_autograd, _operator)), "Autograd")  # type: ignore[no-untyped-call]
     for _key, _serve in (
         ("CompositeExplicitAutograd", results.computed),
-        (_torch_internals.TRANSFORMS_KEY, _differentiated),
-        (_torch_internals.STACKS_KEY, _stacked),
+        (torch_internals.TRANSFORMS_KEY, _differentiated),
+        (torch_internals.STACKS_KEY, _stacked),
     ):
-        _library.impl(_name, _kernel(_serve), _key)  # type: ignore[no-untyped-call]
+        if _key is not None:
+            _library.impl(_name, _kernel(_serve), _key)  # type: ignore[no-untyped-call]
 
 
 def join_flop_counter() -> None:

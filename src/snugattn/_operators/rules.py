@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_internals
+from .._compat import torch_internals
 from .._problem import Direction, Gradients, Inputs, Needs
 from . import batching
 from .call import WIDTH, Call, Frame, picked, spread
@@ -68,7 +68,7 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(frame: Frame, *tensors: Any) -> tuple[Tensor, ...]:
-        with _torch_internals.below_autograd():
+        with torch_internals.below_autograd():
             return tuple(frame.around(tensors).run())
 
     @staticmethod

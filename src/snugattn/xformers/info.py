@@ -2,7 +2,8 @@
 
 import torch
 
-from snugattn import _devices, _version
+from snugattn import _version
+from snugattn._hardware import devices as _devices
 from snugattn.xformers import __version__, _is_triton_available
 from snugattn.xformers.ops import fmha
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ... import _releases
-from ..._devices import Device
+from ..._hardware import releases
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from .. import triton
 from ..base import Declined, Plan, Reason
@@ -18,7 +18,10 @@ def _refusals(problem: Problem) -> dict[str, object]:
     options, sizes = problem.options, sorted({problem.head_size, problem.value_size})
     half = problem.dtype in (torch.float16, torch.bfloat16)
     unserved = {
-        "bool mask or layout": problem.masks,
+        "bool mask": 1 in options.blocks,
+        "layout with other masks, or with blocks that are no multiple of 128": (
+            max(options.blocks, default=1) > 1 and not planner.takes_layout(problem)
+        ),
         "window": options.band.has_left,
         "packed sequences": problem.packed,
         "bias": problem.bias,
@@ -43,9 +46,9 @@ def _refusals(problem: Problem) -> dict[str, object]:
 def _version_reasons() -> list[Reason]:
     import triton as library
 
-    if _releases.knows_gluon(library.__version__):
+    if releases.knows_gluon(library.__version__):
         return []
-    known = " to ".join(map(_releases.dotted, _releases.GLUON_TRITONS))
+    known = " to ".join(map(releases.dotted, releases.GLUON_TRITONS))
     return [Reason(f"it knows the Gluon of Triton {known}, not of {library.__version__}")]
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Gradients, Inputs, Problem
 from ..base import Saved
 from ..triton import backward as portable
-from ..triton.arguments import Mapped, Slot, Step
+from ..triton.arguments import Mapped, Slot
 from ..triton.call import Call, tiles
 from ..triton.forward import Forward
-from ..triton.kit import Kit, Programs
+from ..triton.kit import BackwardPass, Kit, Programs
 from ..triton.operands import NO_VIEW, Strides
 from ..triton.parts import Parts
 from ..triton.recipe import Recipe
+from ..triton.steps import Step, floats
 from ..triton.variant import Build, Role
 from . import planner, signature
 from .kernels import forward
@@ -47,7 +48,7 @@ class _Forward(Forward):
     def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
         p, build = self.problem, self.program.build
         processors = planner.forward_programs(p, build, self.call.parts.processors)
-        schedule = Schedule(*planner.schedule(p, build, processors))
+        schedule = Schedule(*planner.schedule(p, build, processors), self.lists)
         results = forward.Results(self.output, *((Slot("statistics"), 1) if keep_statistics else (0, 0)))
         sources = forward.Sources(*_maps(p, build, strides))
         return min(schedule.jobs, processors), sources, results, p.options.scale, schedule, _sizes(self.call)
@@ -59,45 +60,42 @@ class _Backward:
         self.call, self.sizes, self.build = call, _sizes(call), programs[Role.HOPPER_BACKWARD].build
         self.tiles = call.query_programs(ROWS)
         self.terms_shape = (self.tiles, TERMS.value * ROWS)
-        self.results = portable.Results(call, programs[Role.SUM])
-        self.prepare = Step(programs[Role.HOPPER_PREPARE], self._arrange_prepare, "output", "d_output")
-        self.walk = Step(programs[Role.HOPPER_BACKWARD], self._arrange_walk, *portable.OPERANDS)
-        self.finish = None
-        self.sums: Slot | int = 0
-        if Role.HOPPER_FINISH in programs:
-            self.sums = Slot("sums")
-            arguments = (self.tiles, self.sums, self.results.d_query, p.options.scale, self.sizes)
-            self.finish = Step(programs[Role.HOPPER_FINISH], lambda: arguments)
+        results = self.results = portable.Results(call, programs[Role.SUM])
+        self.alone = Role.HOPPER_FINISH not in programs  # one tile has all the keys, so dQ needs no sums
+        self.sums = 0 if self.alone else Slot("sums")
+        first = [floats("terms", *self.terms_shape)]
+        first.append(results.query if self.alone else floats("sums", self.tiles * ROWS * p.head_size))
+        # The walk's buffers are made early too, so that it is launched while the first kernel still runs.
+        self.steps = [
+            Step(
+                programs[Role.HOPPER_PREPARE], self._arrange_prepare, "output", "d_output", makes=first + results.keys
+            ),
+            Step(programs[Role.HOPPER_BACKWARD], self._arrange_walk, *portable.OPERANDS),
+            *results.adding,
+        ]
+        if not self.alone:
+            arguments = (self.tiles, self.sums, results.d_query, p.options.scale, self.sizes)
+            spent = ["terms", *results.spent]
+            self.steps.append(Step(programs[Role.HOPPER_FINISH], lambda: arguments, makes=[results.query], drops=spent))
 
     def _arrange_prepare(self, output: Strides, d_output: Strides) -> tuple[Any, ...]:
         return self.tiles, *portable.saved_arguments(self.call, output, d_output), Slot("terms"), self.sums, self.sizes
 
     def _arrange_walk(self, *strides: Strides) -> tuple[Any, ...]:
         p, results = self.problem, self.results
-        count = results.parts * p.batches * p.key_heads * tiles(p.keys, self.build.tile.keys)
+        count = results.of_keys.parts * p.batches * p.key_heads * tiles(p.keys, self.build.tile.keys)
         terms = Mapped("terms", self.terms_shape, (self.terms_shape[1], 1))
         sources = Sources._make((*_maps(p, self.build, strides), terms))
         # A kernel that never uses the map still needs one.
         lines = (self.tiles, p.head_size * ROWS // LINE.value, LINE.value)
-        of_sums = Mapped("sums" if self.finish else "terms", lines, (p.head_size * ROWS, LINE.value, 1))
-        target = QueryGradient(NO_VIEW if self.finish else results.d_query, Sums(self.sums, of_sums))
+        of_sums = Mapped("terms" if self.alone else "sums", lines, (p.head_size * ROWS, LINE.value, 1))
+        target = QueryGradient(results.d_query if self.alone else NO_VIEW, Sums(self.sums, of_sums))
         return count, sources, target, results.of_keys, p.options.scale, self.sizes
 
     def __call__(self, saved: Saved) -> Gradients:
-        tensors, results = portable.saved_tensors(self.call, saved), self.results
-        tensors["terms"] = saved.statistics.new_empty(self.terms_shape)
-        if self.finish is None:
-            results.allocate_for_queries(tensors)
-        else:
-            tensors["sums"] = saved.statistics.new_empty(self.tiles * ROWS * self.problem.head_size)
-        results.allocate_for_keys(tensors)
-        self.prepare(tensors)
-        self.walk(tensors)
-        results.add_parts(tensors)
-        if self.finish is not None:
-            del tensors["terms"]  # which lowers the peak
-            results.allocate_for_queries(tensors)
-            self.finish(tensors)
+        tensors = portable.saved_tensors(self.call, saved)
+        for step in self.steps:
+            step(tensors)
         return Gradients(tensors["d_query"], tensors["d_key"], tensors["d_value"])
 
 
@@ -131,7 +129,7 @@ class HopperKit(Kit):
 
     def _forward(self, call: Call, programs: Programs) -> Forward:
         own = programs.get(Role.HOPPER_FORWARD)
-        return super()._forward(call, programs) if own is None else _Forward(call, own)
+        return super()._forward(call, programs) if own is None else _Forward(call, own, programs.get(Role.KEY_LIST))
 
-    def _backward(self, call: Call, programs: Programs) -> Callable[[Saved], Gradients]:
+    def _backward(self, call: Call, programs: Programs) -> BackwardPass:
         return _Backward(call, programs) if Role.HOPPER_BACKWARD in programs else super()._backward(call, programs)

@@ -1,21 +1,25 @@
 """Which of a problem's passes these kernels take, and how their work is shared out. Pure, like the portable planner."""
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..triton import planner as portable
-from ..triton.parts import Parts, divisor
+from ..triton.parts import Parts, divisor, room_for_parts
 from ..triton.variant import Build, Role, Tile, Variant, variant_of
 from .tiles import ROWS, backward_tile, can_share_keys, forward_tile
 
 ROLES = (Role.HOPPER_FORWARD, Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.HOPPER_FINISH)
-_PORTABLE_FORWARD = (Role.FORWARD, Role.DECODE, Role.MERGE)
+_PORTABLE_FORWARD = (Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.MERGE)
 
 # A tile takes about 2 microseconds longer to start than a portable one, which short walks do not repay (H200).
 _FEWEST_KEY_FEATURES = 96 * 1024  # that forward reads, of keys and values; a head counts as at least 64
+_LEAST_FILL = 0.55  # of forward's tiles, for fewer keys than that to pay on a full card (H100)
 _FEWEST_QUERIES = 384  # that backward walks, unless there are many keys
+_SHORTEST_CAUSAL = 768
+_WIDEST_QUICK_PORTABLE = 160  # head, in backward
 _MANY_KEYS = 1024
 _QUERIES_WORTH_A_PART = 256
 _STEPS_TO_START = 3  # starting and finishing a job takes about as long as these tiles of keys
+_JOB_COSTS = {2: (1.0, 1.3), 3: (1.12, 3.0)}  # by groups: of a tile of keys, and of starting and finishing (H100)
 _LATE_ROUNDS = 3  # at least, of a causal forward. Fewer even out worse, and more keep fewer keys in the cache
 
 
@@ -23,16 +27,43 @@ def _heads(problem: Problem) -> Variant:
     return Variant(problem.dtype, problem.head_size, problem.value_size)
 
 
+def takes_layout(problem: Problem) -> bool:
+    """In forward, where it alone hides keys and no tile crosses its blocks."""
+    return variant_of(problem).by_length and not problem.lengths and problem.options.blocks[0] % (2 * ROWS) == 0
+
+
 def _alone(problem: Problem) -> bool:
     return problem.keys <= backward_tile(_heads(problem)).keys
 
 
-def _forward_pays(problem: Problem) -> bool:
+def _forward_tiles(problem: Problem, tile: Tile) -> int:
+    return problem.batches * problem.heads * -(-problem.queries // tile.queries)
+
+
+def _backward_tiles(problem: Problem, tile: Tile) -> int:
+    return problem.batches * problem.key_heads * -(-problem.keys // tile.keys)
+
+
+def _forward_pays(problem: Problem, processors: int) -> bool:
     features = max(problem.head_size, ROWS) + max(problem.value_size, ROWS)
-    return problem.queries >= 2 * ROWS and problem.keys * features >= _FEWEST_KEY_FEATURES
+    if problem.queries >= 2 * ROWS and problem.keys * features >= _FEWEST_KEY_FEATURES:
+        return True
+    if problem.options.band.has_right and features == 2 * ROWS:
+        return False  # the portable tiles follow the diagonal more closely
+    tile = forward_tile(_heads(problem), 2)
+    tiles, steps = _forward_tiles(problem, tile), -(-problem.keys // tile.keys)
+    fill = problem.batches * problem.heads * problem.queries / (tiles * tile.queries) * problem.keys / steps / tile.keys
+    return problem.keys > 2 * ROWS and fill >= _LEAST_FILL and 2 * tiles >= 3 * processors
 
 
-def _backward_pays(problem: Problem) -> bool:
+def _backward_pays(problem: Problem, processors: int) -> bool:
+    fills_the_card = _backward_tiles(problem, backward_tile(_heads(problem))) >= processors
+    if _alone(problem) and fills_the_card and min(problem.queries, problem.keys) > ROWS:
+        return True
+    if problem.widest_head > _WIDEST_QUICK_PORTABLE:
+        return problem.queries * problem.group >= 2 * ROWS
+    if problem.options.band.has_right and max(problem.queries, problem.keys) < _SHORTEST_CAUSAL:
+        return False
     return problem.queries * problem.group >= (2 * ROWS if problem.keys >= _MANY_KEYS else _FEWEST_QUERIES)
 
 
@@ -41,18 +72,14 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[Role]:
     usual, needs = portable.roles(problem, device), problem.needs
     forward = [role for role in usual if role in _PORTABLE_FORWARD]
     backward = [role for role in usual if role not in _PORTABLE_FORWARD]
-    if forced or (Role.DECODE not in usual and _forward_pays(problem)):
-        forward = [Role.HOPPER_FORWARD]
+    if forced or (Role.DECODE not in usual and _forward_pays(problem, device.processors)):
+        forward = [Role.KEY_LIST, Role.HOPPER_FORWARD] if problem.masks else [Role.HOPPER_FORWARD]
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (_alone(problem) or not problem.repeatable)
-    if one_pass and (forced or _backward_pays(problem)):
+    if one_pass and not problem.masks and (forced or _backward_pays(problem, device.processors)):
         backward = [Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.SUM]
         backward += [] if _alone(problem) else [Role.HOPPER_FINISH]
     return forward + backward
-
-
-def _forward_tiles(problem: Problem, tile: Tile) -> int:
-    return problem.batches * problem.heads * -(-problem.queries // tile.queries)
 
 
 def _sharing_pays(problem: Problem, tile: Tile, processors: int) -> bool:
@@ -62,16 +89,37 @@ def _sharing_pays(problem: Problem, tile: Tile, processors: int) -> bool:
     return 0 < rounds * (-(-steps // groups) + _STEPS_TO_START) < steps + _STEPS_TO_START
 
 
+def _forward_cost(problem: Problem, build: Build, processors: int) -> float:
+    """In the time that two groups take for a tile of keys."""
+    _, variant, tile = build
+    groups, steps = tile.queries // ROWS, -(-problem.keys // tile.keys)
+    step, start = _JOB_COSTS[groups]
+    rounds, rest = divmod(_forward_tiles(problem, tile), processors)
+    if variant.shares_keys:
+        last = -(-rest * groups // processors) * (-(-steps // groups) * step + start)
+        return rounds * (steps * step + start) + last
+    hidden = min(problem.queries, problem.keys) / tile.keys / 2 - groups / 4 if variant.right else 0
+    return (rounds + (rest > 0)) * ((steps - hidden) * step + start)
+
+
+def _forward_build(problem: Problem, variant: Variant, processors: int) -> Build:
+    """Three groups are slower to start than two, and fit some lengths worse."""
+    pair = Build(Role.HOPPER_FORWARD, variant, forward_tile(variant, 2))
+    if variant.masks:
+        return pair
+    # Being able to share out the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
+    thin = not problem.shares_card and _sharing_pays(problem, forward_tile(variant), processors)
+    variant = variant._replace(shares_keys=thin and can_share_keys(variant))
+    tallest = Build(Role.HOPPER_FORWARD, variant, forward_tile(variant))
+    return min(tallest, pair, key=lambda build: _forward_cost(problem, build, processors))
+
+
 def build_of(role: Role, problem: Problem, processors: int) -> Build:
     """There is one choice. If it does not fit or fails its check, the portable kernels serve."""
     whole, variant = variant_of(problem), _heads(problem)
-    masked = variant._replace(right=whole.right, lengths=whole.lengths)
+    masked = variant._replace(right=whole.right, lengths=whole.lengths, masks=whole.masks)
     if role is Role.HOPPER_FORWARD:
-        # Being able to share out the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
-        thin = not problem.shares_card and _sharing_pays(problem, forward_tile(masked), processors)
-        if thin and can_share_keys(masked):
-            masked = masked._replace(shares_keys=True)
-        return Build(role, masked, forward_tile(masked))
+        return _forward_build(problem, masked, processors)
     if role is Role.HOPPER_BACKWARD:
         masked = masked._replace(one_key_tile=_alone(problem))
         return Build(role, masked, backward_tile(masked))
@@ -83,7 +131,7 @@ def build_of(role: Role, problem: Problem, processors: int) -> Build:
 def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -> Parts:
     """Programs that start together walk in step, so several key heads abreast still find their rows in the cache."""
     key_heads, tiles = problem.batches * problem.key_heads, -(-problem.keys // tile.keys)
-    queries = min(device.processors // (key_heads * tiles), problem.queries // _QUERIES_WORTH_A_PART)
+    queries = min(room_for_parts(problem, device, key_heads * tiles), problem.queries // _QUERIES_WORTH_A_PART)
     abreast = divisor(key_heads, 2 * device.processors // tiles)
     return parts._replace(queries=max(queries, 1), abreast=abreast)
 
@@ -96,7 +144,7 @@ def forward_programs(problem: Problem, build: Build, processors: int) -> int:
 def schedule(problem: Problem, build: Build, processors: int) -> tuple[int, int, int]:
     """The numbers of `Schedule` in kernels/schedule.py."""
     tiles = _forward_tiles(problem, build.tile)
-    if build.variant.right:
+    if build.variant.right or build.variant.masks:
         return tiles, tiles, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
     rest = tiles % processors if build.variant.shares_keys else 0
     return tiles + rest * (build.tile.queries // ROWS - 1), tiles - rest, 0

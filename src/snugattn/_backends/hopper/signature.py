@@ -45,6 +45,7 @@ def _spec(build: Build) -> Spec:
         "splits": variant.shares_keys,
         "causal": variant.right,
         "lengths": variant.lengths,
+        "listed": bool(variant.masks),
         "lse_gradient": variant.lse_gradient,
         "alone": variant.one_key_tile,
         "chunk": form.chunk,
@@ -69,7 +70,7 @@ def _parameters(build: Build) -> dict[str, Any]:
         return tuple(_tensor_map(variant.dtype, (1, 1, rows, n), shared_layout(n, 4)) for n in widths if n)
 
     rows, floats = view(variant.dtype, variant.alignment), pointer(torch.float32, 4)
-    shared = portable.parameters(variant) | {
+    shared: dict[str, Any] = portable.parameters(variant) | {
         "sizes": Sizes._make([*[COUNT] * 7, pointer(torch.int64), COUNT]),
         "sums": floats,
         "scale": FLOAT,
@@ -78,7 +79,7 @@ def _parameters(build: Build) -> dict[str, Any]:
         return shared | {
             "sources": forward.Sources(maps(ROWS, form.qk), maps(tile.keys, form.qk), maps(tile.keys, form.v)),
             "results": forward.Results(rows, pointer(torch.float32), COUNT),
-            "schedule": Schedule(COUNT, COUNT, COUNT),
+            "schedule": Schedule(COUNT, COUNT, COUNT, shared["lists"]),
         }
     qk, v = maps(ROWS, form.qk), maps(ROWS, form.v)
     of_terms = _tensor_map(torch.float32, (1, terms.TERMS.value * ROWS), sums.plain_layout(2))

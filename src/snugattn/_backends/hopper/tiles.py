@@ -43,10 +43,10 @@ def _staged(variant: Variant) -> bool:
     return narrow and not variant.one_key_tile
 
 
-def forward_tile(variant: Variant) -> Tile:
+def forward_tile(variant: Variant, most_groups: int = 3) -> Tile:
     """Three groups keep the tensor cores busier than two, if a third of the registers is enough for each."""
     qk, v = _widths(variant)
-    groups = 3 if variant.head_size <= 96 and variant.value_size <= ROWS else 2
+    groups = most_groups if variant.head_size <= 96 and variant.value_size <= ROWS else 2
     room = _SHARED_BYTES - groups * ROWS * 2 * sum(qk)
     keys = 128 if groups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
     stages = groups if variant.shares_keys else 2

@@ -4,7 +4,7 @@ A block holds whole rows of scores, so its softmax is the ordinary one, and back
 Blocks have a fixed number of elements, or one row if that is more: memory is linear in the lengths.
 """
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..base import Plan, Reason
 from .derivatives import Derivatives

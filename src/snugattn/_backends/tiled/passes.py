@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _layout, _torch_internals
-from ..._devices import Device
+from ... import _layout
+from ..._compat import torch_internals
+from ..._hardware.devices import Device
 from ..._problem import Gradients, Inputs, Problem, statistics_dtype
 from .. import dropout, sinks
 from ..base import WIDEST_FUSED_HEAD, Plan, Saved
@@ -28,7 +29,7 @@ def operand_dtype(problem: Problem, device: Device) -> torch.dtype:
     if problem.bias is not None and problem.bias.dtype == torch.float64:
         return torch.float64  # in float32 a finite bias could turn infinite
     oldest = {torch.float16: 70, torch.bfloat16: 80}.get(problem.dtype)
-    fast = oldest is not None and _torch_internals.WIDE_PRODUCTS and device.capability >= oldest
+    fast = oldest is not None and torch_internals.WIDE_PRODUCTS and device.capability >= oldest
     wide = problem.widest_head > WIDEST_FUSED_HEAD and not problem.moves
     return problem.dtype if fast and wide else statistics_dtype(problem.dtype)
 
@@ -80,7 +81,9 @@ class Tiled(Plan):
         return tensor.to(self.operand_dtype).reshape(count, -1, tensor.shape[3])
 
     def _keys_and_values(self, inputs: Inputs, group: Group) -> tuple[Tensor, Tensor]:
-        key, value = (x[group.place].to(self.operand_dtype).flatten(0, 1) for x in inputs[1:3])
+        """With adjacent features. BLAS may sum others one by one, which at head 354 is thrice as far off."""
+        pair = (x[group.place].to(self.operand_dtype).flatten(0, 1) for x in inputs[1:3])
+        key, value = (x if x.stride(2) == 1 else x.contiguous() for x in pair)
         return key, value
 
     def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -2,8 +2,8 @@
 
 import torch
 
-from ... import _cards
-from ..._devices import Device
+from ..._hardware import cards
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..base import Plan, Reason
 from . import planner, toolchain
@@ -29,7 +29,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
             f"it has only gradients at head size {problem.widest_head}": planner.is_wide(problem),
         }
     found = [Reason(cause) for cause, applies in refusals.items() if applies]
-    architecture = _cards.ARCHITECTURES.get(device.target)
+    architecture = cards.ARCHITECTURES.get(device.target)
     if not device.is_nvidia and not device.is_amd:
         if not (forced and interpreted and device.target == "cpu"):
             return [

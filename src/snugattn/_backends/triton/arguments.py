@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
 Launch = Callable[[Tensors], None]
-
-_strides_of: Callable[[Tensor], tuple[int, ...]] = Tensor.stride
 
 
 @dataclass(frozen=True)
@@ -28,25 +26,6 @@ class Mapped:
     name: str
     shape: Sequence[int]
     strides: Sequence[int]
-
-
-class Bindable(Protocol):
-    def bind(self, programs: int, *arguments: Any) -> Launch: ...
-
-
-class Step:
-    """One launch of a plan. `arrange` gets the strides of the named tensors, and returns (programs, *arguments)."""
-
-    def __init__(self, program: Bindable, arrange: Callable[..., tuple[Any, ...]], *strided: str) -> None:
-        self._program, self._arrange, self._strided = program, arrange, strided
-        self._launches: dict[tuple[tuple[int, ...], ...], Launch] = {}
-
-    def __call__(self, tensors: Tensors) -> None:
-        strides = tuple(map(_strides_of, map(tensors.__getitem__, self._strided)))
-        launch = self._launches.get(strides)
-        if launch is None:
-            launch = self._launches[strides] = self._program.bind(*self._arrange(*strides))
-        launch(tensors)
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

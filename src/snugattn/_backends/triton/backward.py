@@ -12,7 +12,7 @@ from ..._problem import Gradients
 from .. import sinks
 from ..base import Saved
 from . import operands
-from .arguments import Slot, Step
+from .arguments import Slot
 from .call import Call, tiles
 from .kernels.backward_bias import BiasGradient
 from .kernels.backward_keys import KeyGradients
@@ -20,6 +20,7 @@ from .kernels.terms import DRIFT_STEP, WIDTH, Operands
 from .listing import NO_LISTS, Lister
 from .operands import NO_VIEW, Strides
 from .program import Program
+from .steps import Buffer, Step, floats
 from .variant import Role, d_bias_form
 
 OPERANDS = ("query", "key", "value", "d_output")
@@ -43,35 +44,17 @@ class Results:
     """The buffers for dQ, dK and dV, and for the partial sums of the last two."""
 
     def __init__(self, call: Call, adder: Program) -> None:
-        p, self.parts = call.problem, call.parts.queries
-        self.forms = {
-            name: (tuple(x.shape), operands.writable_strides(x, x.shape, call.alignment))
+        p, parts = call.problem, call.parts.queries
+        self.query, *whole = (
+            Buffer(name, x.shape, operands.writable_strides(x, x.shape, call.alignment), p.dtype)
             for name, x in (("d_query", p.query), ("d_key", p.key), ("d_value", p.value))
-        }
-        self.d_query, *views = (operands.view(name, strides) for name, (_, strides) in self.forms.items())
-        self.partial_shapes = {
-            name: (self.parts * p.batches, *x.shape[1:]) for name, x in (("key sums", p.key), ("value sums", p.value))
-        }
-        partial = [operands.view(name, operands.dense_strides(shape)) for name, shape in self.partial_shapes.items()]
-        self.of_keys = KeyGradients._make((*views, self.parts, *(partial if self.parts > 1 else (NO_VIEW, NO_VIEW))))
+        )
+        partial = [floats(f"{x.name} sums", parts * p.batches, *x.shape[1:]) for x in whole if parts > 1]
+        self.keys, self.spent = whole + partial, [buffer.name for buffer in partial]
+        self.d_query, *views = (operands.view(buffer.name, buffer.strides) for buffer in (self.query, *self.keys))
+        self.of_keys = KeyGradients._make((*views[:2], parts, *(views[2:] or (NO_VIEW, NO_VIEW))))
         count = 2 * p.batches * p.key_heads * tiles(p.keys, adder.build.tile.keys)
-        self._sum = Step(adder, lambda: (count, self.of_keys, call.sizes))
-
-    def allocate_for_queries(self, tensors: dict[str, Tensor]) -> None:
-        tensors["d_query"] = tensors["query"].new_empty_strided(*self.forms["d_query"])
-
-    def allocate_for_keys(self, tensors: dict[str, Tensor]) -> None:
-        tensors["d_key"] = tensors["key"].new_empty_strided(*self.forms["d_key"])
-        tensors["d_value"] = tensors["value"].new_empty_strided(*self.forms["d_value"])
-        if self.parts > 1:
-            for name, shape in self.partial_shapes.items():
-                tensors[name] = tensors["statistics"].new_empty(shape)
-
-    def add_parts(self, tensors: dict[str, Tensor]) -> None:
-        if self.parts > 1:
-            self._sum(tensors)
-            for name in self.partial_shapes:
-                del tensors[name]
+        self.adding = [Step(adder, lambda: (count, self.of_keys, call.sizes))] if partial else []
 
 
 class Backward:
@@ -87,13 +70,23 @@ class Backward:
         wanted = {Role.D_KEY_LIST: p.needs.query, Role.D_QUERY_LIST: self.key_pass}
         self.listers = {role: Lister(call, programs[role]) for role in wanted if wanted[role] and role in programs}
         rows = p.queries + tiles(p.queries, DRIFT_STEP.value * WIDTH.value)
-        self.terms_shape = (p.batches, p.heads, rows, WIDTH.value)
-        self.prepare = Step(programs[Role.PREPARE], self._arrange_prepare, "output", "d_output")
+        terms = floats("terms", p.batches, p.heads, rows, WIDTH.value)
+        self.steps = [Step(programs[Role.PREPARE], self._arrange_prepare, "output", "d_output", makes=[terms])]
+        spent: list[str] = []
         if self.role in programs:
-            self.results = Results(call, programs[Role.SUM])
-            self.passes = Step(programs[self.role], self._arrange_passes, *OPERANDS, *self.more_operands)
-        if Role.D_BIAS in programs:
-            self.bias_pass = Step(programs[Role.D_BIAS], self._arrange_bias_pass, *OPERANDS)
+            results = self.results = Results(call, programs[Role.SUM])
+            makes = [results.query] * p.needs.query + results.keys * self.key_pass
+            self.steps.append(
+                Step(programs[self.role], self._arrange_passes, *OPERANDS, *self.more_operands, makes=makes)
+            )
+            if self.key_pass:
+                self.steps += results.adding
+                spent = results.spent
+        if program := programs.get(Role.D_BIAS):
+            shape, dtype = d_bias_form(p)[0], program.build.variant.d_bias_dtype
+            assert dtype is not None
+            d_bias = Buffer("d_bias", shape, operands.dense_strides(shape), dtype)
+            self.steps.append(Step(program, self._arrange_bias_pass, *OPERANDS, makes=[d_bias], drops=spent))
 
     def _arrange_prepare(self, output: Strides, d_output: Strides) -> tuple[Any, ...]:
         p = self.problem
@@ -132,23 +125,12 @@ class Backward:
 
     def __call__(self, saved: Saved) -> Gradients:
         p, inputs, tensors = self.problem, saved.inputs, self._tensors(saved)
-        tensors["terms"] = saved.statistics.new_empty(self.terms_shape)
-        self.prepare(tensors)
-        if p.needs.query:
-            self.results.allocate_for_queries(tensors)
-        if self.key_pass:
-            self.results.allocate_for_keys(tensors)
         for lister in self.listers.values():
             lister.add_to(tensors, inputs)
-        if p.needs.query or self.key_pass:
-            self.passes(tensors)
-        if self.key_pass:
-            self.results.add_parts(tensors)
+        for step in self.steps:
+            step(tensors)
         d_bias = d_sinks = None
         if inputs.bias is not None and p.needs.bias:
-            dtype = self.programs[Role.D_BIAS].build.variant.d_bias_dtype
-            tensors["d_bias"] = inputs.bias.new_empty(d_bias_form(p)[0], dtype=dtype)
-            self.bias_pass(tensors)
             d_bias = tensors["d_bias"].sum_to_size(inputs.bias.shape).to(inputs.bias.dtype)
         if inputs.sinks is not None and p.needs.sinks:
             d_sinks = sinks.gradient(inputs.sinks, saved.statistics, self._offsets(saved, tensors))

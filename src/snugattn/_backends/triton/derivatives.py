@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Direction, Gradients
 from .. import sinks
 from ..base import Point, Saved
 from ..tiled.passes import Tiled
 from . import operands
-from .arguments import Slot, Step
+from .arguments import Slot
 from .backward import Backward, saved_tensors
 from .call import Call
 from .kernels.motion import Tangents
 from .listing import NO_LISTS, Lister
 from .operands import Strides
 from .program import Program
+from .steps import Buffer, Step, floats
 from .variant import Role
 
 _OPERANDS = ("query", "key", "value", "output")
@@ -48,7 +49,8 @@ class _Tangent:
         p, self.call, self.program = call.problem, call, programs[Role.TANGENT]
         self.lister = Lister(call, programs[Role.KEY_LIST]) if Role.KEY_LIST in programs else None
         self.strides = operands.writable_strides(p.query, p.output_shape, call.alignment)
-        self.step = Step(self.program, self._arrange, *_OPERANDS, *_TANGENTS)
+        makes = Buffer("t_output", p.output_shape, self.strides, p.dtype), floats("t_lse", *p.output_shape[:3])
+        self.step = Step(self.program, self._arrange, *_OPERANDS, *_TANGENTS, makes=makes)
 
     def _arrange(self, *strides: Strides) -> tuple[Any, ...]:
         call, lists = self.call, NO_LISTS if self.lister is None else self.lister.lists
@@ -60,11 +62,10 @@ class _Tangent:
         inputs, output, statistics, (direction,) = point
         tensors = _with_bias(self.call.tensors(inputs, output=output, **_rows(point)), direction)
         tensors["statistics"] = statistics.contiguous()
-        t_output = tensors["t_output"] = output.new_empty_strided(output.shape, self.strides)
-        t_lse = tensors["t_lse"] = statistics.new_empty(statistics.shape[1:])
         if self.lister is not None:
             self.lister.add_to(tensors, inputs)
         self.step(tensors)
+        t_output, t_lse = tensors["t_output"], tensors["t_lse"]
         if inputs.sinks is not None and direction.sinks is not None:
             of_sinks = sinks.weights(inputs.sinks, statistics).mul_(direction.sinks[..., None])
             t_output.addcmul_(output, of_sinks.unsqueeze(3), value=-1.0)

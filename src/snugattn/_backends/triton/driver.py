@@ -15,12 +15,15 @@ from contextlib import contextmanager
 from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ... import _devices, _torch_internals
+from ..._compat import torch_internals
+from ..._hardware import devices
 from .arguments import Mapped, Slot, Tensors
 
 # From cuda.h.
+_OUT_OF_MEMORY = 2
 _DYNAMIC_SHARED_BYTES = 8
 _EARLY_LAUNCH = 6
 _PROMOTE_128_BYTES = 2
@@ -30,7 +33,7 @@ _CONFIG = struct.Struct("7I4x")  # a CUlaunchConfig, up to its stream
 _ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xi", _EARLY_LAUNCH, 1), 72)
 
 _FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x"}  # every argument gets 8 bytes
-_SCRATCH_POINTERS = 2  # Triton adds them to every kernel's parameters. Ours use none
+_SCRATCH_POINTERS = 4  # Triton adds one or two to every kernel's parameters, and the driver ignores the rest
 _LARGEST_FLOAT = 3.4028234663852886e38
 
 
@@ -39,16 +42,18 @@ class DriverError(RuntimeError):
 
 
 def _check(status: int) -> None:
+    if status == _OUT_OF_MEMORY:  # of the type that programs catch to try a smaller batch
+        raise torch.OutOfMemoryError("CUDA out of memory. The driver had none left for one of snugattn's kernels")
     if status:
         text = ctypes.c_char_p()
-        _devices.cuda_driver().cuGetErrorString(status, byref(text))
+        devices.cuda_driver().cuGetErrorString(status, byref(text))
         raise DriverError(f"CUDA error: {(text.value or b'unknown error').decode()}")
 
 
 @functools.cache
 def _context(ordinal: int) -> c_void_p:
     """The one that PyTorch uses."""
-    library, device, context = _devices.cuda_driver(), ctypes.c_int(), c_void_p()
+    library, device, context = devices.cuda_driver(), ctypes.c_int(), c_void_p()
     _check(library.cuInit(0))
     _check(library.cuDeviceGet(byref(device), ordinal))
     _check(library.cuDevicePrimaryCtxRetain(byref(context), device))
@@ -57,7 +62,7 @@ def _context(ordinal: int) -> c_void_p:
 
 @contextmanager
 def _inside(context: c_void_p) -> Iterator[None]:
-    library = _devices.cuda_driver()
+    library = devices.cuda_driver()
     _check(library.cuCtxPushCurrent_v2(context))
     try:
         yield
@@ -72,7 +77,7 @@ class Function:
         """`types` are those of the parameters, flattened, in Triton's words."""
         self.metadata, self.types, self.ordinal = metadata, types, ordinal
         self.context, self.handle = _context(ordinal), c_void_p()
-        library, module = _devices.cuda_driver(), c_void_p()
+        library, module = devices.cuda_driver(), c_void_p()
         with _inside(self.context):
             _check(library.cuModuleLoadData(byref(module), code))
             _check(library.cuModuleGetFunction(byref(self.handle), module, metadata.name.encode()))
@@ -92,7 +97,7 @@ class _TensorMap:
         if last is None:
             self._encode(c_void_p(address))
         else:
-            _check(_devices.cuda_driver().cuTensorMapReplaceAddress(self.place, c_void_p(address)))
+            _check(devices.cuda_driver().cuTensorMapReplaceAddress(self.place, c_void_p(address)))
         self.address = address
 
     def _encode(self, address: c_void_p) -> None:
@@ -102,7 +107,7 @@ class _TensorMap:
         strides = (c_uint64 * rank)(*[stride * self.form["elem_size"] for stride in reversed(self.mapped.strides[:-1])])
         box, steps = (c_uint32 * rank)(*reversed(self.form["block_size"])), (c_uint32 * rank)(*[1] * rank)
         manner = (0, self.form["swizzle"], _PROMOTE_128_BYTES, 0)
-        encode = _devices.cuda_driver().cuTensorMapEncodeTiled
+        encode = devices.cuda_driver().cuTensorMapEncodeTiled
         _check(encode(self.place, self.dtype, rank, address, shape, strides, box, steps, *manner))
 
 
@@ -115,7 +120,7 @@ class Bound:
     """A function with its grid and arguments."""
 
     def __init__(self, function: Function, programs: int, arguments: Sequence[Any]) -> None:
-        self._function, self._lock, self._library = function, threading.Lock(), _devices.cuda_driver()
+        self._function, self._lock, self._library = function, threading.Lock(), devices.cuda_driver()
         self._current = c_void_p()
         self._current_place = byref(self._current)
         metadata = function.metadata
@@ -164,6 +169,13 @@ class Bound:
             if address != tensor_map.address:
                 tensor_map.point_at(address)
 
+    def _after_failure(self, status: int) -> None:
+        """A launch may need room for registers that spill, while PyTorch's cache holds all the memory."""
+        if status == _OUT_OF_MEMORY and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
+            status = self._library.cuLaunchKernelEx(self._memory, self._function.handle, self._parameters, None)
+        _check(status)
+
     def __call__(self, tensors: Tensors) -> None:
         function, library = self._function, self._library
         with self._lock:
@@ -174,10 +186,11 @@ class Bound:
             if current is None or current == function.context.value:
                 if self._maps:
                     self._point_maps(tensors)
-                stream = _torch_internals.current_stream(function.ordinal)
+                stream = torch_internals.current_stream(function.ordinal)
                 addresses = map(Tensor.data_ptr, map(tensors.__getitem__, self._names))
                 self._changing.pack_into(self._memory, _CONFIG.size, stream, *self._attributes, *addresses)
-                _check(library.cuLaunchKernelEx(self._memory, function.handle, self._parameters, None))
+                if status := library.cuLaunchKernelEx(self._memory, function.handle, self._parameters, None):
+                    self._after_failure(status)
                 return
         with _inside(function.context):  # another GPU is current
             self(tensors)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _devices
-from ..._devices import Device
+from ..._hardware import devices
+from ..._hardware.devices import Device
 from ..._problem import Direction, Inputs, Needs, Options, Problem
 from ..._visibility import FAR, Band
 from .. import tiled
@@ -19,7 +19,7 @@ from ..base import WIDEST_FUSED_HEAD, Plan, Point, Saved
 from .kit import Kit
 from .parts import Parts
 from .program import Program
-from .variant import ROW_ALIGNMENT, Access, Role, TableKind, Variant, variant_of
+from .variant import FORWARDS, ROW_ALIGNMENT, Access, Role, TableKind, Variant, variant_of
 
 # Of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
@@ -40,6 +40,7 @@ _WRITES = {
     Role.SOFTMAX: ("output", "lse"),
     Role.D_SOFTMAX: ("query", "key", "value"),
 }
+_FORWARD_ROLES = (*FORWARDS, Role.MERGE, Role.KEY_LIST)
 
 
 class _Sample(NamedTuple):
@@ -162,7 +163,7 @@ def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, P
         needs = needs._replace(query=True, key=True, value=True)
 
     exact = sample.changed(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
-    reference = tiled.plan(exact.problem(options, needs), _devices.describe(_CPU), True, True)
+    reference = tiled.plan(exact.problem(options, needs), devices.describe(_CPU), True, True)
     right = _results(reference, exact, problem.training)
 
     where = _CPU if device.ordinal is None else torch.device("cuda", device.ordinal)
@@ -205,7 +206,7 @@ def check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, Pr
     """
     with ThreadPoolExecutor(1) as pool:
         if problem.training and kit.forward_needs_own_sample:
-            forward = {role: program for role, program in programs.items() if "output" in _WRITES.get(role, ())}
+            forward = {role: program for role, program in programs.items() if role in _FORWARD_ROLES}
             outcomes = pool.submit(_check, kit, problem._replace(needs=Needs()), device, forward).result()
             if not all(outcomes.values()):
                 return outcomes

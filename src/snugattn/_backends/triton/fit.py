@@ -14,7 +14,7 @@ import triton
 
 from ... import _prepared
 from ..._decision import Kernel
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..base import Declined, Plan, Reason
 from . import first_use, planner, toolchain, verdicts

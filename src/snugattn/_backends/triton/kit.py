@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from torch import Tensor
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Gradients, Inputs, Problem
-from ..base import Plan, Saved
-from . import planner, signature
+from ..base import Plan, Saved, Shortcut
+from . import operands, planner, signature
 from .backward import Backward
 from .call import Call
 from .derivatives import Derivatives
@@ -17,14 +18,22 @@ from .forward import Decode, Forward
 from .parts import Parts, parts_of
 from .program import Program
 from .recipe import Recipe
+from .shortcut import Scripted
+from .steps import Step
 from .variant import Build, Role
 from .wide import Wide
 
 Programs = Mapping[Role, Program]
 
 
+class BackwardPass(Protocol):
+    steps: list[Step]
+
+    def __call__(self, saved: Saved) -> Gradients: ...
+
+
 class Fused(Plan):
-    def __init__(self, method: str, forward: Forward, backward: Callable[[Saved], Gradients] | None) -> None:
+    def __init__(self, method: str, forward: Forward, backward: BackwardPass | None) -> None:
         self.method, self._forward, self._backward = method, forward, backward
 
     def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
@@ -33,6 +42,17 @@ class Fused(Plan):
     def backward(self, saved: Saved) -> Gradients:
         assert self._backward is not None
         return self._backward(saved)
+
+    def shortcut(self) -> Shortcut | None:
+        call, p = self._forward.call, self._forward.problem
+        layouts = p.query.strides, p.key.strides, p.value.strides, p.output_strides
+        if not call.plain or p.sinks or p.options.return_lse:
+            return None
+        if not all(operands.usable(strides, call.alignment) for strides in layouts):
+            return None
+        return Scripted(
+            p, call.alignment, self._forward.steps[p.training], self._backward.steps if self._backward else []
+        )
 
 
 def builds_of(programs: Programs) -> dict[Role, Build]:
@@ -64,7 +84,7 @@ class Kit:
             return Decode(call, programs)
         return Forward(call, programs[Role.FORWARD], programs.get(Role.KEY_LIST))
 
-    def _backward(self, call: Call, programs: Programs) -> Callable[[Saved], Gradients]:
+    def _backward(self, call: Call, programs: Programs) -> BackwardPass:
         return Backward(call, programs)
 
     def plan(self, problem: Problem, device: Device, programs: Programs, parts: Parts) -> Plan:

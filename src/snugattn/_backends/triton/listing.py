@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ... import _prepared
 from ..._problem import Inputs
-from .arguments import Slot, Step
+from .arguments import Slot
 from .call import Call
 from .kernels.lists import Listing, Lists
 from .program import Program
+from .steps import Step
 from .variant import Role
 
 NO_LISTS = Lists(torch.empty(0, dtype=torch.int32, device="cpu"), 0, 0, 0, 1, 0)  # the interpreter needs a type

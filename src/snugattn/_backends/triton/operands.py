@@ -5,6 +5,8 @@ sliced, fused and expanded tensors are all read in place. The rare tensor that i
 memory. That keeps strides out of the compiled code, and lets backward be settled before its gradient is known.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ NO_TABLE = Table(0, 0, 0, 0, 0)
 Strides = tuple[int, ...]
 
 
-def _usable(strides: Strides, alignment: int) -> bool:
+def usable(strides: Strides, alignment: int) -> bool:
     batch, head, row, feature = strides
     return feature == 1 and (batch | head | row) % alignment == 0 and row < _MAX_ROW_STRIDE
 
@@ -30,8 +32,7 @@ def view(name: str, strides: Strides) -> View:
 
 
 def dense_strides(shape: tuple[int, ...]) -> Strides:
-    _, heads, rows, features = shape
-    return heads * rows * features, rows * features, features, 1
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Reader:
@@ -45,7 +46,7 @@ class Reader:
         for name, tensor in tensors.items():
             if tensor.stride() in self._known and not tensor.data_ptr() % self._bytes:
                 continue
-            if _usable(tensor.stride(), self._alignment) and not tensor.data_ptr() % self._bytes:
+            if usable(tensor.stride(), self._alignment) and not tensor.data_ptr() % self._bytes:
                 self._known.add(tensor.stride())
             else:
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
@@ -55,7 +56,7 @@ class Reader:
 def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> Strides:
     """For a result: the model's memory order if the kernels can write it, else the contiguous one."""
     strides = model.dense_strides(shape)
-    return strides if _usable(strides, alignment) else dense_strides(shape)
+    return strides if usable(strides, alignment) else dense_strides(shape)
 
 
 def table(name: str, layout: TableLayout) -> Table:

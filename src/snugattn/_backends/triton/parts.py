@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from .variant import BACKWARDS, Build, Role
 
 _QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
-_KEYS_WORTH_A_PART = 256
+_QUERIES_WORTH_A_HEADS_PART = 64
+_KEYS_WORTH_A_PART = 64
+_BYTES_WORTH_MERGING = 48 * 1024  # of keys that splitting spares each program (H100)
 _MOST_KEY_PARTS = 128  # see kernels/decode.py
 _TILE_ROWS = 128  # a tile sees this many keys, however narrow the band
 
@@ -18,7 +20,7 @@ class Parts(NamedTuple):
 
     members: int = 1  # heads of a group in one decoding tile
     keys: int = 1  # into how many parts decoding cuts the keys
-    queries: int = 1  # and the dK/dV pass the queries
+    queries: int = 1  # and the dK/dV pass the queries, or a group's heads
     abreast: int = 1  # key heads whose programs take turns in the grid
     processors: int = 3  # for a kernel that keeps one program on each
 
@@ -54,19 +56,37 @@ def _abreast(problem: Problem, device: Device) -> int:
     return divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
 
 
+def room_for_parts(problem: Problem, device: Device, programs: int) -> int:
+    """Into how many each of a dK/dV pass's programs may be cut. Under a causal mask half of them end early (H100)."""
+    return (
+        round(1.5 * device.processors / programs) if problem.options.band.has_right else device.processors // programs
+    )
+
+
+def _query_parts(problem: Problem, room: int) -> int:
+    """A group's heads are dealt out first, since that spares a program the start of each one's walk."""
+    group, rows = problem.group, problem.queries * problem.group
+    most = max(min(3 * room // 2, rows // _QUERIES_WORTH_A_HEADS_PART), 1)
+    if most < group:
+        return -(-group // -(-group // most))  # the fewest with which no part has more heads
+    return group * max(min(room, rows // _QUERIES_WORTH_A_PART) // group, 1)
+
+
 def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
     members = key_parts = query_parts = 1
     if Role.DECODE in builds:
-        rows = builds[Role.DECODE].tile.queries
+        rows, step = builds[Role.DECODE].tile[:2]
         members = members_in(problem, rows)
         sequences = max(problem.packed - 2, problem.batches)
         programs = sequences * problem.heads // members * -(-sequence_queries(problem) * members // rows)
         keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences)
-        # One program to a processor draws all of the memory's bandwidth if its rows are long (H200). Sequences of
-        # unknown lengths need more, to even out.
-        waves = 4 if problem.ragged or problem.masks else 1 if row_bytes(problem) >= 256 else 2
+        # One program to a processor draws all of the memory's bandwidth if its rows or tiles are long (H200).
+        # Sequences of unknown lengths need more, to even out.
+        waves = 4 if problem.ragged or problem.masks else 1 if row_bytes(problem) >= 256 or step >= _TILE_ROWS else 2
         key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
+        if (keys - keys // max(key_parts, 1)) * row_bytes(problem) < _BYTES_WORTH_MERGING:
+            key_parts = 1
     for role in builds.keys() & BACKWARDS:
         programs = problem.batches * problem.key_heads * -(-problem.keys // builds[role].tile.of_key_pass().keys)
-        query_parts = min(device.processors // programs, problem.queries * problem.group // _QUERIES_WORTH_A_PART)
+        query_parts = _query_parts(problem, room_for_parts(problem, device, programs))
     return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device), device.processors)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
@@ -20,11 +20,16 @@ _WIDEST_SPARSE_SINGLE = 128  # a third as fast for each score, but only it can s
 _WIDEST_SECOND_SINGLE = 64  # at 80, second derivatives are no faster than `tiled`'s (H100)
 _SEQUENCES_WORTH_FUSING = 6
 _TALLEST = 128
+_USUAL_ROWS = 64
 _SMALLEST = 16  # rows that a matrix instruction needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _FEW_KEYS = 128
 _MANY_KEYS = 2048
 _FEW_QUERIES = 16
+_TINY = 32  # queries
+_SHORT = 224  # rows that a program walks. The next two hold on a Hopper card that is well filled (H100)
+_SHORT_BACKWARD = 384
+_SHORT_CAUSAL = 640
 _DECODE_ROWS = 64
 _TABLED = (Role.FORWARD, Role.BACKWARD, Role.TANGENT, Role.SECOND)  # in a family's order
 
@@ -37,11 +42,33 @@ def is_wide(problem: Problem) -> bool:
     return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
 
 
-def _decodes(problem: Problem, device: Device) -> bool:
-    if problem.keys <= _FEW_KEYS or (problem.packed and (problem.masks or problem.bias)):
+def _tiles(problem: Problem, rows: int) -> int:
+    return problem.batches * problem.heads * -(-problem.queries // rows)
+
+
+def _is_tiny(problem: Problem, device: Device) -> bool:
+    return problem.queries <= _TINY and problem.keys <= _FEW_KEYS and _tiles(problem, _TINY) > device.processors
+
+
+def _is_short(role: Role, problem: Problem, variant: Variant, device: Device) -> bool:
+    length = problem.keys if role is Role.FORWARD else max(problem.queries, problem.keys)
+    no_edges = length % _USUAL_ROWS == 0 and not (variant.right or variant.bias)
+    if no_edges and (role is Role.FORWARD or length > _SHORT):
         return False
-    tiles = problem.batches * problem.heads * -(-problem.queries // _DECODE_ROWS)
-    idle = 2 * tiles <= device.processors and problem.keys_in_band >= max(_MANY_KEYS, 4 * problem.queries)
+    waves, longest = _tiles(problem, _USUAL_ROWS) / device.processors, _SHORT
+    if device.target == "sm_90" and waves >= 3 and not (variant.bias or variant.dropout):
+        longest = _SHORT_CAUSAL if variant.right else _SHORT if role is Role.FORWARD else _SHORT_BACKWARD
+    return waves >= 2 and length <= longest and not variant.sparse
+
+
+def _decodes(problem: Problem, device: Device) -> bool:
+    if problem.packed and (problem.masks or problem.bias):
+        return False
+    if problem.keys <= _FEW_KEYS:  # they need no splitting, but a group's heads can still share a tile
+        return members_in(problem, _SMALLEST) > 1
+    idle = 2 * _tiles(problem, _DECODE_ROWS) <= device.processors and problem.keys_in_band >= max(
+        _MANY_KEYS, 4 * problem.queries
+    )
     return sequence_queries(problem) <= _FEW_QUERIES or idle
 
 
@@ -71,16 +98,18 @@ def roles(problem: Problem, device: Device) -> list[Role]:
     return [role for role, needed in wanted.items() if needed]
 
 
-def _table(choices: tiles.Choices, problem: Problem, variant: Variant, device: Device) -> tiles.Table:
+def _table(choices: tiles.Choices, role: Role, problem: Problem, variant: Variant, device: Device) -> tiles.Table:
+    """The rows that suit the problem, best first."""
+    short = choices.tiny if _is_tiny(problem, device) else ()
+    short += choices.short if _is_short(role, problem, variant, device) else ()
     if variant.bias or variant.dropout:
-        return choices.busy
+        return short + choices.busy
     if variant.dense_masks:
-        return (*choices.masked, *choices.busy)
+        return short + choices.masked + choices.busy
     if problem.keys <= _FEW_KEYS < problem.queries:
         return choices.few_keys
-    tall_tiles = problem.batches * problem.heads * -(-problem.queries // _TALLEST)
-    large = choices.large if problem.queries > 4 * _TALLEST and tall_tiles >= device.processors else ()
-    return choices.sparse if variant.sparse and choices.sparse else large
+    fills_the_card = problem.queries > 4 * _TALLEST and _tiles(problem, _TALLEST) >= device.processors
+    return short + (choices.sparse if variant.sparse and choices.sparse else choices.large if fills_the_card else ())
 
 
 def _without_cap(tile: Tile, variant: Variant) -> Tile:
@@ -122,8 +151,13 @@ def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
 def _decode_tile(problem: Problem, device: Device) -> Tile:
     rows = _SMALLEST if sequence_queries(problem) * members_in(problem, _DECODE_ROWS) <= _SMALLEST else _DECODE_ROWS
     half, roomy = problem.dtype != torch.float32, device.target == "sm_90"
-    keys = 64 if half and (roomy or row_bytes(problem) <= 256) else 32
-    stages = 4 if half and roomy and rows == _SMALLEST and row_bytes(problem) == 256 else 3 if half else 2
+    crowded = problem.batches * problem.key_heads > device.processors
+    if problem.keys <= _FEW_KEYS and rows == _SMALLEST and crowded:
+        return Tile(rows, 32, 2, 3 if half else 2, one_loop=True)
+    keys, stages = 64 if half and (roomy or row_bytes(problem) <= 256) else 32, 3 if half else 2
+    if half and roomy and rows == _SMALLEST:
+        keys = 128 if row_bytes(problem) <= 128 and not problem.masks else keys
+        stages = 4 if row_bytes(problem) == 256 and problem.keys >= _MANY_KEYS else stages
     return Tile(rows, keys, 4, stages, one_loop=True)
 
 
@@ -135,13 +169,15 @@ def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) 
         else:
             family = tiles.PORTABLE_SINGLE if single else tiles.PORTABLE_HALF
         choices = family[_TABLED.index(role)]
-        rows = (*_table(choices, problem, variant, device), *choices.usual)
+        rows = (*_table(choices, role, problem, variant, device), *choices.usual)
         tile = next(tile for widest, tile in rows if problem.widest_head <= widest)
         return _for_layouts(_without_cap(tile, variant), problem)
     if role is Role.DECODE:
         return _decode_tile(problem, device)
     if role is Role.MERGE:
         return Tile(1, _SMALLEST, 2, 1)
+    if role is Role.PREPARE and _is_tiny(problem, device):
+        return Tile(_SMALLEST, _SMALLEST, 1, 1)
     if role is Role.PREPARE:
         return Tile(64 if problem.value_size <= 64 else 32, _SMALLEST, 4, 1)
     if role is Role.SUM:

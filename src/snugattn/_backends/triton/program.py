@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from . import driver, toolchain
 from .arguments import Launch, Slot, Tensors, changed, leaves
-from .compile_cache import compile_kernel
+from .compile_cache import compile_kernel, digest_of
 from .recipe import Recipe
 from .variant import Build
 
@@ -65,7 +64,7 @@ class Compiled:
         self._kernel = compile_kernel(recipe.source(), _target(device.host or device), dict(options))
         self._function: driver.Function | None = None
         self.shared_bytes: int = self._kernel.metadata.shared
-        self.digest = hashlib.sha256(self._kernel.kernel).hexdigest()
+        self.digest = digest_of(self._kernel)
 
     def excess(self) -> str | None:
         """What it needs and the card lacks, if anything."""
@@ -74,6 +73,11 @@ class Compiled:
         columns = getattr(self._kernel.metadata, "tmem_size", None) or 0
         if columns > _TENSOR_MEMORY_COLUMNS:
             return f"{columns} columns of tensor memory, and the card has {_TENSOR_MEMORY_COLUMNS}"
+        scratch = [
+            name for name, size in self._kernel.metadata._asdict().items() if name.endswith("scratch_size") and size
+        ]
+        if scratch and toolchain.launches_directly(self._device):
+            return "scratch memory, as under a profiler's instrumentation, and our launcher gives none"
         return None
 
     def load(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from .kernels.backward import attention_backward
 from .kernels.backward_bias import BiasGradient, attention_dbias
 from .kernels.backward_keys import KeyGradients, attention_sum

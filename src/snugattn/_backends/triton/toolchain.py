@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
-from ... import _releases
-from ..._devices import Device
+from ..._hardware import releases
+from ..._hardware.devices import Device
 from ..base import Reason
 
 OLDEST_INTERPRETER = "3.4"
@@ -33,9 +33,9 @@ def launches_directly(device: Device) -> bool:
 
 
 def _install_advice(oldest: str) -> str:
-    matching, package = _releases.triton_of(torch.__version__), _releases.triton_package(sys.platform)
+    matching, package = releases.triton_of(torch.__version__), releases.triton_package(sys.platform)
     if matching is None or Version(matching) < Version(oldest):
-        return f"Install torch {_releases.oldest_torch_with(oldest)} or later, with the {package} that matches it"
+        return f"Install torch {releases.oldest_torch_with(oldest)} or later, with the {package} that matches it"
     return f'Run: pip install "{package}=={matching}.*"'
 
 

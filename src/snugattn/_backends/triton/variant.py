@@ -11,6 +11,8 @@ import torch
 from ..._problem import Needs, Problem, TableLayout
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
+_BIAS_TILE = 64
+_BIAS_PROGRAMS = 1024  # enough to fill any card
 
 
 class Role(enum.Enum):
@@ -40,7 +42,7 @@ class Role(enum.Enum):
 
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
-FORWARDS = (Role.FORWARD, Role.DECODE, Role.TANGENT)  # a problem has one of these at most
+FORWARDS = (Role.FORWARD, Role.DECODE, Role.TANGENT, Role.HOPPER_FORWARD)  # a problem has one of these at most
 BACKWARDS = (Role.BACKWARD, Role.SECOND)  # likewise
 
 
@@ -182,13 +184,17 @@ def d_bias_form(problem: Problem) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype that the bias-gradient kernel writes.
 
     A bias without a query or key axis would leave too few programs if they summed over batches and heads as well.
-    Its gradient per head is only linear in the length, so that is stored and summed afterwards.
+    Its gradient per head is only linear in the length, so that is stored and summed afterwards. So would a small one
+    that many batches share, as in windowed attention, and those batches are dealt out among several sums.
     """
     assert problem.bias is not None
-    rest = problem.bias.shape[2:]
-    if rest == (problem.queries, problem.keys):
-        return problem.bias.shape, problem.bias.dtype
-    return (problem.batches, problem.heads, *rest), torch.float32
+    batches, heads, *rest = problem.bias.shape
+    if rest != [problem.queries, problem.keys]:
+        return (problem.batches, problem.heads, *rest), torch.float32
+    sums = min(_BIAS_PROGRAMS // (heads * math.prod(-(-length // _BIAS_TILE) for length in rest)), problem.batches)
+    if batches < sums:
+        return (sums, heads, *rest), torch.float32
+    return problem.bias.shape, problem.bias.dtype
 
 
 def variant_of(problem: Problem) -> Variant:

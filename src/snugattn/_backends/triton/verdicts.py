@@ -7,7 +7,7 @@ from pathlib import Path
 import platformdirs
 import triton
 
-from ..._devices import Device, driver_version
+from ..._hardware.devices import Device, driver_version
 
 _WORDS = {b"right": True, b"wrong": False}
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._devices import Device
+from ..._hardware.devices import Device
 from ..._problem import Gradients, Problem
 from ..base import Saved
 from ..tiled.blocks import Block

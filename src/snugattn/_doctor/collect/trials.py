@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..._releases import release
-from ..._requirements import OLDEST_TORCH
+from ..._compat.requirements import OLDEST_TORCH
+from ..._hardware.releases import release
 from .. import known
 from ..pasted import facts, tracebacks
 from ..snapshot import Failure, Snapshot, Trial

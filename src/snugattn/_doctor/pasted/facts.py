@@ -7,8 +7,8 @@ from contextlib import suppress
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ... import _cards
-from ..._releases import dotted, release
+from ..._hardware.cards import find
+from ..._hardware.releases import dotted, release
 from ..snapshot import Card, Driver, Python, Torch
 
 VERSION = r"[0-9][\w.+!]{0,80}"
@@ -48,7 +48,7 @@ def card(name: str, target: str = "") -> Card:
     if gfx := re.search(r"\bgfx[0-9a-f]{3,4}\b", name):
         return Card(name, gfx[0])
     with suppress(ValueError):
-        return Card(name, _cards.find(name)[1].target)
+        return Card(name, find(name)[1].target)
     return Card(name)
 
 

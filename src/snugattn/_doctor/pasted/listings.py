@@ -2,8 +2,8 @@
 
 import re
 
-from ... import _targets
-from ..._releases import dotted, release
+from ..._hardware.releases import dotted, release
+from ..._hardware.targets import in_order, of_arch_list
 from .. import known
 from ..snapshot import Library, Package, Torch
 from . import facts
@@ -26,7 +26,7 @@ def _xformers(text: str, package: Package) -> bool:
     python = first(text, r"^build\.python_version: (3\.\d+)", r"Python (3\.\d+)[.\d]* \(you have")
     if python is not None and (0,) < release(package.version, 3) < (0, 0, 31):  # later ones serve several Pythons
         package.needs.python = f"=={python}.*"
-    if targets := _targets.of_arch_list(first(text, r"^build\.env\.TORCH_CUDA_ARCH_LIST: (.{1,200})") or ""):
+    if targets := of_arch_list(first(text, r"^build\.env\.TORCH_CUDA_ARCH_LIST: (.{1,200})") or ""):
         package.libraries = [Library("its TORCH_CUDA_ARCH_LIST", {" ".join(targets): 1})]
     operators = re.findall(r"^memory_efficient_attention\.(?!triton)\S+: (\w+)", text, re.MULTILINE)
     if "xFormers can't load C++/CUDA extensions" in text:
@@ -68,7 +68,7 @@ def torch(text: str, listed: list[Package]) -> Torch | None:
     if version is None and targets is None:
         return None
     found = facts.torch(version or "of unknown version")
-    found.targets = _targets.in_order((targets or "").split())
+    found.targets = in_order((targets or "").split())
     cuda, hip = (first(text, rf"^{maker} used to build PyTorch: (\S+)") for maker in ("CUDA", "ROCM"))
     conda_build = first(text, rf"\bpytorch {VERSION} (\S+)") or ""
     found.hip = hip if release(hip) else found.hip

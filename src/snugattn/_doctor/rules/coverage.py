@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ... import _releases, _targets
-from ..._releases import dotted, release
+from ..._hardware import releases
+from ..._hardware import targets as _targets
+from ..._hardware.releases import dotted, release
 from .. import known
 from ..snapshot import Library, Package, Snapshot
 from .finding import Finding, Fix
@@ -67,7 +68,7 @@ def of_torch(snapshot: Snapshot, card: str) -> tuple[bool, str] | None:
         return found[0].enough, str(found[0])
     if torch and torch.targets:
         return bool(_targets.usable(torch.targets, card)), f"torch lists {' '.join(torch.targets)}"
-    build = torch and _releases.build_of(torch.version, torch.cuda)
+    build = torch and releases.build_of(torch.version, torch.cuda)
     # The table is of Linux on x86-64. On Windows, 2.7 for CUDA 12.8 has the older cards too.
     differs = snapshot.python.system == "win32" and build and (build.cuda, build.last) == ("12.8", (2, 7))
     if not torch or not build or differs or snapshot.python.on_arm:
@@ -119,7 +120,7 @@ def _package(snapshot: Snapshot, remedies: Remedies, package: Package, card: str
         yield Finding("part-no-code", package.name, title, evidence, cause, fixes, fault=False)
 
 
-def _cuda_of_ptx(version: str | None) -> _releases.Release:
+def _cuda_of_ptx(version: str | None) -> releases.Release:
     """The first toolkit that writes it."""
     major, minor, *_ = (*release(version), 0, 0)
     return major + 4, minor + (major == 8 and minor > 5)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ... import _cards
+from ..._hardware import cards
 from .. import known
 from ..snapshot import Failure, Snapshot
 from . import blame, coverage, packages, platform
@@ -64,7 +64,7 @@ def _no_kernel_image(case: Case) -> Finding:
 
 
 def _shared_memory(case: Case) -> list[str]:
-    known_cards = [(card, _cards.ARCHITECTURES.get(target)) for target, card in case.snapshot.nvidia_cards.items()]
+    known_cards = [(card, cards.ARCHITECTURES.get(target)) for target, card in case.snapshot.nvidia_cards.items()]
     return [f"{card} allows {found.shared_bytes:,} bytes for each block" for card, found in known_cards if found]
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..._releases import release
+from ..._hardware.releases import release
 from .. import known
 from ..pasted.facts import satisfies
 from ..snapshot import Package, Snapshot

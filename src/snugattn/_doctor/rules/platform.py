@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from ... import _cards, _releases
-from ..._releases import release
-from ..._requirements import OLDEST_TORCH
+from ..._compat.requirements import OLDEST_TORCH
+from ..._hardware import releases
+from ..._hardware.cards import ARCHITECTURES
+from ..._hardware.releases import release
 from .. import known
 from ..snapshot import Card, Snapshot
 from . import coverage
@@ -23,7 +24,7 @@ def _driver(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
         fault = "mismatch" in driver.error or snapshot.source == "text"
         yield Finding("driver-broken", None, "nvidia-smi fails", [driver.error], cause, [remedies.driver(None)], fault)
     elif torch and not torch.sees_gpu and not driver_runs(snapshot, torch.cuda):
-        oldest = _releases.oldest_driver(torch.cuda, snapshot.python.system)
+        oldest = releases.oldest_driver(torch.cuda, snapshot.python.system)
         found = f"is version {driver.version}" if driver.version else f"supports CUDA {driver.cuda}"
         yield Finding(
             "driver-too-old",
@@ -76,7 +77,7 @@ def _torch(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
 
 
 def _oldest_triton(card: Card) -> str | None:
-    architecture = _cards.ARCHITECTURES.get(card.target or "")
+    architecture = ARCHITECTURES.get(card.target or "")
     return architecture and architecture.oldest_triton
 
 
@@ -94,21 +95,21 @@ def expected_backend(snapshot: Snapshot, card: Card | None) -> str | None:
         return "torch"
     if (code := coverage.of_torch(snapshot, card.target or "")) and not code[0]:
         return None
-    architecture = _cards.ARCHITECTURES.get(card.target or "")
+    architecture = ARCHITECTURES.get(card.target or "")
     if architecture is None:
         return "tiled"
     launches = architecture.target.startswith("sm_") or toolchain is None or (toolchain.compiler and toolchain.headers)
     if not launches or not _triton_suffices(snapshot, card):
         return architecture.fallback
     triton = snapshot.package(*known.TRITONS)
-    return architecture.backend if triton and _releases.knows_gluon(triton.version) else "triton"
+    return architecture.backend if triton and releases.knows_gluon(triton.version) else "triton"
 
 
 def _compiler_fixes(remedies: Remedies) -> list[Fix]:
     if remedies.on_windows:
         what = "Use a full Python, or copy the include and libs folders of one beside an embedded Python. Then"
         return [Fix(what, [remedies.pip("install --force-reinstall triton-windows")])]
-    series = _releases.dotted(release(remedies.snapshot.python.version)) or "3"
+    series = releases.dotted(release(remedies.snapshot.python.version)) or "3"
     what = "Install a C compiler and Python's headers, or point CC at a compiler. On Debian and Ubuntu"
     return [Fix(what, [f"sudo apt install gcc python{series}-dev"])]
 
@@ -123,12 +124,12 @@ def _triton(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
     cards = [card for card in snapshot.cards if _oldest_triton(card)]
     if not cards or toolchain is None or torch is None or torch.cpu_only:
         return
-    matching = _releases.triton_of(torch.version)
-    name = triton.name if triton else _releases.triton_package(snapshot.python.system)
+    matching = releases.triton_of(torch.version)
+    name = triton.name if triton else releases.triton_package(snapshot.python.system)
     install = [Fix("Install the Triton that matches torch", [remedies.pip(f'install "{name}=={matching}.*"')])]
     if card := next((card for card in cards if not _triton_suffices(snapshot, card)), None):
         oldest = _oldest_triton(card) or ""
-        enough = _releases.oldest_torch_with(oldest)
+        enough = releases.oldest_torch_with(oldest)
         upgrade = Fix(f"Install torch {enough} or later, and its Triton", [remedies.pip(f'install "torch>={enough}"')])
         yield Finding(
             "triton-missing",

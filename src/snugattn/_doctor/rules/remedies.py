@@ -3,19 +3,19 @@
 import re
 import shlex
 
-from ... import _releases, _targets
-from ..._releases import dotted, release
-from ..._requirements import OLDEST_TORCH
+from ..._compat.requirements import OLDEST_TORCH
+from ..._hardware import releases, targets
+from ..._hardware.releases import dotted, release
 from .. import known
 from ..snapshot import Snapshot
 from .finding import Fix
 
-_LAST_FOR_OLD_PYTHONS: dict[_releases.Release, _releases.Release] = {(3, 7): (1, 13), (3, 8): (2, 4), (3, 9): (2, 8)}
+_LAST_FOR_OLD_PYTHONS: dict[releases.Release, releases.Release] = {(3, 7): (1, 13), (3, 8): (2, 4), (3, 9): (2, 8)}
 
 
 def driver_runs(snapshot: Snapshot, cuda: str | None) -> bool:
     """True too if that is not known."""
-    driver, oldest = snapshot.driver, _releases.oldest_driver(cuda, snapshot.python.system)
+    driver, oldest = snapshot.driver, releases.oldest_driver(cuda, snapshot.python.system)
     if oldest and release(driver.version):
         return release(driver.version, 3) >= release(oldest, 3)
     return not release(driver.cuda) or release(driver.cuda, 1) >= release(cuda, 1)
@@ -61,7 +61,7 @@ class Remedies:
         installed = release(snapshot.torch.version if snapshot.torch else None)
         choices = [
             (driver_runs(snapshot, build.cuda), series == installed, series, release(build.cuda), build.tag)
-            for build in _releases.BUILDS
+            for build in releases.BUILDS
             for series in (installed, min(build.last, newest))
             if max(build.first, release(OLDEST_TORCH)) <= series <= build.last and all(map(build.supports, cards))
         ]
@@ -72,7 +72,7 @@ class Remedies:
         what = f"Install torch {dotted(series)} for CUDA {dotted(cuda)}, which has code for {' and '.join(cards)}"
         fix = self._from_torchs_index(what, tag, dotted(series))
         if not runs:
-            fix.what += f", and driver {_releases.oldest_driver(dotted(cuda), snapshot.python.system)} or later"
+            fix.what += f", and driver {releases.oldest_driver(dotted(cuda), snapshot.python.system)} or later"
         return [fix]
 
     def driver(self, oldest: str | None) -> Fix:
@@ -110,7 +110,7 @@ class Remedies:
         what = (
             f"Build {name} here{'' if listed else ', in its source folder'}, with the CUDA toolkit that matches torch"
         )
-        if capabilities := ";".join(map(_targets.dotted, self.snapshot.nvidia_cards)):
+        if capabilities := ";".join(map(targets.dotted, self.snapshot.nvidia_cards)):
             what += ". That helps if its source supports the card"
             return Fix(what, self.setting("TORCH_CUDA_ARCH_LIST", capabilities, command))
         return Fix(what, [command])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._torch_internals import may_have_derivative
+from ..._compat.torch_internals import may_have_derivative
 
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 import torch
 
-from ... import _devices
+from ..._hardware import devices as _devices
 
 __all__ = ["gpu_capabilities_older_than_70"]
 

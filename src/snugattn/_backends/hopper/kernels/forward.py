@@ -30,7 +30,7 @@ from .ring import (
     release,
     slot_of,
 )
-from .schedule import Job, Schedule, job_in, rounds, steps_for
+from .schedule import Job, Schedule, first_key_of, job_in, rounds, steps_for
 from .spec import ROWS, Sizes, Spec, tile_start
 
 
@@ -79,7 +79,7 @@ def _first_query(job: Job, member: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _corner(job: Job, index: gl.tensor, sizes: Sizes, spec: Spec) -> gl.tuple:
-    first_key = (job.steps - 1 - index) * spec.block_k
+    first_key = first_key_of(job, job.steps - 1 - index, spec)
     return job.batch, job.head // sizes.group, tile_start(job.sequence, first_key, spec.block_k)
 
 
@@ -118,7 +118,7 @@ def _fetch(sources: Sources, call: Call, spec: Spec) -> None:
 
 @gluon.jit
 def _hide(scores: gl.tensor, walk: Walk, step: gl.tensor, may_be_ragged: gl.constexpr, spec: Spec) -> gl.tensor:
-    first_key = (walk.stop - 1 - step) * spec.block_k
+    first_key = first_key_of(walk.job, walk.stop - 1 - step, spec)
     start = first_key
     columns = gl.arange(0, spec.block_k, gl.SliceLayout(0, scores.type.layout))[None, :]
     if may_be_ragged:
@@ -210,7 +210,8 @@ def _attend(results: Results, call: Call, trays: gl.tuple, member: gl.constexpr,
     for number in range(rounds(call.schedule)):
         job = job_in(number, call.schedule, call.sizes, spec)
         first = _first_query(job, member)
-        needed = gl.where(first < job.stop, steps_for(job.sequence, gl.minimum(first + ROWS, job.stop), spec), 0)
+        seen = job.steps if spec.listed else steps_for(job.sequence, gl.minimum(first + ROWS, job.stop), spec)
+        needed = gl.where(first < job.stop, seen, 0)
         unneeded = gl.where(job.split, 0, job.steps - needed)
         await_filled(shared.query, position_of(shared.query, number))
         q = rows.left_side(rows.tile_at(shared.rooms.query, member), spec.qk, spec.block_k, spec)

@@ -9,7 +9,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...._releases import release
+from ...._hardware.releases import release
 
 
 @builtin

@@ -5,17 +5,22 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...triton.kernels.lists import Lists, list_at, tile_by_length
 from .spec import ROWS, Sequence, Sizes, Spec, sequence_at
 
 
 class Schedule(NamedTuple):
     """Without a causal mask, tiles that would leave most processors idle in the last round are split: each 64 queries
     are a job, in which the groups share out the keys. With one, the early rounds come in pairs, in which a long tile
-    and a short one add up to the same for every program. The last few heads' tiles then come longest first."""
+    and a short one add up to the same for every program. The last few heads' tiles then come longest first.
+
+    A layout's tiles are dealt out as a causal mask's are, by the length of their lists. Each lies within one block.
+    """
 
     jobs: gl.tensor
     whole: gl.tensor  # of them, those that are a whole tile
     paired_rounds: gl.tensor
+    lists: Lists
 
 
 class Job(NamedTuple):
@@ -26,6 +31,7 @@ class Job(NamedTuple):
     sequence: Sequence
     steps: gl.tensor  # tiles of keys; if it is split, made up to as many for each group with hidden ones
     split: gl.tensor
+    entries: gl.tensor  # of its list
 
 
 @gluon.jit
@@ -51,7 +57,7 @@ def steps_for(sequence: Sequence, stop: gl.tensor, spec: Spec) -> gl.tensor:
 
 
 @gluon.jit
-def _causal_tile(round_number: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: Sizes) -> gl.tuple:
+def _ranked_tile(round_number: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: Sizes) -> gl.tuple:
     """(the head's number, how many of its `count` tiles are longer)."""
     pairs = schedule.paired_rounds // 2 * gl.num_programs(0)
     early_heads = pairs // count * 2
@@ -82,8 +88,11 @@ def job_in(round_number: gl.tensor, schedule: Schedule, sizes: Sizes, spec: Spec
         offset = gl.where(split, (tile - schedule.whole) % spec.groups * ROWS, 0)
         tile = gl.where(split, schedule.whole + (tile - schedule.whole) // spec.groups, tile)
     if spec.causal:
-        number, rank = _causal_tile(round_number, count, schedule, sizes)
+        number, rank = _ranked_tile(round_number, count, schedule, sizes)
         first = (count - 1 - rank) * tall
+    elif spec.listed:
+        number, rank = _ranked_tile(round_number, count, schedule, sizes)
+        first = tile_by_length(schedule.lists, number // sizes.heads, number % sizes.heads, rank) * tall
     else:
         number = tile // count
         first = tile % count * tall + offset
@@ -91,4 +100,17 @@ def job_in(round_number: gl.tensor, schedule: Schedule, sizes: Sizes, spec: Spec
     sequence = sequence_at(sizes, number // sizes.heads, spec)
     steps = gl.where(first < stop, steps_for(sequence, stop, spec), 0)
     steps = gl.where(split, gl.cdiv(steps, spec.groups) * spec.groups, steps)
-    return Job(number // sizes.heads, number % sizes.heads, first, stop, sequence, steps, split)
+    entries = schedule.lists.pointer
+    if spec.listed:
+        listed = list_at(schedule.lists, number // sizes.heads, number % sizes.heads, first // tall)
+        steps = gl.load(listed.ranks + listed.tiles)
+        entries = listed.ranks + listed.tiles + 1
+    return Job(number // sizes.heads, number % sizes.heads, first, stop, sequence, steps, split, entries)
+
+
+@gluon.jit
+def first_key_of(job: Job, index: gl.tensor, spec: Spec) -> gl.tensor:
+    """Of the job's tiles of keys, in rising order."""
+    if spec.listed:
+        index = gl.load(job.entries + index) >> 1
+    return index * spec.block_k

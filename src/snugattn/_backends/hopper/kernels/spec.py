@@ -29,6 +29,7 @@ class Spec(NamedTuple):
     splits: gl.constexpr  # see schedule.py
     causal: gl.constexpr
     lengths: gl.constexpr
+    listed: gl.constexpr  # see schedule.py
     lse_gradient: gl.constexpr
     alone: gl.constexpr  # see backward.py
     chunk: gl.constexpr  # features of dQ at a time

@@ -27,7 +27,10 @@ class Place(NamedTuple):
 
 
 class BiasGradient(NamedTuple):
-    """A dense (batches, heads, queries, keys) result. Each size is the scores' own, or 1 where they are summed."""
+    """A dense (batches, heads, queries, keys) result. Each size is the scores' own, or 1 where they are summed.
+
+    It may have any number of batches up to the scores'. Theirs are dealt out to it in turn.
+    """
 
     pointer: tl.tensor
     batches: tl.tensor
@@ -112,16 +115,16 @@ def attention_dbias(operands: Operands, d_bias: BiasGradient, scoring: Scoring, 
     owners = Place(
         d_bias.batches, d_bias.heads, tl.cdiv(d_bias.queries, spec.block_q), tl.cdiv(d_bias.keys, spec.block_k)
     )
+    own = _unravel(tl.program_id(0), owners)
     summed = Place(
-        sizes.batches // owners.batch,
+        tl.cdiv(sizes.batches - own.batch, owners.batch),
         sizes.heads // owners.head,
         tl.cdiv(sizes.queries, spec.block_q) // owners.query_tile,
         tl.cdiv(sizes.keys, spec.block_k) // owners.key_tile,
     )
-    own = _unravel(tl.program_id(0), owners)
     total = tl.full((spec.block_q, spec.block_k), 0.0, tl.float32)
     for index in range(summed.batch * summed.head * summed.query_tile * summed.key_tile):
         step = _unravel(index, summed)
-        at = Place(own[0] + step[0], own[1] + step[1], own[2] + step[2], own[3] + step[3])
+        at = Place(own[0] + step[0] * owners.batch, own[1] + step[1], own[2] + step[2], own[3] + step[3])
         total = _add_tile(total, operands, scoring, sizes, at, spec)
     _store(d_bias, own, total, spec)

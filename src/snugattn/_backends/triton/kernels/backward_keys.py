@@ -2,8 +2,8 @@
 
 Tiles are (keys, queries), so that P.T and dS.T go from registers straight into the next product.
 
-Few keys make few programs, so the queries can be cut into parts. Each part then leaves float32 sums, which
-`attention_sum` adds in a fixed order.
+Few keys make few programs, so the work can be cut into parts: first a group's heads, then the queries. Each part
+then leaves float32 sums, which `attention_sum` adds in a fixed order.
 """
 
 from typing import NamedTuple
@@ -138,12 +138,14 @@ def key_gradients(
     part, sequence, key_head, first_key = key_program(program, sizes, lists, spec)
     batch = sequence.batch
     keys = first_key + tl.arange(0, spec.block_k)
-    whole_span = part_of(query_span(sequence, first_key, spec), part, results.parts, spec.block_q)
+    head_parts = tl.minimum(results.parts, sizes.group) if spec.grouped else 1
+    whole_span = query_span(sequence, first_key, spec)
+    whole_span = part_of(whole_span, part // head_parts, results.parts // head_parts, spec.block_q)
     k = load(matrix(operands.key, batch, key_head, sequence.keys), first_key, spec.block_k, spec.qk, True)
     v = load(matrix(operands.value, batch, key_head, sequence.keys), first_key, spec.block_k, spec.v, True)
     state = (zeros(spec.block_k, spec.qk), zeros(spec.block_k, spec.v))
-    for member in range(sizes.group if spec.grouped else 1):
-        head = key_head * sizes.group + member
+    for member in range(tl.cdiv(sizes.group - part % head_parts, head_parts) if spec.grouped else 1):
+        head = key_head * sizes.group + member * head_parts + part % head_parts
         terms = terms_at(operands.terms, sizes, sequence, head)
         scorer = scorer_at(scoring, sizes, sequence, head, spec)
         span = within_masks(whole_span, scorer, keys, spec)

@@ -54,14 +54,14 @@ class Route(NamedTuple):
 
 
 @triton.jit
-def _list_at(lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor) -> List:
+def list_at(lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor) -> List:
     offset = tl.cast(batch, tl.int64) * lists.batch_stride + tl.cast(head, tl.int64) * lists.head_stride
     return List(lists.pointer + (offset + tl.cast(tile // lists.sharing, tl.int64) * lists.tile_stride), lists.tiles)
 
 
 @triton.jit
 def tile_by_length(lists: Lists, batch: tl.tensor, head: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return tl.load(_list_at(lists, batch, head, place).ranks + 2 * lists.tiles + 1)
+    return tl.load(list_at(lists, batch, head, place).ranks + 2 * lists.tiles + 1)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def route_at(
     span: Span, lists: Lists, batch: tl.tensor, head: tl.tensor, tile: tl.tensor, block: tl.constexpr, spec: Spec
 ) -> Route:
     """These reads follow one another, so a kernel starts them before it loads its own tile."""
-    listed = _list_at(lists, batch, head, tile)
+    listed = list_at(lists, batch, head, tile)
     entries = span
     upcoming = span.first
     if spec.listed:

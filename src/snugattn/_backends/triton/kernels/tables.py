@@ -42,11 +42,17 @@ def elements(plane: Plane, form: TableForm, rows: tl.tensor, columns: tl.tensor)
 
 
 @triton.jit
+def _flag(condition: tl.tensor) -> tl.tensor:
+    """The same. Triton's interpreter would broadcast a scalar comparison as integers, and from 3.9 refuse the mask."""
+    return tl.where(condition, True, False)
+
+
+@triton.jit
 def look_up(
     plane: Plane, form: TableForm, sizes: Sizes, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """The element for each query and key, or 0 outside the tensors."""
-    wanted = (keys < sizes.keys) & wanted
+    wanted = (keys < sizes.keys) & _flag(wanted)
     if form.per_query:
         wanted = wanted & (queries < sizes.queries)
     return tl.load(elements(plane, form, queries, keys), mask=wanted, other=0)
@@ -65,7 +71,7 @@ def look_up_blocks(
     for bit in tl.static_range(form.rows if spec.walks_queries else form.columns):
         rows = first + bit if spec.walks_queries else queries // form.block
         columns = keys // form.block if spec.walks_queries else first + bit
-        wanted = (rows < tl.cdiv(sizes.queries, form.block)) & (columns < tl.cdiv(sizes.keys, form.block))
+        wanted = _flag(rows < tl.cdiv(sizes.queries, form.block)) & _flag(columns < tl.cdiv(sizes.keys, form.block))
         found = tl.load(elements(layout, form, rows, columns), mask=wanted, other=0)
         word = word | ((found != 0).to(tl.int32) << bit)
     return (word & (1 << ((queries if spec.walks_queries else keys) // form.block - first))) != 0

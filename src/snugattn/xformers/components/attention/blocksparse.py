@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .... import _validate
-from ...._api import attention as _attention
+from ...._front.api import attention as _attention
 from ...._masks.bands import Causal as _Causal
 from ...._masks.block_sparse import BlockSparse as _BlockSparse
 
@@ -49,7 +49,7 @@ class BlockSparseAttention(nn.Module):
             q,
             k,
             v,
-            mask=self._blocks & _Causal() if self.causal else self._blocks,
+            mask=self._blocks.__and__(_Causal()) if self.causal else self._blocks,
             scale=_validate.scale(scale, 1) * _validate.scale(None, _validate.tensor("q", q).shape[-1]),
             dropout=self.attn_drop.p if self.attn_drop.training else 0.0,
         ).to(q.dtype)

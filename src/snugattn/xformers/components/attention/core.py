@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .... import _validate
-from ...._api import attention as _attention
+from ...._front.api import attention as _attention
+from ...._front.repeats import autocast_dtype as _autocast_dtype
 from ...._masks.bands import Causal as _Causal
-from ...._repeats import autocast_dtype as _autocast_dtype
 from ...triton.utils import gpu_capabilities_older_than_70 as _has_old_card
 from ._sputnik_sparse import SparseCS
 from .attention_mask import AttentionMask

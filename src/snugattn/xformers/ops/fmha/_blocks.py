@@ -48,7 +48,9 @@ class _Blocks(AttentionBias):
     def _translate(self, queries: int, keys: int, device: torch.device) -> Translation:
         self._check_total("queries", self.q_seqinfo, queries)
         packed, band = self._pack(self.q_seqinfo.seqstart.to(device), keys), self._band()
-        return packed if band is None or packed.mask is None else packed._replace(mask=packed.mask & band)
+        if band is None or packed.mask is None:
+            return packed
+        return Translation(packed.mask.__and__(band), packed.bias, packed.key_order)
 
     def _check_total(self, kind: str, info: _SeqLenInfo, given: int) -> None:
         if info.seqstart_py[-1] != given:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .... import _validate
-from ...._api import attention
-from ...._repeats import autocast_dtype
-from ...._torch_internals import may_have_derivative
+from ...._compat.torch_internals import may_have_derivative
+from ...._front.api import attention
+from ...._front.repeats import autocast_dtype
 from ._bands import AttentionBias, Translation
 from ._blocks import _Blocks
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .... import _validate
-from ...._merge import merge
+from ...._front.merge import merge
 from ...._problem import statistics_dtype
 from ._bands import AttentionBias
 from ._call import attend

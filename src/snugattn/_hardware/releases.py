@@ -7,7 +7,7 @@ notes. Older rows are as commonly reported: they help to read a pasted report, a
 import re
 from typing import NamedTuple
 
-from . import _targets
+from . import targets as _targets
 
 Release = tuple[int, ...]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _validate
-from ._problem import statistics_dtype
+from .. import _validate
+from .._problem import statistics_dtype
 
 
 def _parts(name: str, given: object) -> list[Tensor]:

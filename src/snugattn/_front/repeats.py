@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _dispatch, _torch_internals
-from ._masks.bands import Causal, Window
+from .. import _dispatch
+from .._compat import torch_internals
+from .._masks.bands import Causal, Window
 
 _PLAIN_MASKS = (type(None), Causal, Window)
 _PLAIN_SCALES = (type(None), float)
@@ -21,6 +22,10 @@ _PLAIN_SCALES = (type(None), float)
 def autocast_dtype(kind: str) -> torch.dtype | None:
     """None unless autocast is on for this kind of device."""
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def is_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16
 
 
 def key_of(
@@ -33,8 +38,8 @@ def key_of(
         or type(mask) not in _PLAIN_MASKS
         or type(scale) not in _PLAIN_SCALES
         or (backend is not None and type(backend) is not str)
-        or _torch_internals.is_watched()
-        or _torch_internals.is_transformed()
+        or torch_internals.is_watched()
+        or torch_internals.is_transformed()
     ):
         return None
     dtype, device, training = query.dtype, query.device, torch.is_grad_enabled()
@@ -43,9 +48,9 @@ def key_of(
             query.shape, query.stride(), query.layout, dtype, device, training and query.requires_grad,
             key.shape, key.stride(), key.layout, key.dtype, key.device, training and key.requires_grad,
             value.shape, value.stride(), value.layout, value.dtype, value.device, training and value.requires_grad,
-            mask, scale, bool(return_lse), backend, _dispatch.environment(),
-            _torch_internals.may_autocast() and autocast_dtype(device.type),
-            dtype is torch.float32 and _torch_internals.allows_tf32(),
+            is_aligned(query, key, value), mask, scale, bool(return_lse), backend, _dispatch.environment(),
+            torch_internals.may_autocast() and autocast_dtype(device.type),
+            dtype is torch.float32 and torch_internals.allows_tf32(),
         )  # fmt: skip
-    except RuntimeError:  # a nested or compressed tensor, which validation will name
+    except RuntimeError:  # a nested or compressed tensor, which validation will name, or one with no memory
         return None

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from . import _torch_internals
-from ._masks.sequences import Packed
+from .._compat import torch_internals
+from .._masks.sequences import Packed
 
 
 def are_served(*operands: Any) -> bool:
@@ -20,7 +20,7 @@ def are_served(*operands: Any) -> bool:
         and x.layout == torch.jagged
         and x.ndim == operands[0].ndim
         and x.ndim in (3, 4)
-        and _torch_internals.jagged_axis(x) == x.ndim - 2
+        and torch_internals.jagged_axis(x) == x.ndim - 2
         for x in operands
     )
 
@@ -56,6 +56,6 @@ def attend(query: Any, key: Any, value: Any, serve: Callable[[list[Tensor], Pack
     _check(query, key, value)
     output = serve([x.values()[(None,) * (5 - x.ndim)] for x in (query, key, value)], _mask(query, key))
     values = output[0, 0] if query.ndim == 3 else output[0].transpose(0, 1)
-    bounds = _torch_internals.jagged_bounds(query)
+    bounds = torch_internals.jagged_bounds(query)
     nested: Tensor = torch.nested.nested_tensor_from_jagged(values, query.offsets(), query.lengths(), **bounds)
     return nested if query.ndim == 3 else nested.transpose(1, 2)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import _cards
+from . import cards
 
 PRETEND_VARIABLE = "SNUGATTN_PRETEND_GPU"
 
@@ -52,7 +52,7 @@ def named(name: str, argument: str = "gpu") -> Device:
     if not isinstance(name, str):
         raise TypeError(f"{argument} must be a name such as 'RTX 3060' or 'sm_86', got {type(name).__name__}")
     try:
-        spelling, architecture = _cards.find(name)
+        spelling, architecture = cards.find(name)
     except ValueError as error:
         raise ValueError(f"{argument}: {error}") from None
     return Device(spelling, architecture.target, architecture.shared_bytes)
@@ -67,8 +67,8 @@ def _installed(index: int) -> Device:
     else:
         target = f"sm_{properties.major}{properties.minor}"
         reported = getattr(properties, "shared_memory_per_block_optin", None)
-    known = _cards.ARCHITECTURES.get(target)
-    shared_bytes = reported or (known.shared_bytes if known else 48 * _cards.KIB)
+    known = cards.ARCHITECTURES.get(target)
+    shared_bytes = reported or (known.shared_bytes if known else 48 * cards.KIB)
     cache_bytes = getattr(properties, "L2_cache_size", 0)
     return Device(properties.name, target, shared_bytes, properties.multi_processor_count, index, None, cache_bytes)
 

@@ -1,5 +1,6 @@
-"""Every private name of torch that we use. Where a release could do without one, it has a safe answer."""
+"""Every private name of torch that we use. Each is looked up once, and has a stand-in for a release that lacks it."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -7,42 +8,61 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
-_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-_functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
-_PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
-stock_attention = torch._C._nn.scaled_dot_product_attention  # whatever has been patched
-must_repeat = torch.are_deterministic_algorithms_enabled
-may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
-# A GPU's current stream, as the driver knows it.
-current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
 
+def _find(path: str, stand_in: object = None) -> Any:
+    found = functools.reduce(lambda holder, name: getattr(holder, name, None), path.split("."), torch)  # type: ignore[arg-type, return-value]
+    return stand_in if found is None else found
+
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+_PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
+
+# Where one of these is missing, every call takes the way that is right in any case.
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
+may_be_wrapped = _find("_C._are_functorch_transforms_active", lambda: True)  # by torch.func
+may_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
+_forward_mode_allowed = _find("_C._is_fwd_grad_enabled", lambda: True)
+
+# Quicker forms of public functions.
+must_repeat = _find("_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+current_stream = _find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _find("_disable_dynamo", torch.compiler.disable)
+_unpack_dual = _find("_unpack_dual", lambda tensor, level: forward_ad.unpack_dual(tensor, level=level))
+_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", lambda: False))
+
+# PyTorch's own, whatever has been patched.
+stock_attention: Callable[..., torch.Tensor] = _find(
+    "_C._nn.scaled_dot_product_attention", torch.ops.aten.scaled_dot_product_attention
+)
 
 # For the registered operators. The keys are where torch.func's transforms and the older vmap first see a call.
-TRANSFORMS_KEY, STACKS_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
-below_autograd = torch._C._AutoDispatchBelowAutograd
-never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = getattr(
-    torch, "_disable_dynamo", torch.compiler.disable
+_parse_key = _find("_C._parse_dispatch_key", str)
+TRANSFORMS_KEY, STACKS_KEY = (
+    None if _parse_key(name) is None else name for name in ("FuncTorchDynamicLayerFrontMode", "Batched")
 )
-untransformed = getattr(torch._C, "_DisableFuncTorch", nullcontext)
-_forward_mode_allowed = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)
-_functorch = getattr(torch._C, "_functorch", None)
-_is_stacked = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: False)
+below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
+OPERATORS_ARE_TRACEABLE = below_autograd is not torch.no_grad and TRANSFORMS_KEY is not None
+untransformed = _find("_C._DisableFuncTorch", nullcontext)
+_transforms = _find("_C._functorch.get_interpreter_stack", list)
+_unstack, _stack = _find("_remove_batch_dim"), _find("_add_batch_dim")
+_is_stacked = (_unstack and _stack and _find("_C._functorch.is_legacy_batchedtensor")) or (lambda tensor: False)
 _STACK_LEVELS = 64
 
-# For a tensor subclass that has no memory of its own. The first is None if a release lacks any of them.
-wrapper_tensor: Any = getattr(torch.Tensor, "_make_wrapper_subclass", None)
-no_torch_function: Any = getattr(torch._C, "_disabled_torch_function_impl", None)
-map_leaves: Any = getattr(getattr(torch.utils, "_pytree", None), "tree_map_only", None)
-if no_torch_function is None or map_leaves is None:
-    wrapper_tensor = None
+# For a tensor subclass that has no memory of its own. The last is None if a release lacks any of them.
+no_torch_function = _find("_C._disabled_torch_function_impl")
+map_leaves = _find("utils._pytree.tree_map_only")
+wrapper_tensor = no_torch_function and map_leaves and _find("Tensor._make_wrapper_subclass")
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without its tests for torch.func's transforms."""
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    return apply
 
 
 def is_watched() -> bool:
     """Whether something watches the operators."""
-    return bool(_dispatch_modes() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return bool(_dispatch_modes() or _jit_tracing())
 
 
 def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -57,12 +77,12 @@ def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 def is_transformed() -> bool:
     """Whether a tensor may carry a tangent or a batch axis that `requires_grad` does not show."""
-    return getattr(forward_ad, "_current_level", 0) >= 0 or _functorch_active()
+    return getattr(forward_ad, "_current_level", 0) >= 0 or may_be_wrapped()
 
 
 def have_tangents(tensors: Iterable[torch.Tensor]) -> bool:
     """Also inside a compiled graph, which enters forward mode without Python's knowing."""
-    return _forward_mode_allowed() and any(torch._unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
+    return _forward_mode_allowed() and any(_unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
 
 
 def may_have_derivative(tensor: torch.Tensor) -> bool:
@@ -73,8 +93,7 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
 
 def is_functionalized() -> bool:
     """Whether `torch.func.functionalize` is at work, under which no autograd function can run."""
-    stack: Any = getattr(_functorch, "get_interpreter_stack", list)() or ()
-    return any(transform.key().name == "Functionalize" for transform in stack)
+    return any(transform.key().name == "Functionalize" for transform in _transforms() or ())
 
 
 def is_stacked(first: torch.Tensor, second: torch.Tensor | None) -> bool:
@@ -86,12 +105,12 @@ def over_stack(tensors: Sequence[Any], run: Callable[..., tuple[Any, Any]]) -> l
     """Takes one such axis off, and calls `run(tensors, axes, size)`, which returns (results, their axes)."""
     for level in range(_STACK_LEVELS):
         # A tensor that lacks the level is expanded to the size that is given.
-        bare = [torch._remove_batch_dim(x, level, 0, 0) if _is_stacked(x) else None for x in tensors]
+        bare = [_unstack(x, level, 0, 0) if _is_stacked(x) else None for x in tensors]
         axes = [None if x is None or x.shape[0] == 0 else 0 for x in bare]
         if 0 in axes:
             given: list[Any] = [x if axis is None else own for x, own, axis in zip(tensors, bare, axes, strict=True)]
             found = zip(*run(given, axes, given[axes.index(0)].shape[0]), strict=True)
-            return [x if axis is None else torch._add_batch_dim(x, axis, level) for x, axis in found]
+            return [x if axis is None else _stack(x, axis, level) for x, axis in found]
     raise ValueError("the stack of gradients must not be empty")
 
 
@@ -117,7 +136,7 @@ def allows_tf32() -> bool:
 
 
 def _aten(*names: str) -> tuple[Any, ...] | None:
-    found = tuple(getattr(torch.ops.aten, name, None) for name in names)
+    found = tuple(_find(f"ops.aten.{name}") for name in names)
     return None if None in found else found
 
 

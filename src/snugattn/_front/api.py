@@ -7,18 +7,18 @@ from typing import Any, Literal, overload
 import torch
 from torch.nn.functional import pad
 
-from . import _autograd, _devices, _dispatch, _repeats, _validate
-from ._decision import Decision
-from ._masks.base import Mask, check_suits, resolve
-from ._problem import Inputs, Options, Problem
-from ._visibility import Visibility
-
-_EVERYTHING = Visibility()
+from .. import _dispatch, _validate
+from .._decision import Decision
+from .._hardware import devices
+from .._masks.base import Mask, check_suits, resolve
+from .._problem import Inputs, Options, Problem
+from .._visibility import EVERYTHING, Visibility
+from . import autograd, repeats
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Casts as PyTorch's own attention does under autocast: every float but float64."""
-    dtype = _repeats.autocast_dtype(tensor.device.type)
+    dtype = repeats.autocast_dtype(tensor.device.type)
     if dtype is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
     return tensor.to(dtype)
@@ -26,7 +26,8 @@ def autocast(tensor: torch.Tensor) -> torch.Tensor:
 
 def _visibility(mask: object, scores: tuple[int, ...], device: torch.device) -> Visibility:
     if not isinstance(mask, (Mask, torch.Tensor)):
-        raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {type(mask).__name__}")
+        given = f"the class {mask.__name__}; call it" if isinstance(mask, type) else type(mask).__name__
+        raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {given}")
     visibility = resolve(mask, scores, device)
     if isinstance(mask, Mask) and (
         visibility.masks or visibility.lengths is not None or visibility.packing is not None
@@ -54,7 +55,7 @@ def _normalise(
     value = autocast(_validate.tensor("value", value))
     _validate.operands(query, key, value)
     scores = (*query.shape[:3], key.shape[2])
-    band, lengths, packing, masks, blocks = _EVERYTHING if mask is None else _visibility(mask, scores, query.device)
+    band, lengths, packing, masks, blocks = EVERYTHING if mask is None else _visibility(mask, scores, query.device)
     if bias is not None:
         _validate.same_device("bias", _validate.floats("bias", bias, "; pass a bool tensor as mask="), query.device)
         bias = _validate.broadcast("bias", bias, scores)
@@ -149,11 +150,10 @@ def attention(
     """
     known = None
     if bias is alibi is sinks is None and softcap is None and type(dropout) is float and dropout == 0:
-        known = _repeats.key_of(query, key, value, mask, scale, return_lse, backend)
-        settled = known and _dispatch.recall(known)
-        if settled:
-            output, lse = settled.attend(query, key, value)
-            return output if lse is None else (output, lse)
+        known = repeats.key_of(query, key, value, mask, scale, return_lse, backend)
+        repeat: autograd.Repeat | None = None if known is None else _dispatch.recall(known)
+        if repeat is not None:
+            return repeat(query, key, value)
     inputs, options = _normalise(
         query,
         key,
@@ -170,7 +170,7 @@ def attention(
     _dispatch.check_name("backend", backend)
     if known and (inputs.query is not query or inputs.key is not key or inputs.value is not value):
         known = None  # one was cast or padded
-    output, lse = _autograd.attend(inputs, options, backend, known)
+    output, lse = autograd.attend(inputs, options, backend, known)
     if value.shape[3] == 0:
         output = output[..., :0]
     return output if lse is None else (output, lse)
@@ -190,5 +190,5 @@ def explain(
     if unknown:
         raise TypeError(f"explain() takes the options of attention(), got {', '.join(sorted(unknown))}")
     inputs, settled = _normalise(query, key, value, **options)
-    device = _devices.describe(query.device) if gpu is None else _devices.named(gpu)
-    return _dispatch.explain(Problem.of(inputs, settled, _autograd.needs_of(inputs)), device, backend)
+    device = devices.describe(query.device) if gpu is None else devices.named(gpu)
+    return _dispatch.explain(Problem.of(inputs, settled, autograd.needs_of(inputs)), device, backend)

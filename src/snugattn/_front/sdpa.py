@@ -7,10 +7,12 @@ import sys
 
 import torch
 
-from . import _jagged, _torch_internals, _validate
-from ._api import attention, autocast
-from ._masks.bands import Causal
-from ._masks.base import Mask
+from .. import _validate
+from .._compat import torch_internals
+from .._masks.bands import Causal
+from .._masks.base import Mask
+from . import jagged
+from .api import attention, autocast
 
 _CAUSAL = Causal()
 
@@ -28,7 +30,7 @@ def _causal_object(attn_mask: object) -> Causal | None:
 
 def _compact(table: torch.Tensor) -> torch.Tensor:
     """With its expanded axes back at size 1, or a cast would give it the scores' full size."""
-    if 0 not in table.stride() or (table.is_floating_point() and _torch_internals.may_have_derivative(table)):
+    if 0 not in table.stride() or (table.is_floating_point() and torch_internals.may_have_derivative(table)):
         return table
     return table[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in table.stride())]
 
@@ -106,8 +108,8 @@ def _attend(
 
 
 def _is_for_pytorch(query: object, key: object, value: object) -> bool:
-    """DTensors and other subclasses, `torch.fx` proxies, and the nested tensors that `_jagged` leaves."""
-    return any(_torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
+    """DTensors and other subclasses, `torch.fx` proxies, and the nested tensors that jagged.py leaves."""
+    return any(torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
 
 
 def scaled_dot_product_attention(
@@ -134,7 +136,7 @@ def scaled_dot_product_attention(
         and _as_they_are(query, key, value, enable_gqa)
     ):
         return attention(query, key, value, mask=_CAUSAL if is_causal else None, scale=scale)
-    if _jagged.are_served(query, key, value):
+    if jagged.are_served(query, key, value):
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
 
@@ -143,10 +145,10 @@ def scaled_dot_product_attention(
             dropout = _validate.probability("dropout_p", dropout_p)
             return attention(*_match_heads(*operands, enable_gqa), mask=mask, scale=scale, dropout=dropout)  # type: ignore[call-arg, arg-type]
 
-        return _jagged.attend(query, key, value, serve)
+        return jagged.attend(query, key, value, serve)
     if _is_for_pytorch(query, key, value):
         settings = {"scale": scale, "enable_gqa": enable_gqa}
-        return _torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **settings)  # type: ignore[arg-type]
+        return torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **settings)
     for name, operand in (("query", query), ("key", key), ("value", value)):
         if _validate.tensor(name, operand).ndim < 2:
             raise ValueError(f"{name} must have at least 2 axes (length, head size), got {tuple(operand.shape)}")

@@ -1,0 +1,1 @@
+"""What differs between releases of torch, and how we join in other libraries' imports and exports."""

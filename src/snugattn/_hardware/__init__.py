@@ -1,0 +1,1 @@
+"""Cards, and the builds of torch and Triton that run on them. Only `devices` needs torch."""

@@ -1,0 +1,31 @@
+"""Every private name of diffusers and transformers that we use. Without one, a model keeps its own attention."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# What a transformers model says that it supports.
+SDPA_FLAG = "_supports_sdpa"
+FUSED_FLAGS = (SDPA_FLAG, "_supports_flash_attn", "_supports_flex_attn")
+INTERFACE_FLAG = "_supports_attention_backend"
+
+
+def implementation_of(model: Any) -> str | None:
+    return getattr(model.config, "_attn_implementation", None)
+
+
+def has_choice(model: Any) -> bool:
+    return hasattr(model.config, "_attn_implementation")
+
+
+def choose(model: Any, implementation: str | None) -> None:
+    if has_choice(model):
+        model.config._attn_implementation = implementation
+
+
+def is_context_parallel(processor: object) -> bool:
+    return getattr(processor, "_parallel_config", None) is not None
+
+
+def hook_records(module: object) -> Iterable[object]:
+    """In which diffusers' hooks keep the module's methods."""
+    return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
