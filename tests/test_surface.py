@@ -1,0 +1,153 @@
+"""What we promise to keep, and what we rely on that others do not promise."""
+
+import ast
+import inspect
+import operator
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from typer.main import get_command
+
+import snugattn
+from snugattn._cli import app
+
+from support.children import run_code
+
+SOURCE = Path(snugattn.__file__).parent
+GUARDS = {"_compat/torch_internals.py", "_integrations/internals.py", "_backends/hopper/kernels/releases.py"}
+DOCUMENTED = {"_replace", "_make", "_asdict", "_fields"}  # of named tuples
+
+
+# Each may gain parameters at its end, and nothing else.
+RELEASED = {
+    "attention": "query, key, value, *, mask=None, bias=None, scale=None, dropout=0.0, softcap=None, alibi=None, "
+    "sinks=None, return_lse=False, backend=None",
+    "scaled_dot_product_attention": "query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, "
+    "scale=None, enable_gqa=False",
+    "explain": "query, key, value, *, gpu=None, **options",
+    "merge": "outputs, lses",
+    "stats": "",
+    "enable": "model",
+    "disable": "model",
+    "preflight": "model, gpu=None",
+    "patch_torch": "",
+    "xformers.install": "",
+    "distributed.attention": "query, key, value, *, group=None, strategy=None, **options",
+    "masks.Causal": "align='top_left'",
+    "masks.Window": "left, right, align='top_left'",
+    "masks.KeyLengths": "lengths",
+    "masks.Packed": "q_offsets, k_offsets=None, *, k_lengths=None",
+    "masks.BlockSparse": "layout, block_size",
+    "masks.Causal.to_dense": "self, queries, keys",
+    "masks.Causal.picture": "self, queries=None, keys=None, *, batch=0, head=0",
+}
+RELEASED_OPTIONS = {
+    "check": "--dtype --json",
+    "doctor": "--python --gpu --binary --from --no-trials --timeout --markdown --json",
+    "explain": "--head-size --gpu --training --dtype --batch --heads --key-heads --queries --keys --value-size "
+    "--causal --mask --bias --dropout --backend --json",
+    "bench": "--turns --chart --json",
+    "gpus": "--json",
+    "run": "",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_signature_is_kept(name):
+    parameters = inspect.signature(operator.attrgetter(name)(snugattn)).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare) == f"({RELEASED[name]})"
+
+
+def test_nothing_else_is_public():
+    names = {name.partition(".")[0] for name in RELEASED} | {"Decision", "Unsupported"}
+    assert set(snugattn.__all__) == names
+    assert {path.stem for path in SOURCE.iterdir() if path.name[0] != "_"} == {"distributed", "masks", "py", "xformers"}
+
+
+def test_the_released_options_are_kept():
+    found = {
+        name: " ".join(flag for parameter in command.params for flag in parameter.opts if flag.startswith("--"))
+        for name, command in get_command(app).commands.items()
+    }
+    assert found == RELEASED_OPTIONS
+
+
+def test_a_decision_is_pickled_under_its_public_name():
+    decision = snugattn.explain(*torch.ones(3, 1, 1, 2, 2))
+    assert b"_decision" not in pickle.dumps(decision)
+    assert pickle.loads(pickle.dumps(decision)) == decision
+
+
+def is_private(name):
+    return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
+
+
+def defined(node):
+    if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+        yield node.name
+    elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store):
+        yield getattr(node, "id", None) or node.attr
+
+
+def used(node):
+    if isinstance(node, ast.Attribute):
+        yield node.attr
+    elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr"):
+        yield str(getattr(node.args[1], "value", ""))
+    elif isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
+        paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+        yield from () if paths[0].startswith("snugattn") else ".".join(paths).split(".")
+
+
+def test_other_libraries_private_names_are_used_only_behind_their_guards():
+    files = {path.relative_to(SOURCE).as_posix(): path.read_text("utf-8") for path in SOURCE.rglob("*.py")}
+    nodes = {name: list(ast.walk(ast.parse(text))) for name, text in files.items() if name not in GUARDS}
+    ours = {name for found in nodes.values() for node in found for name in defined(node)} | DOCUMENTED
+    foreign = {
+        (file, name)
+        for file, found in nodes.items()
+        for node in found
+        for name in used(node)
+        if is_private(name) and name not in ours
+    }
+    assert foreign == {("_dispatch.py", "_data")}  # os.environ's, with a stand-in beside it
+
+
+HIDDEN = """
+    import functools, re, torch
+    from importlib.util import find_spec
+
+    source = open(find_spec("snugattn._compat.torch_internals").origin, encoding="utf-8").read()
+    paths = [path for path in re.findall(r'_find[(]"([^"]+)"', source) if re.search({pattern!r}, path)]
+    assert paths
+    reduce = functools.reduce
+    functools.reduce = lambda step, names, start: None if ".".join(names) in paths else reduce(step, names, start)
+    from snugattn._compat import torch_internals
+    functools.reduce = reduce
+
+    import snugattn
+    from support.sites import operands
+
+    def results(attend):
+        inputs = [x.double().requires_grad_() for x in given]
+        loss = lambda query: attend(query, *inputs[1:], is_causal=True).square().sum()
+        first = [torch.autograd.grad(loss(inputs[0]), inputs, create_graph=graph) for graph in (False, False, True)]
+        second = torch.autograd.grad(first[2][0].square().sum(), inputs)
+        tangent = torch.func.jvp(loss, (inputs[0],), (inputs[1],))
+        return first, second, tangent, torch.func.vmap(torch.func.grad(loss))(torch.stack(inputs))
+
+    given = operands(1, 2, 5, 5, 4)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = results(torch.nn.functional.scaled_dot_product_attention)
+    torch.testing.assert_close(results(snugattn.scaled_dot_product_attention), expected)
+    print("right")
+"""
+
+
+@pytest.mark.parametrize("pattern", [".", "BelowAutograd", "^(?!.*BelowAutograd)"], ids=["all", "one", "the others"])
+def test_attention_is_right_without_torchs_private_names(pattern):
+    assert run_code(HIDDEN.format(pattern=pattern)).strip() == "right"
