@@ -17,13 +17,14 @@ _kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 _in_graphs: dict[int, Tensor] = {}  # a replay may read these at any time, and nothing says when a graph is gone
 
 
-def _recording(*tensors: Tensor | None) -> bool:
+def recording(*tensors: Tensor | None) -> bool:
+    """Whether a compiler or another tracer is at work."""
     return torch.compiler.is_compiling() or torch_internals.is_traced(tensors)
 
 
 def tracing(*tensors: Tensor | None) -> bool:
     """Whether values cannot be read, or tensors made now must not outlive the call."""
-    return _recording(*tensors) or torch_internals.may_be_wrapped()
+    return recording(*tensors) or torch_internals.may_be_wrapped()
 
 
 def constant(make: Callable[[], Tensor]) -> Tensor:
@@ -70,7 +71,7 @@ def derived(source: Tensor, name: Hashable, device: torch.device, make: Callable
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type != "cuda" or _recording(tensor):
+    if device.type != "cuda" or recording(tensor):
         return tensor.to(device, non_blocking=device.type == "cuda")
     # From ordinary memory, a copy may wait for all that the GPU has queued.
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)

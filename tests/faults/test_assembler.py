@@ -29,7 +29,6 @@ def test_only_an_address_with_two_layouts_is_rewritten():
 @pytest.mark.fit
 @needs_gluon
 def test_every_product_has_its_descriptor():
-    pytest.importorskip("triton")
     run_code("""
     import pathlib, torch, triton, snugattn
     from snugattn._backends.triton import fit

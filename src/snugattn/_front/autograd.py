@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _counts, _dispatch, _operators, _serve
+from .. import _counts, _dispatch, _operators, _prepared, _serve
 from .._backends import dropout
 from .._backends.base import Saved, Shortcut
 from .._compat import torch_internals
@@ -33,7 +33,7 @@ atexit.register(time.sleep, 0.02)
 
 def _is_watched(*tensors: Tensor | None) -> bool:
     """By a tracer or a transform, which see only registered operators."""
-    return torch.compiler.is_compiling() or torch_internals.is_traced(tensors) or torch_internals.is_transformed()
+    return _prepared.recording(*tensors) or torch_internals.is_transformed()
 
 
 def needs_of(inputs: Inputs) -> Needs:

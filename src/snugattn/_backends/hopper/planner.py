@@ -3,7 +3,7 @@
 from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..triton import planner as portable
-from ..triton.parts import Parts, divisor, room_for_parts
+from ..triton.parts import Parts, divisor, key_tiles, query_tiles, room_for_parts
 from ..triton.variant import Build, Role, Tile, Variant, variant_of
 from .tiles import ROWS, backward_tile, can_share_keys, forward_tile
 
@@ -36,14 +36,6 @@ def _alone(problem: Problem) -> bool:
     return problem.keys <= backward_tile(_heads(problem)).keys
 
 
-def _forward_tiles(problem: Problem, tile: Tile) -> int:
-    return problem.batches * problem.heads * -(-problem.queries // tile.queries)
-
-
-def _backward_tiles(problem: Problem, tile: Tile) -> int:
-    return problem.batches * problem.key_heads * -(-problem.keys // tile.keys)
-
-
 def _forward_pays(problem: Problem, processors: int) -> bool:
     features = max(problem.head_size, ROWS) + max(problem.value_size, ROWS)
     if problem.queries >= 2 * ROWS and problem.keys * features >= _FEWEST_KEY_FEATURES:
@@ -51,13 +43,13 @@ def _forward_pays(problem: Problem, processors: int) -> bool:
     if problem.options.band.has_right and features == 2 * ROWS:
         return False  # the portable tiles follow the diagonal more closely
     tile = forward_tile(_heads(problem), 2)
-    tiles, steps = _forward_tiles(problem, tile), -(-problem.keys // tile.keys)
+    tiles, steps = query_tiles(problem, tile.queries), -(-problem.keys // tile.keys)
     fill = problem.batches * problem.heads * problem.queries / (tiles * tile.queries) * problem.keys / steps / tile.keys
     return problem.keys > 2 * ROWS and fill >= _LEAST_FILL and 2 * tiles >= 3 * processors
 
 
 def _backward_pays(problem: Problem, processors: int) -> bool:
-    fills_the_card = _backward_tiles(problem, backward_tile(_heads(problem))) >= processors
+    fills_the_card = key_tiles(problem, backward_tile(_heads(problem)).keys) >= processors
     if _alone(problem) and fills_the_card and min(problem.queries, problem.keys) > ROWS:
         return True
     if problem.widest_head > _WIDEST_QUICK_PORTABLE:
@@ -85,7 +77,7 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[Role]:
 def _sharing_pays(problem: Problem, tile: Tile, processors: int) -> bool:
     """Whether the last round is so thin that it would end sooner with the keys shared out."""
     groups, steps = tile.queries // ROWS, -(-problem.keys // tile.keys)
-    rounds = -(-(_forward_tiles(problem, tile) % processors) * groups // processors)
+    rounds = -(-(query_tiles(problem, tile.queries) % processors) * groups // processors)
     return 0 < rounds * (-(-steps // groups) + _STEPS_TO_START) < steps + _STEPS_TO_START
 
 
@@ -94,7 +86,7 @@ def _forward_cost(problem: Problem, build: Build, processors: int) -> float:
     _, variant, tile = build
     groups, steps = tile.queries // ROWS, -(-problem.keys // tile.keys)
     step, start = _JOB_COSTS[groups]
-    rounds, rest = divmod(_forward_tiles(problem, tile), processors)
+    rounds, rest = divmod(query_tiles(problem, tile.queries), processors)
     if variant.shares_keys:
         last = -(-rest * groups // processors) * (-(-steps // groups) * step + start)
         return rounds * (steps * step + start) + last
@@ -138,12 +130,12 @@ def backward_parts(parts: Parts, problem: Problem, device: Device, tile: Tile) -
 
 def forward_programs(problem: Problem, build: Build, processors: int) -> int:
     """At most. A program whose processor is taken would start all of its rounds late, so then each gets one tile."""
-    return _forward_tiles(problem, build.tile) if problem.shares_card else processors
+    return query_tiles(problem, build.tile.queries) if problem.shares_card else processors
 
 
 def schedule(problem: Problem, build: Build, processors: int) -> tuple[int, int, int]:
     """The numbers of `Schedule` in kernels/schedule.py."""
-    tiles = _forward_tiles(problem, build.tile)
+    tiles = query_tiles(problem, build.tile.queries)
     if build.variant.right or build.variant.masks:
         return tiles, tiles, max(tiles // processors - _LATE_ROUNDS, 0) // 2 * 2
     rest = tiles % processors if build.variant.shares_keys else 0

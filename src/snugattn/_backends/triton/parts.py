@@ -56,6 +56,16 @@ def _abreast(problem: Problem, device: Device) -> int:
     return divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
 
 
+def query_tiles(problem: Problem, rows: int) -> int:
+    """Over all batches and heads."""
+    return problem.batches * problem.heads * -(-problem.queries // rows)
+
+
+def key_tiles(problem: Problem, rows: int) -> int:
+    """Over all batches and key heads."""
+    return problem.batches * problem.key_heads * -(-problem.keys // rows)
+
+
 def room_for_parts(problem: Problem, device: Device, programs: int) -> int:
     """Into how many each of a dK/dV pass's programs may be cut. Under a causal mask half of them end early (H100)."""
     return (
@@ -87,6 +97,6 @@ def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> 
         if (keys - keys // max(key_parts, 1)) * row_bytes(problem) < _BYTES_WORTH_MERGING:
             key_parts = 1
     for role in builds.keys() & BACKWARDS:
-        programs = problem.batches * problem.key_heads * -(-problem.keys // builds[role].tile.of_key_pass().keys)
+        programs = key_tiles(problem, builds[role].tile.of_key_pass().keys)
         query_parts = _query_parts(problem, room_for_parts(problem, device, programs))
     return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device), device.processors)

@@ -12,7 +12,7 @@ from ..._problem import Problem
 from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
 from . import tiles
-from .parts import members_in, row_bytes, sequence_queries
+from .parts import members_in, query_tiles, row_bytes, sequence_queries
 from .variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
@@ -42,12 +42,8 @@ def is_wide(problem: Problem) -> bool:
     return problem.widest_head > (single if problem.dtype == torch.float32 else WIDEST_FUSED_HEAD)
 
 
-def _tiles(problem: Problem, rows: int) -> int:
-    return problem.batches * problem.heads * -(-problem.queries // rows)
-
-
 def _is_tiny(problem: Problem, device: Device) -> bool:
-    return problem.queries <= _TINY and problem.keys <= _FEW_KEYS and _tiles(problem, _TINY) > device.processors
+    return problem.queries <= _TINY and problem.keys <= _FEW_KEYS and query_tiles(problem, _TINY) > device.processors
 
 
 def _is_short(role: Role, problem: Problem, variant: Variant, device: Device) -> bool:
@@ -55,7 +51,7 @@ def _is_short(role: Role, problem: Problem, variant: Variant, device: Device) ->
     no_edges = length % _USUAL_ROWS == 0 and not (variant.right or variant.bias)
     if no_edges and (role is Role.FORWARD or length > _SHORT):
         return False
-    waves, longest = _tiles(problem, _USUAL_ROWS) / device.processors, _SHORT
+    waves, longest = query_tiles(problem, _USUAL_ROWS) / device.processors, _SHORT
     if device.target == "sm_90" and waves >= 3 and not (variant.bias or variant.dropout):
         longest = _SHORT_CAUSAL if variant.right else _SHORT if role is Role.FORWARD else _SHORT_BACKWARD
     return waves >= 2 and length <= longest and not variant.sparse
@@ -66,7 +62,7 @@ def _decodes(problem: Problem, device: Device) -> bool:
         return False
     if problem.keys <= _FEW_KEYS:  # they need no splitting, but a group's heads can still share a tile
         return members_in(problem, _SMALLEST) > 1
-    idle = 2 * _tiles(problem, _DECODE_ROWS) <= device.processors and problem.keys_in_band >= max(
+    idle = 2 * query_tiles(problem, _DECODE_ROWS) <= device.processors and problem.keys_in_band >= max(
         _MANY_KEYS, 4 * problem.queries
     )
     return sequence_queries(problem) <= _FEW_QUERIES or idle
@@ -108,7 +104,7 @@ def _table(choices: tiles.Choices, role: Role, problem: Problem, variant: Varian
         return short + choices.masked + choices.busy
     if problem.keys <= _FEW_KEYS < problem.queries:
         return choices.few_keys
-    fills_the_card = problem.queries > 4 * _TALLEST and _tiles(problem, _TALLEST) >= device.processors
+    fills_the_card = problem.queries > 4 * _TALLEST and query_tiles(problem, _TALLEST) >= device.processors
     return short + (choices.sparse if variant.sparse and choices.sparse else choices.large if fills_the_card else ())
 
 
