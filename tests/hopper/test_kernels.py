@@ -55,6 +55,15 @@ def test_every_head_with_every_option(size, value_size, groups):
     HOPPER.check(*inputs, mask=pattern, d_lse=torch.randn(3, 4, 601))
 
 
+@pytest.mark.parametrize(("size", "value_size"), HEADS)
+def test_every_head_in_short_walks(size, value_size):
+    """Each program has several jobs, of no step up to more steps than there are stages."""
+    inputs = operands(4, 36, 290, 301, size, BRAIN if size % 16 else HALF, key_heads=4, value_size=value_size)
+    windows = [(None, 0, "bottom_right")] * (size % 24 != 16)
+    pattern = Pattern(windows, lengths=[301, 0, 130, 7], home="cuda")
+    HOPPER.check(*inputs, mask=pattern, needs=[])
+
+
 @pytest.mark.parametrize("size", [40, 80, 128, 160, 256])
 @pytest.mark.parametrize("keys", [50, 777])
 def test_few_programs_share_out_the_queries(size, keys):
@@ -98,10 +107,11 @@ def test_a_band_that_reaches_right(groups, reach):
 @with_two_groups_and_three
 @pytest.mark.parametrize("dtype", [HALF, BRAIN])
 @pytest.mark.parametrize("slope", [-1.0, -0.04, -0.01, 0.04], ids=str)
-def test_scores_that_rise_from_tile_to_tile(groups, dtype, slope):
+@pytest.mark.parametrize(("heads", "keys"), [(70, 300), (2, 1000)])
+def test_scores_that_rise_from_tile_to_tile(groups, dtype, slope, heads, keys):
     """The walk goes backwards. Weights overflow, or pass the limit in every tile, or in some, or never."""
-    query, key, value = operands(1, 2, 200, 1000, 64, dtype)
-    query[..., 0], key[..., 0] = 8, torch.arange(1000) * slope
+    query, key, value = operands(1, heads, 200, keys, 64, dtype)
+    query[..., 0], key[..., 0] = 8, torch.arange(keys) * slope
     query[:, :, 70:90, 0] = 0  # so that one group's warps differ
     HOPPER.check(query, key, value)
 

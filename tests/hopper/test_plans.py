@@ -70,9 +70,22 @@ def test_each_pass_goes_to_the_faster_kernels():
     assert Role.DECODE in planner.roles(chunks[0], H100, False)
     assert own(problem(mask=layout(256))) == [True, False]
     assert [own(problem(n, n, heads=1000)) for n in (50, 77, 197, 257)] == [
-        [False, False], [False, True], [True, False], [False, False],
+        [False, False], [False, True], [True, True], [False, False],
     ]  # fmt: skip
-    assert own(problem(197, 197)) == own(problem(512, 512, heads=1000, mask=masks.Causal())) == [False, False]
+    assert own(problem(197, 197)) == own(problem(384, 384, heads=1000, mask=masks.Causal())) == [False, False]
+    assert [own(problem(512, 512, heads=heads, mask=masks.Causal()))[1] for heads in (64, 1000)] == [False, True]
+    assert [own(problem(100, keys, heads=160))[1] for keys in (300, 1500)] == [False, True]
+    assert [own(problem(keys=77, size=size))[0] for size in (80, 128)] == [False, True]
+
+
+def test_short_walks_take_fewer_keys_at_a_step():
+    def step(length, heads=200, **options):
+        found = problem(length, length, 128, heads=heads, **options)
+        return planner.build_of(Role.HOPPER_FORWARD, found, 132).tile.keys
+
+    assert [step(256), step(512), step(256, heads=8)] == [64, 128, 128]
+    assert [step(length, mask=masks.Causal()) for length in (512, 1024)] == [64, 128]
+    assert step(256, mask=masks.BlockSparse(torch.eye(2) > 0, 128)) == 128
 
 
 def test_forward_takes_three_groups_only_where_they_end_sooner():
@@ -105,7 +118,8 @@ def test_500_lengths_need_a_handful_of_kernels():
 
 def test_every_pair_of_heads_has_at_least_two_stages():
     variants = [Variant(torch.half, size, other) for size in range(40, 257, 8) for other in range(40, 257, 8)]
-    assert min(make(variant).stages for variant in variants for make in (tiles.forward_tile, tiles.backward_tile)) == 2
+    for make in (tiles.forward_tile, tiles.short_forward_tile, tiles.backward_tile):
+        assert min(make(variant).stages for variant in variants) == 2
 
 
 def test_a_thin_last_round_is_split():

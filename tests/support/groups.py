@@ -8,4 +8,6 @@ from snugattn._backends.hopper.tiles import ROWS
 def prefer_groups(monkeypatch, groups):
     """Wide heads and layouts have two whatever is preferred."""
     monkeypatch.setattr(planner, "_forward_cost", lambda problem, build, _: build.tile.queries != groups * ROWS)
+    if groups == 3:
+        monkeypatch.setattr(planner, "_is_short", lambda *_: False)
     monkeypatch.setattr(_dispatch, "_routes", {})

@@ -102,8 +102,10 @@ MORE = (
     Workload("more-vit-fp32", 32, 12, 197, 197, 64, "float32"),
     Workload("more-clip-vision", 64, 16, 257, 257, 64, "float16"),
     Workload("more-dit", 32, 16, 256, 256, 72, "bfloat16"),
+    Workload("more-dit-base", 64, 12, 256, 256, 64, "bfloat16"),
     Workload("more-siglip", 8, 16, 729, 729, 72, "bfloat16"),
     Workload("more-whisper", 4, 20, 1500, 1500, 64, "float16"),
+    Workload("more-whisper-cross", 8, 20, 100, 1500, 64, "float16"),
     Workload("more-minilm", 128, 12, 128, 128, 32, "float16", padding=True),
     Workload("more-sd15-768px", 2, 8, 9216, 9216, 40, "float16"),
     Workload("more-sd15-mid", 2, 8, 64, 64, 160, "float16"),
@@ -116,6 +118,7 @@ MORE = (
     Workload("more-wan-cross", 1, 12, 32760, 512, 128, "bfloat16"),
     Workload("more-gpt2", 16, 12, 1024, 1024, 64, "bfloat16", causal=True),
     Workload("more-qwen-short", 8, 28, 512, 512, 128, "bfloat16", key_heads=4, causal=True),
+    Workload("more-llama-short", 16, 32, 256, 256, 128, "bfloat16", key_heads=8, causal=True),
     Workload("more-decode-one", 1, 32, 1, 2000, 128, "bfloat16", key_heads=8, forward_only=True),
     Workload("more-decode-early", 64, 32, 1, 100, 128, "bfloat16", key_heads=8, forward_only=True),
 )

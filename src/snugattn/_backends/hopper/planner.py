@@ -5,7 +5,7 @@ from ..._problem import Problem
 from ..triton import planner as portable
 from ..triton.parts import Parts, divisor, key_tiles, query_tiles, room_for_parts
 from ..triton.variant import Build, Role, Tile, Variant, variant_of
-from .tiles import ROWS, backward_tile, can_share_keys, forward_tile
+from .tiles import ROWS, backward_tile, can_share_keys, forward_tile, short_forward_tile
 
 ROLES = (Role.HOPPER_FORWARD, Role.HOPPER_PREPARE, Role.HOPPER_BACKWARD, Role.HOPPER_FINISH)
 _PORTABLE_FORWARD = (Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.MERGE)
@@ -13,10 +13,13 @@ _PORTABLE_FORWARD = (Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.MERGE)
 # A tile takes about 2 microseconds longer to start than a portable one, which short walks do not repay (H200).
 _FEWEST_KEY_FEATURES = 96 * 1024  # that forward reads, of keys and values; a head counts as at least 64
 _LEAST_FILL = 0.55  # of forward's tiles, for fewer keys than that to pay on a full card (H100)
-_FEWEST_QUERIES = 384  # that backward walks, unless there are many keys
-_SHORTEST_CAUSAL = 768
+_SHORT_KEYS = {False: 320, True: 512}  # at most, for forward's short tile, by whether it is causal
+_FEWEST_QUERIES = 384  # that backward walks, unless there are many keys or it is crowded
+_MANY_KEYS = 512
+_CROWDED = 4  # programs of backward for each processor
+_LEAST_KEY_FILL = 0.75  # of their tiles
+_SHORTEST_CAUSAL = {False: 768, True: 512}  # by whether it is crowded
 _WIDEST_QUICK_PORTABLE = 160  # head, in backward
-_MANY_KEYS = 1024
 _QUERIES_WORTH_A_PART = 256
 _STEPS_TO_START = 3  # starting and finishing a job takes about as long as these tiles of keys
 _JOB_COSTS = {2: (1.0, 1.3), 3: (1.12, 3.0)}  # by groups: of a tile of keys, and of starting and finishing (H100)
@@ -36,27 +39,40 @@ def _alone(problem: Problem) -> bool:
     return problem.keys <= backward_tile(_heads(problem)).keys
 
 
+def _is_short(problem: Problem, processors: int) -> bool:
+    """Whether forward's programs go from one short walk to the next."""
+    few_keys = problem.keys <= _SHORT_KEYS[problem.options.band.has_right]
+    return few_keys and query_tiles(problem, 2 * ROWS) > processors and not problem.masks
+
+
 def _forward_pays(problem: Problem, processors: int) -> bool:
     features = max(problem.head_size, ROWS) + max(problem.value_size, ROWS)
     if problem.queries >= 2 * ROWS and problem.keys * features >= _FEWEST_KEY_FEATURES:
         return True
     if problem.options.band.has_right and features == 2 * ROWS:
         return False  # the portable tiles follow the diagonal more closely
-    tile = forward_tile(_heads(problem), 2)
+    heads = _heads(problem)
+    tile = short_forward_tile(heads) if _is_short(problem, processors) else forward_tile(heads, 2)
     tiles, steps = query_tiles(problem, tile.queries), -(-problem.keys // tile.keys)
     fill = problem.batches * problem.heads * problem.queries / (tiles * tile.queries) * problem.keys / steps / tile.keys
-    return problem.keys > 2 * ROWS and fill >= _LEAST_FILL and 2 * tiles >= 3 * processors
+    fewest_keys = ROWS if features >= 4 * ROWS else 2 * ROWS
+    return problem.keys > fewest_keys and fill >= _LEAST_FILL and 2 * tiles >= 3 * processors
 
 
 def _backward_pays(problem: Problem, processors: int) -> bool:
-    fills_the_card = key_tiles(problem, backward_tile(_heads(problem)).keys) >= processors
-    if _alone(problem) and fills_the_card and min(problem.queries, problem.keys) > ROWS:
+    step, rows = backward_tile(_heads(problem)).keys, problem.queries * problem.group
+    waves, causal = key_tiles(problem, step) / processors, problem.options.band.has_right
+    if _alone(problem) and waves >= 1 and min(problem.queries, problem.keys) > ROWS:
         return True
     if problem.widest_head > _WIDEST_QUICK_PORTABLE:
-        return problem.queries * problem.group >= 2 * ROWS
-    if problem.options.band.has_right and max(problem.queries, problem.keys) < _SHORTEST_CAUSAL:
+        return rows >= 2 * ROWS
+    fill = problem.keys / (-(-problem.keys // step) * step)
+    crowded = waves >= _CROWDED and fill >= _LEAST_KEY_FILL and step > ROWS
+    if causal and max(problem.queries, problem.keys) < _SHORTEST_CAUSAL[crowded]:
         return False
-    return problem.queries * problem.group >= (2 * ROWS if problem.keys >= _MANY_KEYS else _FEWEST_QUERIES)
+    if problem.keys >= _MANY_KEYS:
+        return rows >= 2 * ROWS or (problem.queries >= ROWS // 2 and not causal and step > ROWS)
+    return rows >= _FEWEST_QUERIES or (crowded and problem.queries > 3 * ROWS)
 
 
 def roles(problem: Problem, device: Device, forced: bool) -> list[Role]:
@@ -96,6 +112,8 @@ def _forward_cost(problem: Problem, build: Build, processors: int) -> float:
 
 def _forward_build(problem: Problem, variant: Variant, processors: int) -> Build:
     """Three groups are slower to start than two, and fit some lengths worse."""
+    if _is_short(problem, processors):
+        return Build(Role.HOPPER_FORWARD, variant, short_forward_tile(variant))
     pair = Build(Role.HOPPER_FORWARD, variant, forward_tile(variant, 2))
     if variant.masks:
         return pair

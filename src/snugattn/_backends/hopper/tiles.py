@@ -53,6 +53,13 @@ def forward_tile(variant: Variant, most_groups: int = 3) -> Tile:
     return Tile(groups * ROWS, keys, 4 * (groups + 1), stages, registers=160 if groups == 3 else 240)
 
 
+def short_forward_tile(variant: Variant) -> Tile:
+    """Fewer keys at each step waste less at a ragged end or a diagonal, and leave room to fetch the next job's."""
+    qk, v = _widths(variant)
+    room = _SHARED_BYTES - 2 * ROWS * 2 * sum(qk)
+    return forward_tile(variant, 2)._replace(keys=ROWS, stages=min(room // (ROWS * 2 * sum(qk + v)), 4))
+
+
 def can_share_keys(variant: Variant) -> bool:
     """Whether there is room to merge the groups' results. A causal mask has short tiles to end with."""
     (qk, v), tile = _widths(variant), forward_tile(variant._replace(shares_keys=True))

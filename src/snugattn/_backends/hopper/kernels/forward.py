@@ -134,6 +134,13 @@ def _hide(scores: gl.tensor, walk: Walk, step: gl.tensor, may_be_ragged: gl.cons
 
 
 @gluon.jit
+def _release_queries(shared: Shared, number: gl.tensor, spec: Spec) -> None:
+    if spec.held:
+        fence_async_shared()
+    release(shared.query, position_of(shared.query, number))
+
+
+@gluon.jit
 def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec: Spec) -> gl.tuple:
     """(the running softmax, the sum of weighted values). A turn has one tile's values and the next one's keys."""
     shared = call.shared
@@ -147,6 +154,8 @@ def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec:
     pass_turn(member, spec)
     scores = warpgroup_mma_wait(0, deps=[scoring])
     release(key_ring, last)
+    if spec.held:  # no sooner, or the fence would wait for the last job's stores
+        _release_queries(shared, number, spec)
     scores = _hide(scores, walk, walk.step, True, spec)
     running, weights, _decay = softmax.raise_peaks(softmax.start_rows(spec), scores, call.gain, spec)
     weighted = rows.zeros(spec.output)
@@ -168,7 +177,7 @@ def _walk(walk: Walk, number: gl.tensor, call: Call, member: gl.constexpr, spec:
         running, weighted, weights = softmax.absorb(running, weighted, scores, call.gain, spec)
         last = position
     if not spec.held:
-        release(shared.query, position_of(shared.query, number))
+        _release_queries(shared, number, spec)
     values = rows.tile_at(shared.rooms.value, await_filled(value_ring, last))
     weighted = rows.await_weighted(rows.start_weighted(weighted, rows.from_pairs(weights, spec), values), 0)
     release(value_ring, last)
@@ -193,7 +202,7 @@ def _save(results: Results, walk: Walk, running: softmax.Running, weighted: gl.t
     job, sizes = walk.job, call.sizes
     peak, total, share = softmax.finish(running, call.gain, spec)
     corner = (job.batch, job.head, walk.first)
-    rows.store(results.output, corner, rows.times_rows(weighted, share), (walk.first, job.stop), spec.output)
+    rows.store(results.output, corner, rows.times_rows(weighted, share), (walk.first, job.stop), spec.output, run=8)
     if results.keep_statistics != 0:
         queries = walk.first + gl.arange(0, ROWS, total.type.layout)
         peaks = results.statistics + (job.batch.to(gl.int64) * sizes.heads + job.head) * sizes.queries + queries
@@ -215,17 +224,14 @@ def _attend(results: Results, call: Call, trays: gl.tuple, member: gl.constexpr,
         unneeded = gl.where(job.split, 0, job.steps - needed)
         await_filled(shared.query, position_of(shared.query, number))
         q = rows.left_side(rows.tile_at(shared.rooms.query, member), spec.qk, spec.block_k, spec)
-        if spec.held:
-            fence_async_shared()
-            release(shared.query, position_of(shared.query, number))
         walk = Walk(q, job, first, step + gl.where(job.split, member, unneeded), step + job.steps)
         _sit_out(step, unneeded, shared, member, spec)
         running = softmax.start_rows(spec)
         weighted = rows.zeros(spec.output)
         if needed > 0:
             running, weighted = _walk(walk, number, call, member, spec)
-        elif not spec.held:
-            release(shared.query, position_of(shared.query, number))
+        else:
+            _release_queries(shared, number, spec)
         if spec.splits:  # noqa: SIM102 - one condition is the compiler's, the other the card's
             if job.split:
                 running, weighted = merge(running, weighted, trays[0], member, spec)

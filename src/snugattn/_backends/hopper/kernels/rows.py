@@ -29,13 +29,17 @@ def _operand_layout(width: int) -> gl.DotOperandLayout:
 
 
 @gluon.constexpr_function
-def _store_layout(width: int) -> gl.DistributedLinearLayout:
-    """A product's, after neighbouring threads swap pairs of columns so that four of them write a whole sector."""
+def _store_layout(width: int, run: int) -> gl.DistributedLinearLayout:
+    """A product's, after neighbouring threads swap columns so that each writes a `run` of 4 or 8 at once."""
     if width == 8:
         return product_layout(width)
-    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, width.bit_length() - 1))]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+    if run == 8 and width > 16:
+        near, lanes = [[0, 1], [0, 2], [0, 4]], [[0, 8], [0, 16]]
+    else:
+        near, lanes = [[0, 1], [0, 2]], [[0, 8], [0, 4]]
+    far = [[0, 1 << bit] for bit in range(len(near + lanes), width.bit_length() - 1)]
+    lanes += [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([*near, [8, 0], *far], lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.constexpr_function
@@ -187,10 +191,16 @@ def times_rows(tile: gl.tuple, factors: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def store_columns(
-    target: View, corner: gl.tuple, values: gl.tensor, column: gl.constexpr, wanted: gl.tuple, head: Head
+    target: View,
+    corner: gl.tuple,
+    values: gl.tensor,
+    column: gl.constexpr,
+    wanted: gl.tuple,
+    head: Head,
+    run: gl.constexpr = 4,
 ) -> None:
     """Writes the values from (batch, head, row) and `column` on, but only the rows from wanted[0] up to wanted[1]."""
-    layout: gl.constexpr = _store_layout(values.shape[1])
+    layout: gl.constexpr = _store_layout(values.shape[1], run)
     values = gl.convert_layout(values.to(target.pointer.dtype.element_ty), layout)
     rows = corner[2] + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     features = column + gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
@@ -200,6 +210,6 @@ def store_columns(
 
 
 @gluon.jit
-def store(target: View, corner: gl.tuple, tile: gl.tuple, wanted: gl.tuple, head: Head) -> None:
+def store(target: View, corner: gl.tuple, tile: gl.tuple, wanted: gl.tuple, head: Head, run: gl.constexpr = 4) -> None:
     for piece in gl.static_range(len(tile)):
-        store_columns(target, corner, tile[piece], piece * head.main, wanted, head)
+        store_columns(target, corner, tile[piece], piece * head.main, wanted, head, run)
