@@ -114,6 +114,27 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
     assert decoding(1, 8, 4096, 65536) == (1, 1)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("keys", [1500, 4000])
+def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
+    for batches in range(12, 70):
+        query, key = (
+            torch.empty(batches, *axes, size, dtype=torch.half, device="meta") for axes in ((28, 1), (4, keys))
+        )
+        found = Problem.of(*api._normalise(query, key, key), Needs())
+        programs, step = 4 * batches * parts(found).keys, builds(found, CARDS["H100"])[Role.DECODE].tile.keys
+        assert programs * step * size >= 0.9 * 132 * 64 * 128, batches
+        assert programs <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share a processor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("batches", [1, 17, 20, 40])
+def test_decoding_with_every_share_of_the_card(batches, size):
+    with torch.device("cuda"):
+        Site("cuda", "triton").check(*operands(batches, 28, 1, 2111, size, torch.bfloat16, key_heads=4))
+
+
 @pytest.mark.parametrize("card", ["H100", "RTX 3060"])
 @pytest.mark.parametrize(
     ("block", "side"), [(16, 16), (17, 16), (32, 32), (48, 16), (64, 64), (96, 32), (100, 64), (4096, 128)]

@@ -120,6 +120,7 @@ MORE = (
     Workload("more-qwen-short", 8, 28, 512, 512, 128, "bfloat16", key_heads=4, causal=True),
     Workload("more-llama-short", 16, 32, 256, 256, 128, "bfloat16", key_heads=8, causal=True),
     Workload("more-decode-one", 1, 32, 1, 2000, 128, "bfloat16", key_heads=8, forward_only=True),
+    Workload("more-decode-qwen", 20, 28, 1, 4000, 128, "bfloat16", key_heads=4, forward_only=True),
     Workload("more-decode-early", 64, 32, 1, 100, 128, "bfloat16", key_heads=8, forward_only=True),
 )
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from ..._hardware.devices import Device
 from ..._problem import Problem
-from .variant import BACKWARDS, Build, Role
+from .variant import BACKWARDS, Build, Role, Tile
 
 _QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
 _QUERIES_WORTH_A_HEADS_PART = 64
 _KEYS_WORTH_A_PART = 64
+_KEYS_WORTH_A_SECOND_WAVE = 256  # in each part
+_WIDE_ROW_BYTES = 256
 _BYTES_WORTH_MERGING = 48 * 1024  # of keys that splitting spares each program (H100)
 _MOST_KEY_PARTS = 128  # see kernels/decode.py
 _TILE_ROWS = 128  # a tile sees this many keys, however narrow the band
@@ -82,21 +84,48 @@ def _query_parts(problem: Problem, room: int) -> int:
     return group * max(min(room, rows // _QUERIES_WORTH_A_PART) // group, 1)
 
 
+def _sequences(problem: Problem) -> int:
+    return max(problem.packed - 2, problem.batches)
+
+
+def decoding_programs(problem: Problem, rows: int) -> int:
+    """Before the keys are cut."""
+    members = members_in(problem, rows)
+    return _sequences(problem) * problem.heads // members * -(-sequence_queries(problem) * members // rows)
+
+
+def share_of_one_wave(programs: int, device: Device) -> float:
+    """Of the processors that have work, if each gets one part at most. 0 if the programs are too many for that."""
+    return device.processors // programs * programs / device.processors
+
+
+def _decoding_waves(problem: Problem, device: Device, programs: int, keys: int, step: int) -> int:
+    """How many programs to a processor draw all of the memory's bandwidth (H200)."""
+    if problem.ragged or problem.masks:  # sequences of unknown lengths need more, to even out
+        return 4
+    wide = row_bytes(problem) >= _WIDE_ROW_BYTES
+    if not wide and step < _TILE_ROWS:
+        return 2
+    if step * row_bytes(problem) >= _TILE_ROWS * _WIDE_ROW_BYTES:  # a second would not fit beside the first
+        return 1
+    enough = wide and share_of_one_wave(programs, device) >= 0.9
+    return 1 if enough or keys * programs < 2 * device.processors * _KEYS_WORTH_A_SECOND_WAVE else 2
+
+
+def _key_parts(problem: Problem, device: Device, tile: Tile) -> int:
+    programs = decoding_programs(problem, tile.queries)
+    keys = min(problem.keys_in_band, problem.keys * problem.batches // _sequences(problem))
+    room = _decoding_waves(problem, device, programs, keys, tile.keys) * device.processors // programs
+    parts = max(min(room, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS), 1)
+    return parts if (keys - keys // parts) * row_bytes(problem) >= _BYTES_WORTH_MERGING else 1
+
+
 def parts_of(problem: Problem, device: Device, builds: Mapping[Role, Build]) -> Parts:
     members = key_parts = query_parts = 1
     if Role.DECODE in builds:
-        rows, step = builds[Role.DECODE].tile[:2]
-        members = members_in(problem, rows)
-        sequences = max(problem.packed - 2, problem.batches)
-        programs = sequences * problem.heads // members * -(-sequence_queries(problem) * members // rows)
-        keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences)
-        # One program to a processor draws all of the memory's bandwidth if its rows or tiles are long (H200).
-        # Sequences of unknown lengths need more, to even out.
-        waves = 4 if problem.ragged or problem.masks else 1 if row_bytes(problem) >= 256 or step >= _TILE_ROWS else 2
-        key_parts = min(waves * device.processors // programs, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS)
-        if (keys - keys // max(key_parts, 1)) * row_bytes(problem) < _BYTES_WORTH_MERGING:
-            key_parts = 1
+        tile = builds[Role.DECODE].tile
+        members, key_parts = members_in(problem, tile.queries), _key_parts(problem, device, tile)
     for role in builds.keys() & BACKWARDS:
         programs = key_tiles(problem, builds[role].tile.of_key_pass().keys)
         query_parts = _query_parts(problem, room_for_parts(problem, device, programs))
-    return Parts(members, max(key_parts, 1), max(query_parts, 1), _abreast(problem, device), device.processors)
+    return Parts(members, key_parts, max(query_parts, 1), _abreast(problem, device), device.processors)
