@@ -10,8 +10,9 @@ from .variant import BACKWARDS, Build, Role, Tile
 _QUERIES_WORTH_A_PART = 512  # fewer do not repay the kernel that adds the parts (H200)
 _QUERIES_WORTH_A_HEADS_PART = 64
 _KEYS_WORTH_A_PART = 64
-_KEYS_WORTH_A_SECOND_WAVE = 256  # in each part
+_KEYS_IN_A_LONG_PART = 256
 _WIDE_ROW_BYTES = 256
+_LARGE_TILE_BYTES = 32 * 1024
 _BYTES_WORTH_MERGING = 48 * 1024  # of keys that splitting spares each program (H100)
 _MOST_KEY_PARTS = 128  # see kernels/decode.py
 _TILE_ROWS = 128  # a tile sees this many keys, however narrow the band
@@ -94,22 +95,33 @@ def decoding_programs(problem: Problem, rows: int) -> int:
     return _sequences(problem) * problem.heads // members * -(-sequence_queries(problem) * members // rows)
 
 
-def share_of_one_wave(programs: int, device: Device) -> float:
+def _share_of_one_wave(programs: int, device: Device) -> float:
     """Of the processors that have work, if each gets one part at most. 0 if the programs are too many for that."""
     return device.processors // programs * programs / device.processors
+
+
+def suits_large_tiles(programs: int, device: Device) -> bool:
+    """A tile of 32 KiB has a processor to itself, and draws all the memory's bandwidth from 0.6 of them (H200)."""
+    return _share_of_one_wave(programs, device) >= 0.6
+
+
+def has_long_parts(programs: int, keys: int, device: Device, waves: int) -> bool:
+    return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
 
 
 def _decoding_waves(problem: Problem, device: Device, programs: int, keys: int, step: int) -> int:
     """How many programs to a processor draw all of the memory's bandwidth (H200)."""
     if problem.ragged or problem.masks:  # sequences of unknown lengths need more, to even out
-        return 4
-    wide = row_bytes(problem) >= _WIDE_ROW_BYTES
-    if not wide and step < _TILE_ROWS:
+        return 4 if problem.ragged else 3
+    if step * row_bytes(problem) >= _LARGE_TILE_BYTES:
+        enough = suits_large_tiles(programs, device)
+    elif row_bytes(problem) >= _WIDE_ROW_BYTES:
+        enough = _share_of_one_wave(programs, device) >= 0.9
+    elif step >= _TILE_ROWS:
+        enough = programs >= 0.9 * device.processors  # a second wave would gain less than merging costs
+    else:
         return 2
-    if step * row_bytes(problem) >= _TILE_ROWS * _WIDE_ROW_BYTES:  # a second would not fit beside the first
-        return 1
-    enough = wide and share_of_one_wave(programs, device) >= 0.9
-    return 1 if enough or keys * programs < 2 * device.processors * _KEYS_WORTH_A_SECOND_WAVE else 2
+    return 1 if enough or not has_long_parts(programs, keys, device, 2) else 2
 
 
 def _key_parts(problem: Problem, device: Device, tile: Tile) -> int:
