@@ -45,25 +45,28 @@ def test_eight_processes_share_a_cold_cache_that_is_then_damaged(tmp_path):
         assert ["is damaged" in warning for warning in warnings] in ([[True], []] if damaged == "*" else [[True]])
 
 
-@pytest.mark.parametrize("backend", GPU_BACKENDS)
-def test_a_call_is_right_after_running_out_of_memory(backend):
+def run_out_of_memory(backend):
     """The limit rises until the call fits, so it is met at every allocation on the way, in forward and in backward."""
     with torch.device("cuda"):
         site, inputs = Site("cuda", backend), operands(8, 16, 500, 500, 104, torch.float16)
         total, failures = torch.cuda.mem_get_info()[1], 0
-        try:
-            for spare in range(0, 1 << 32, 4 << 20):
-                torch.cuda.empty_cache()
-                torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
-                try:
-                    found = site.run(*inputs, d_output=inputs[0])
-                    break
-                except torch.OutOfMemoryError:
-                    failures += 1
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        assert failures >= 4
+        for spare in range(0, 1 << 32, 4 << 20):
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
+            try:
+                found = site.run(*inputs, d_output=inputs[0])
+                break
+            except torch.OutOfMemoryError:
+                failures += 1
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        assert failures >= 4, failures
         torch.testing.assert_close(found, site.check(*inputs, d_output=inputs[0]), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_a_call_is_right_after_running_out_of_memory(backend):
+    """In a fresh process. Here the allocator may hold partly used segments, whose free room no limit takes away."""
+    finish(start("-c", f"import runpy; runpy.run_path({__file__!r})['run_out_of_memory']({backend!r})"))
 
 
 @pytest.mark.parametrize("refusals", [1, 2])
