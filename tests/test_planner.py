@@ -98,12 +98,17 @@ def test_a_small_causal_call_shares_out_a_groups_heads():
     assert [prompt(28, 4, 500), prompt(28, 4, 1000), prompt(4, 2, 1024)] == [7, 4, 4]
 
 
+def grouped(batches, heads, key_heads, queries, keys, size, mask=None):
+    query, key = (
+        torch.empty(batches, *axes, size, dtype=torch.half, device="meta")
+        for axes in ((heads, queries), (key_heads, keys))
+    )
+    return Problem.of(*api._normalise(query, key, key, mask=mask), Needs())
+
+
 def test_decoding_fills_the_card_and_shares_keys_within_a_group():
     def decoding(batches, heads, queries, keys, mask=None):
-        query, key = (
-            torch.empty(batches, *axes, 128, dtype=torch.half, device="meta") for axes in ((heads, queries), (2, keys))
-        )
-        return parts(Problem.of(*api._normalise(query, key, key, mask=mask), Needs()))[:2]
+        return parts(grouped(batches, heads, 2, queries, keys, 128, mask))[:2]
 
     assert decoding(1, 8, 1, 65536) == (4, 66)
     assert decoding(1, 8, 1, 1024) == (4, 16)
@@ -118,10 +123,7 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
 @pytest.mark.parametrize("keys", [1500, 4000])
 def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
     for batches in range(12, 70):
-        query, key = (
-            torch.empty(batches, *axes, size, dtype=torch.half, device="meta") for axes in ((28, 1), (4, keys))
-        )
-        found = Problem.of(*api._normalise(query, key, key), Needs())
+        found = grouped(batches, 28, 4, 1, keys, size)
         programs, step = 4 * batches * parts(found).keys, builds(found, CARDS["H100"])[Role.DECODE].tile.keys
         assert programs * step * size >= 0.9 * 132 * 64 * 128, batches
         assert programs <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share a processor

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from support.children import finish, start
+from support.children import finish, run_code, start
 from support.sites import GPU_BACKENDS, Site, operands
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +66,7 @@ def run_out_of_memory(backend):
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_call_is_right_after_running_out_of_memory(backend):
     """In a fresh process. Here the allocator may hold partly used segments, whose free room no limit takes away."""
-    finish(start("-c", f"import runpy; runpy.run_path({__file__!r})['run_out_of_memory']({backend!r})"))
+    run_code(f"import runpy; runpy.run_path({__file__!r})['run_out_of_memory']({backend!r})")
 
 
 @pytest.mark.parametrize("refusals", [1, 2])

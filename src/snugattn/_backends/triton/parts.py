@@ -89,7 +89,7 @@ def _sequences(problem: Problem) -> int:
     return max(problem.packed - 2, problem.batches)
 
 
-def decoding_programs(problem: Problem, rows: int) -> int:
+def _decoding_programs(problem: Problem, rows: int) -> int:
     """Before the keys are cut."""
     members = members_in(problem, rows)
     return _sequences(problem) * problem.heads // members * -(-sequence_queries(problem) * members // rows)
@@ -100,13 +100,20 @@ def _share_of_one_wave(programs: int, device: Device) -> float:
     return device.processors // programs * programs / device.processors
 
 
-def suits_large_tiles(programs: int, device: Device) -> bool:
+def _large_tiles_fill(programs: int, device: Device) -> bool:
     """A tile of 32 KiB has a processor to itself, and draws all the memory's bandwidth from 0.6 of them (H200)."""
     return _share_of_one_wave(programs, device) >= 0.6
 
 
-def has_long_parts(programs: int, keys: int, device: Device, waves: int) -> bool:
+def _has_long_parts(programs: int, keys: int, device: Device, waves: int) -> bool:
     return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
+
+
+def suits_large_tiles(problem: Problem, device: Device, rows: int) -> bool:
+    """Whether one wave of them would fill the card, with enough keys for each."""
+    programs = _decoding_programs(problem, rows)
+    long = _has_long_parts(programs, problem.keys_in_band, device, 1)
+    return long and not problem.ragged and _large_tiles_fill(programs, device)
 
 
 def _decoding_waves(problem: Problem, device: Device, programs: int, keys: int, step: int) -> int:
@@ -114,18 +121,18 @@ def _decoding_waves(problem: Problem, device: Device, programs: int, keys: int, 
     if problem.ragged or problem.masks:  # sequences of unknown lengths need more, to even out
         return 4 if problem.ragged else 3
     if step * row_bytes(problem) >= _LARGE_TILE_BYTES:
-        enough = suits_large_tiles(programs, device)
+        enough = _large_tiles_fill(programs, device)
     elif row_bytes(problem) >= _WIDE_ROW_BYTES:
         enough = _share_of_one_wave(programs, device) >= 0.9
     elif step >= _TILE_ROWS:
         enough = programs >= 0.9 * device.processors  # a second wave would gain less than merging costs
     else:
         return 2
-    return 1 if enough or not has_long_parts(programs, keys, device, 2) else 2
+    return 1 if enough or not _has_long_parts(programs, keys, device, 2) else 2
 
 
 def _key_parts(problem: Problem, device: Device, tile: Tile) -> int:
-    programs = decoding_programs(problem, tile.queries)
+    programs = _decoding_programs(problem, tile.queries)
     keys = min(problem.keys_in_band, problem.keys * problem.batches // _sequences(problem))
     room = _decoding_waves(problem, device, programs, keys, tile.keys) * device.processors // programs
     parts = max(min(room, keys // _KEYS_WORTH_A_PART, _MOST_KEY_PARTS), 1)

@@ -12,15 +12,7 @@ from ..._problem import Problem
 from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
 from . import tiles
-from .parts import (
-    decoding_programs,
-    has_long_parts,
-    members_in,
-    query_tiles,
-    row_bytes,
-    sequence_queries,
-    suits_large_tiles,
-)
+from .parts import members_in, query_tiles, row_bytes, sequence_queries, suits_large_tiles
 from .variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
@@ -160,10 +152,8 @@ def _decode_tile(problem: Problem, device: Device) -> Tile:
         return Tile(rows, 32, 2, 3 if half else 2, one_loop=True)
     keys = 64 if half and (roomy or row_bytes(problem) <= 256) else 32
     if half and roomy and rows == _SMALLEST and not problem.masks:
-        programs = decoding_programs(problem, rows)
-        large = suits_large_tiles(programs, device) and has_long_parts(programs, problem.keys_in_band, device, 1)
-        if row_bytes(problem) <= 128 or (row_bytes(problem) == 256 and large and not problem.ragged):
-            keys = 128
+        large = row_bytes(problem) == 256 and suits_large_tiles(problem, device, rows)
+        keys = 128 if large or row_bytes(problem) <= 128 else keys
     return Tile(rows, keys, 4, 3 if half else 2, one_loop=True)
 
 
