@@ -30,6 +30,10 @@ PLAN = """
     def blocks(size):
         return masks.BlockSparse(torch.ones(-(-4096 // size), -(-4096 // size), dtype=torch.bool), size)
 
+    def padding(names):
+        dtypes = {"mask": torch.bool, "bias": torch.float16}
+        return {name: torch.empty(2, 1, 1, 4096, dtype=dtypes[name], device="meta") for name in names}
+
     def plan(gpu, size, dtype, queries=4096, keys=4096, key_heads=8, everything=False, training=True, **options):
         def empty(*shape, dtype=getattr(torch, dtype)):
             return torch.empty(shape, dtype=dtype, device="meta", requires_grad=training and dtype.is_floating_point)
@@ -54,6 +58,7 @@ FURTHER_CASES = [
     "plan(gpu, 64, 'bfloat16', everything=True)",
     "plan(gpu, 160, 'float32')",
     "plan(gpu, 128, 'bfloat16', 1, key_heads=2, mask=masks.KeyLengths([9, 99]), training=False)",
+    "plan(gpu, 64, 'float16', 1, key_heads=2, training=False, **padding(('mask', 'bias')))",
 ]
 
 
@@ -71,6 +76,13 @@ def test_forward_and_backward_fit(target):
         assert backend == "triton", text
         assert {name.split()[0] for name in kernels} == {"forward", *["backward"] * ("training=False" not in case)}
         assert 0 < max(kernels.values()) <= LIMITS[target] * 1024, text
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_decoding_under_padding_is_pipelined(target):
+    call = "plan(gpu, 128, 'float16', 1, key_heads=2, training=False, **padding([name]))"
+    for _, kernels, text in planned(f"[{call} for name in ('mask', 'bias')]", target):
+        assert kernels["forward over split keys"] >= 2 * 2 * 64 * 128 * 2, text  # two tiles each of keys and values
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "sm_100", "gfx942", "gfx1100"])

@@ -1,4 +1,4 @@
-"""The cap, ALiBi, sinks, `merge`, and decoding."""
+"""The cap, ALiBi, sinks and `merge`."""
 
 import math
 
@@ -9,8 +9,8 @@ import snugattn
 from snugattn import masks
 
 from support.accuracy import Definition, assert_accurate
-from support.patterns import Pattern, causal, random_layout
-from support.sites import Site, leaves, operands, tokens
+from support.patterns import Pattern, random_layout
+from support.sites import leaves, operands, tokens
 from support.values import assert_values, base_case, column
 
 HALF = torch.float16
@@ -103,39 +103,6 @@ def test_gradients_in_float64():
         return snugattn.attention(query, key, value, bias=bias, sinks=sinks, return_lse=True, **options)
 
     assert torch.autograd.gradcheck(attend, inputs)
-
-
-class TestDecoding:
-    @pytest.mark.parametrize(("heads", "queries"), [(4, 1), (3, 7), (1, 16)])
-    def test_heads_share_a_tile(self, site, heads, queries):
-        pattern = Pattern([causal("bottom_right")], [600, 3])
-        options = {
-            "alibi": torch.rand(2, heads) / 64,
-            "sinks": torch.randn(heads),
-            "d_lse": torch.randn(2, heads, queries),
-        }
-        site.check(*operands(2, heads, queries, 610, 40, HALF, key_heads=1), mask=pattern, needs=["query"], **options)
-
-    @pytest.mark.parametrize("heads", [1, 2], ids=["shared", "per head"])
-    def test_with_tables_and_dropout(self, site, heads):
-        mask = (torch.rand(heads, 2, 520) < 0.5) & (torch.arange(520) > 300)
-        inputs = operands(1, 2, 2, 520, 16, key_heads=1)
-        site.check(*inputs, mask=mask, bias=torch.randn(2, 1, 520), dropout=0.25, softcap=2.0, needs=[])
-
-    def test_packed_caches_beside_a_prompt(self, site):
-        pattern = Pattern(
-            [causal("bottom_right")], packings=[([0, 1, 1, 2, 30], [0, 600, 700, 1400, 2100], [590, 9, 0, 40])]
-        )
-        site.check(*operands(1, 3, 31, 2100, 16, HALF, key_heads=1), mask=pattern, needs=[])
-
-    @pytest.mark.gpu
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-    @pytest.mark.parametrize(
-        ("heads", "queries", "size"), [(8, 1, 64), (4, 2, 128), (71, 1, 80), (2, 100, 96), (4, 8, 256)]
-    )
-    def test_long_caches(self, dtype, heads, queries, size):
-        with torch.device("cuda"):
-            Site("cuda", "triton").check(*operands(1, heads, queries, 9001, size, dtype, key_heads=1), needs=[])
 
 
 class TestMerge:

@@ -6,7 +6,7 @@ import torch
 from snugattn import masks
 from snugattn._backends.triton import planner, tiles
 from snugattn._backends.triton.parts import parts_of
-from snugattn._backends.triton.variant import LISTS, Role, pieces
+from snugattn._backends.triton.variant import LISTS, SCANNED_TILES, Role, pieces
 from snugattn._front import api
 from snugattn._hardware import devices
 from snugattn._problem import Needs, Problem
@@ -129,12 +129,16 @@ def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
         assert programs <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share a processor
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("batches", [1, 17, 20, 40])
-def test_decoding_with_every_share_of_the_card(batches, size):
-    with torch.device("cuda"):
-        Site("cuda", "triton").check(*operands(batches, 28, 1, 2111, size, torch.bfloat16, key_heads=4))
+@pytest.mark.parametrize("card", CARDS)
+def test_decoding_under_padding_needs_no_list_unless_its_parts_would_take_much_memory(card):
+    def padded(batches, queries, keys):
+        return grouped(batches, 32, 8, queries, keys, 128, torch.empty(batches, 1, 1, keys, dtype=bool, device="meta"))
+
+    for found in (padded(1, 1, 300), padded(64, 1, 32000), padded(1, 4, 10**6)):
+        chosen = builds(found, CARDS[card])
+        assert list(chosen) == [Role.DECODE, Role.MERGE]
+        assert parts_of(found, CARDS[card], chosen).keys * SCANNED_TILES * chosen[Role.DECODE].tile.keys >= found.keys
+    assert Role.KEY_LIST in builds(padded(512, 16, 10**5), CARDS[card])
 
 
 @pytest.mark.parametrize("card", ["H100", "RTX 3060"])

@@ -122,6 +122,7 @@ MORE = (
     Workload("more-decode-one", 1, 32, 1, 2000, 128, "bfloat16", key_heads=8, forward_only=True),
     Workload("more-decode-qwen", 20, 28, 1, 4000, 128, "bfloat16", key_heads=4, forward_only=True),
     Workload("more-decode-early", 64, 32, 1, 100, 128, "bfloat16", key_heads=8, forward_only=True),
+    Workload("more-decode-padded", 16, 32, 1, 4000, 128, "bfloat16", key_heads=8, padding=True, forward_only=True),
 )
 
 # A CPU would take too long over the rest.

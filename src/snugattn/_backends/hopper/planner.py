@@ -3,7 +3,8 @@
 from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..triton import planner as portable
-from ..triton.parts import Parts, divisor, key_tiles, query_tiles, room_for_parts
+from ..triton.counts import divisor, key_tiles, query_tiles
+from ..triton.parts import Parts, room_for_parts
 from ..triton.variant import Build, Role, Tile, Variant, variant_of
 from .tiles import ROWS, backward_tile, can_share_keys, forward_tile, short_forward_tile
 

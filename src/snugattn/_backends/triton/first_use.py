@@ -190,8 +190,9 @@ def _check(kit: Kit, problem: Problem, device: Device, programs: Mapping[Role, P
         if role is Role.SUM:
             split = run(Parts(queries=3), True)
         elif role is Role.MERGE:
-            members = 1 if small.masks else small.group  # heads share a list only if one tile has all their queries
-            split = run(Parts(members, 3), False)
+            # Heads share a list only if one tile has all their queries. The sample's bias differs between heads.
+            apart = small.masks or (small.bias and not programs[Role.DECODE].build.variant.bias_by_row)
+            split = run(Parts(1 if apart else small.group, 3), False)
         outcomes[role] = all(agrees(split or found, name) for name in _WRITES[role])
         if not outcomes[role]:
             return outcomes  # later kernels read what this one wrote

@@ -75,7 +75,8 @@ class Decode(Forward):
             return [Step(self.program, arrange, *_OPERANDS, makes=self.results)]
         rows = p.batches * p.heads * p.queries
         partial = floats("outputs", rows * parts * p.value_size), floats("sums", rows * parts * 2)
-        merging = rows, self.output, Slot("statistics"), self.split, self.call.sizes
+        slices = -(-p.value_size // self.merger.build.tile.queries)
+        merging = rows * slices, self.output, Slot("statistics"), self.split, self.call.sizes
         return [
             Step(self.program, arrange, *_OPERANDS, makes=self.results + partial),
             Step(self.merger, lambda: merging),

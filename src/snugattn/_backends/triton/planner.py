@@ -11,8 +11,8 @@ from ..._hardware.devices import Device
 from ..._problem import Problem
 from ..base import WIDEST_FUSED_HEAD
 from ..tiled.passes import operand_dtype
-from . import tiles
-from .parts import members_in, query_tiles, row_bytes, sequence_queries, suits_large_tiles
+from . import decoding, tiles
+from .counts import query_tiles
 from .variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, variant_of
 
 _WIDEST_FUSED_SINGLE = 96  # each float32 operand is held as two, and wider heads spill registers (H200)
@@ -24,13 +24,10 @@ _USUAL_ROWS = 64
 _SMALLEST = 16  # rows that a matrix instruction needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _FEW_KEYS = 128
-_MANY_KEYS = 2048
-_FEW_QUERIES = 16
 _TINY = 32  # queries
 _SHORT = 224  # rows that a program walks. The next two hold on a Hopper card that is well filled (H100)
 _SHORT_BACKWARD = 384
 _SHORT_CAUSAL = 640
-_DECODE_ROWS = 64
 _TABLED = (Role.FORWARD, Role.BACKWARD, Role.TANGENT, Role.SECOND)  # in a family's order
 
 
@@ -57,28 +54,17 @@ def _is_short(role: Role, problem: Problem, variant: Variant, device: Device) ->
     return waves >= 2 and length <= longest and not variant.sparse
 
 
-def _decodes(problem: Problem, device: Device) -> bool:
-    if problem.packed and (problem.masks or problem.bias):
-        return False
-    if problem.keys <= _FEW_KEYS:  # they need no splitting, but a group's heads can still share a tile
-        return members_in(problem, _SMALLEST) > 1
-    idle = 2 * query_tiles(problem, _DECODE_ROWS) <= device.processors and problem.keys_in_band >= max(
-        _MANY_KEYS, 4 * problem.queries
-    )
-    return sequence_queries(problem) <= _FEW_QUERIES or idle
-
-
 def roles(problem: Problem, device: Device) -> list[Role]:
     """The kernels, in the order in which they run."""
     if is_wide(problem):
         return [Role.SOFTMAX, Role.D_SOFTMAX] if problem.training else [Role.SOFTMAX]
     needs, moves = problem.needs, bool(problem.moves)
-    decodes = not moves and _decodes(problem, device)
+    decodes = not moves and decoding.suits(problem, device)
     passes = needs.query or needs.key or needs.value
     # Over few keys, making a list would cost more than it can save. A layout's is made only once.
     listed = bool(problem.masks) and (problem.keys > _FEW_KEYS or max(problem.options.blocks) > 1)
     wanted = {
-        Role.KEY_LIST: listed,
+        Role.KEY_LIST: listed and not (decodes and decoding.variant(problem).trims),
         Role.FORWARD: not decodes and not moves,
         Role.TANGENT: moves,
         Role.DECODE: decodes,
@@ -144,19 +130,6 @@ def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
     return problem.queries % side == 0 and problem.keys % side == 0
 
 
-def _decode_tile(problem: Problem, device: Device) -> Tile:
-    rows = _SMALLEST if sequence_queries(problem) * members_in(problem, _DECODE_ROWS) <= _SMALLEST else _DECODE_ROWS
-    half, roomy = problem.dtype != torch.float32, device.target == "sm_90"
-    crowded = problem.batches * problem.key_heads > device.processors
-    if problem.keys <= _FEW_KEYS and rows == _SMALLEST and crowded:
-        return Tile(rows, 32, 2, 3 if half else 2, one_loop=True)
-    keys = 64 if half and (roomy or row_bytes(problem) <= 256) else 32
-    if half and roomy and rows == _SMALLEST and not problem.masks:
-        large = row_bytes(problem) == 256 and suits_large_tiles(problem, device, rows)
-        keys = 128 if large or row_bytes(problem) <= 128 else keys
-    return Tile(rows, keys, 4, 3 if half else 2, one_loop=True)
-
-
 def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) -> Tile:
     single = problem.dtype == torch.float32
     if role in _TABLED:
@@ -169,9 +142,9 @@ def _first_tile(role: Role, problem: Problem, variant: Variant, device: Device) 
         tile = next(tile for widest, tile in rows if problem.widest_head <= widest)
         return _for_layouts(_without_cap(tile, variant), problem)
     if role is Role.DECODE:
-        return _decode_tile(problem, device)
+        return decoding.tile(problem, device)
     if role is Role.MERGE:
-        return Tile(1, _SMALLEST, 2, 1)
+        return decoding.merge_tile(problem, device)
     if role is Role.PREPARE and _is_tiny(problem, device):
         return Tile(_SMALLEST, _SMALLEST, 1, 1)
     if role is Role.PREPARE:
@@ -197,7 +170,7 @@ def _shrunk(tile: Tile, own: int, walked: int, stages: int) -> Tile:
 
 def candidates(role: Role, problem: Problem, device: Device) -> Iterator[Build]:
     """The first choice, then ever smaller ones, down to the least that a matrix instruction takes."""
-    variant = variant_of(problem)
+    variant = decoding.variant(problem) if role is Role.DECODE else variant_of(problem)
     first = _first_tile(role, problem, variant, device)
     if role in (Role.SOFTMAX, Role.D_SOFTMAX):
         variant = variant._replace(dtype=operand_dtype(problem, device))

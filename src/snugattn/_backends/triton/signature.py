@@ -8,10 +8,11 @@ from ..._hardware.devices import Device
 from .kernels.backward import attention_backward
 from .kernels.backward_bias import BiasGradient, attention_dbias
 from .kernels.backward_keys import KeyGradients, attention_sum
-from .kernels.decode import Split, attention_decode, attention_merge
+from .kernels.decode import Split, attention_decode
 from .kernels.dropout import Dropout
 from .kernels.forward import attention_forward
 from .kernels.lists import Listing, Lists, list_key_tiles, list_query_tiles
+from .kernels.merge import attention_merge
 from .kernels.motion import Tangents
 from .kernels.rows import Rows, softmax_gradient_rows, softmax_rows
 from .kernels.scores import Scoring

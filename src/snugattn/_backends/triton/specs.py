@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from .kernels.spec import Head, Spec, TableForm
-from .variant import BACKWARDS, FORWARDS, LISTS, Access, Build, Role, TableKind, Tile, Variant, pieces
+from .variant import BACKWARDS, FORWARDS, LISTS, SCANNED_TILES, Access, Build, Role, TableKind, Tile, Variant, pieces
 
 _FLAGS = (
     "folded",
@@ -19,6 +19,7 @@ _FLAGS = (
     "lengths",
     "packed",
     "whole_tiles",
+    "bias_by_row",
     "grouped",
     "dropout",
     "lse_gradient",
@@ -91,6 +92,7 @@ def _transposes_values(variant: Variant, tile: Tile) -> bool:
 def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
     qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
     listed = role in (*FORWARDS, *BACKWARDS) and (variant.masked_per_query if walks_queries else bool(variant.masks))
+    listed = listed and not variant.trims
     masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
     tested = any(form.present.value for form in masks)
     all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
@@ -104,6 +106,8 @@ def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_quer
         "branches": variant.sparse or variant.right,
         "listed": listed,
         "by_length": listed and variant.by_length,
+        "scanned": SCANNED_TILES * tile.keys if variant.trims else 0,
+        "bias_ahead": role is Role.DECODE and variant.one_bias_row and not listed,
         "masks_read": _masks_read(role, variant),
         "tiles_at_once": _tiles_at_once(variant, tile) if role in LISTS else 0,
         "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,

@@ -11,6 +11,7 @@ import torch
 from ..._problem import Needs, Problem, TableLayout
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
+SCANNED_TILES = 32  # of a mask, that a program which `trims` reads before its walk
 _BIAS_TILE = 64
 _BIAS_PROGRAMS = 1024  # enough to fill any card
 
@@ -78,6 +79,8 @@ class Variant(NamedTuple):
     whole_tiles: bool = False  # the lengths are multiples of every tile
     one_key_tile: bool = False  # holds all the keys
     shares_keys: bool = False  # among a program's groups of warps, in a last round that is thin
+    trims: bool = False  # decoding finds its own way through the masks, and needs no list
+    bias_by_row: bool = False  # the heads that share a decoding tile have different biases
     softcap: bool = False
     alibi: bool = False
     sinks: bool = False
@@ -117,6 +120,11 @@ class Variant(NamedTuple):
     @property
     def masked_per_query(self) -> bool:
         return any(kind.access is not Access.ONE_ROW for kind in self.masks)
+
+    @property
+    def one_bias_row(self) -> bool:
+        """Whether one row of the bias serves a whole tile."""
+        return self.bias is not None and self.bias.access is Access.ONE_ROW and not self.bias_by_row
 
     @property
     def alignment(self) -> int:

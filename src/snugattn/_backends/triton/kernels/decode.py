@@ -1,7 +1,9 @@
 """Forward for few queries over many keys, whose time is that of reading the keys and values.
 
 A tile's rows are the same queries in several heads of a group, so those heads share one read. The keys are cut into
-parts to fill the card. Each part leaves its own result in float32, and `attention_merge` weighs them in a fixed order.
+parts to fill the card. Each part leaves its own result in float32, for merge.py.
+
+Those heads have the same masks, and the same bias unless it is read `bias_by_row`.
 """
 
 from typing import NamedTuple
@@ -9,18 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .bounds import key_span, part_of
+from .bounds import Span, all_edge, key_span, part_of
 from .forward import Work, attend
 from .lists import Lists, route_at
-from .ordering import wait_for_inputs
-from .scores import LOG2_E, Scoring, scorer_at
-from .sequences import QUERIES, Range, Sizes, head_number, inside, slots, tile_in
-from .softmax import finite, reciprocal, save, statistics_at
+from .ordering import let_next_kernel_start, wait_for_inputs
+from .scores import Scorer, Scoring, scorer_of_column, shown_by_masks
+from .sequences import QUERIES, Sizes, head_number, inside, slots, tile_in
+from .softmax import save, statistics_at
 from .spec import Spec
 from .tables import Table, head_of
-from .views import View, added, load_at, matrix, places_at, scattered, store, store_at, weighted_sum, zeros
-
-MOST_PARTS = tl.constexpr(128)
+from .views import View, load_at, matrix, places_at, scattered, store_at
 
 
 class Split(NamedTuple):
@@ -28,6 +28,24 @@ class Split(NamedTuple):
     parts: tl.tensor
     outputs: tl.tensor  # (batch, head, query, part, feature); unused when there is one part
     statistics: tl.tensor  # (batch, head, query, peak or sum, part)
+
+
+@triton.jit
+def _trimmed(span: Span, scorer: Scorer, spec: Spec) -> Span:
+    """From the first key that the masks show to the last. If they hide any between, every tile is an edge.
+
+    For masks of one row this is far quicker than a list. Only `scanned` keys are read, and any others may be shown or
+    hidden: if a loop found the span, Triton would not pipeline the walk.
+    """
+    keys = span.first + tl.arange(0, spec.scanned)
+    shown = shown_by_masks(keys < span.stop, scorer, keys, keys, span.first, spec)
+    unread = span.first + spec.scanned
+    first = tl.min(tl.where(shown, keys, unread), 0)
+    stop = tl.where(span.stop > unread, span.stop, tl.max(tl.where(shown, keys + 1, 0), 0))
+    inner_first = tl.maximum(span.inner_first, tl.cdiv(first, spec.block_k) * spec.block_k)
+    inner_stop = tl.maximum(tl.minimum(span.inner_stop, stop // spec.block_k * spec.block_k), inner_first)
+    span = Span(first // spec.block_k * spec.block_k, inner_first, inner_stop, stop)
+    return all_edge(span, tl.sum(shown.to(tl.int32), 0) < stop - first)
 
 
 @triton.jit
@@ -64,9 +82,11 @@ def attention_decode(
         queries,
         matrix(key, batch, first_head // sizes.group, sequence.keys),
         matrix(value, batch, first_head // sizes.group, sequence.keys),
-        scorer_at(scoring, sizes, sequence, heads[:, None], spec),
+        scorer_of_column(scoring, sizes, sequence, heads[:, None], first_head, spec),
     )
     span = part_of(key_span(sequence, first_query, count, spec), part, split.parts, spec.block_k)
+    if spec.scanned > 0:
+        span = _trimmed(span, work.scorer, spec)
     route = route_at(span, lists, batch, first_head, first_query // spec.block_q, spec.block_k, spec)
     sink = tl.where(part == 0, tl.load(head_of(sinks, batch, heads).pointer), -float("inf")) if spec.sinks else 0.0
     rows, peak, total = attend(work, route, sink, spec)
@@ -75,37 +95,9 @@ def attention_decode(
         store_at(scattered(output, batch, heads, queries, wanted), rows, spec.v)
         save(statistics_at(statistics, sizes, sequence, heads), queries, wanted, peak, total)
     else:
+        if spec.early_launch:  # no sooner, or the waiting programs would slow these (H200)
+            let_next_kernel_start()
         first_part = (head_number(sizes, sequence, heads) * sizes.queries + queries) * split.parts
         store_at(places_at(split.outputs, (first_part + part) * spec.v.size, wanted), rows, spec.v)
         tl.store(split.statistics + 2 * first_part + part, peak, mask=wanted)
         tl.store(split.statistics + 2 * first_part + split.parts + part, total, mask=wanted)
-
-
-@triton.jit
-def _part_statistics(split: Split, first_part: tl.tensor, parts: tl.tensor) -> tl.tuple:
-    peaks = split.statistics + 2 * first_part + parts
-    peak = tl.load(peaks, mask=parts < split.parts, other=-float("inf"))
-    return peak, tl.load(peaks + split.parts, mask=parts < split.parts, other=0.0)
-
-
-@triton.jit
-def attention_merge(output: View, statistics: tl.tensor, split: Split, sizes: Sizes, spec: Spec) -> None:
-    """A program owns one query of one head."""
-    wait_for_inputs(spec)
-    row = tl.program_id(0)
-    first_part = row.to(tl.int64) * split.parts
-    peaks, totals = _part_statistics(split, first_part, tl.arange(0, MOST_PARTS))
-    peak = tl.max(peaks, 0)
-    total = tl.sum(totals * tl.exp2((peaks - finite(peak)) * LOG2_E), 0)
-    merged = zeros(1, spec.v)
-    for first in tl.range(0, split.parts, spec.block_k):
-        parts = first + tl.arange(0, spec.block_k)
-        some_peaks, some_totals = _part_statistics(split, first_part, parts)
-        shares = some_totals * tl.exp2((some_peaks - finite(peak)) * LOG2_E) * reciprocal(total)
-        places = places_at(split.outputs, (first_part + parts) * spec.v.size, parts < split.parts)
-        merged = added(merged, weighted_sum(shares, load_at(places, spec.v, True)))
-    number = row // sizes.queries
-    query = row % sizes.queries
-    store(matrix(output, number // sizes.heads, number % sizes.heads, Range(query, query + 1)), query, merged, spec.v)
-    tl.store(statistics + row, peak)
-    tl.store(statistics + tl.num_programs(0) + row, total)

@@ -10,7 +10,7 @@ from .dropout import kept
 from .grid import query_program
 from .lists import Lists, Route, route_at
 from .ordering import wait_for_inputs
-from .scores import Scorer, Scoring, fetch, logits_of, score, scorer_at
+from .scores import Fetched, Scorer, Scoring, fetch, logits_of, read_bias, score, scorer_at
 from .sequences import Sizes, inside
 from .softmax import absorb, finish, save, start_rows, statistics_at
 from .spec import Spec
@@ -30,30 +30,42 @@ class Work(NamedTuple):
 
 
 @triton.jit
+def _bias_from(start: tl.tensor, work: Work, spec: Spec) -> tl.tensor:
+    """With `bias_ahead` it is read a turn early. Loads end in order, so else it would wait for the next tile's keys."""
+    keys = start + tl.arange(0, spec.block_k)[None, :]
+    return read_bias(work.scorer.scoring.bias, spec.bias, work.scorer, work.queries[:, None], keys)
+
+
+@triton.jit
 def _tile(
     state: tl.tuple, work: Work, start: tl.tensor, guarded: tl.constexpr, tested: tl.tensor, spec: Spec
 ) -> tl.tuple:
-    running, total = state
+    running, total, bias = state
     queries = work.queries[:, None]
     keys = start + tl.arange(0, spec.block_k)[None, :]
     k = load(work.key, start, spec.block_k, spec.qk, guarded)
     tile = fetch(work.scorer, queries, keys, start, tested, spec)
+    if spec.bias_ahead:
+        tile = Fetched(queries, keys, start, bias, tile.masks)
     logits = logits_of(pair_products(work.q, k, spec), work.scorer, spec)
     running, weights, decay = absorb(running, score(logits, work.scorer, tile, tested, spec), work.scorer, spec)
+    if spec.bias_ahead:
+        bias = _bias_from(start + spec.block_k, work, spec)
     if spec.dropout:
         weights = tl.where(kept(work.scorer.pattern, queries, keys), weights, 0.0)
     if spec.transposes_values:
         v = load_to_transpose(work.value, start, spec.block_k, spec.v, guarded)
     else:
         v = load(work.value, start, spec.block_k, spec.v, guarded)
-    return running, add_weighted(scaled(total, decay[:, None]), weights, v, spec)
+    return running, add_weighted(scaled(total, decay[:, None]), weights, v, spec), bias
 
 
 @triton.jit
 def attend(work: Work, route: Route, sink: tl.tensor, spec: Spec) -> tl.tuple:
     """(the output, each row's peak, each row's sum)."""
-    state = (start_rows(spec), zeros(spec.block_q, spec.v))
-    running, weighted = walk(_tile, state, work, route, spec.block_k, spec)
+    bias = _bias_from(route.span.first, work, spec) if spec.bias_ahead else tl.cast(0.0, tl.float32)
+    state = (start_rows(spec), zeros(spec.block_q, spec.v), bias)
+    running, weighted, _ = walk(_tile, state, work, route, spec.block_k, spec)
     peak, total, share = finish(running, sink, work.scorer, work.q[0].dtype, spec)
     if spec.dropout:
         share = share * work.scorer.pattern.gain

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .scores import Scorer, read, through_cap
+from .scores import Scorer, read_bias, through_cap
 from .spec import Head, Spec
 from .tables import Table
 from .views import Matrix, View, add_pair_products, load, pair_products
@@ -64,7 +64,7 @@ def moved_products(
 def fetch_bias_tangent(bias: Table, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, spec: Spec) -> tl.tensor:
     found = tl.cast(0.0, tl.float32)
     if spec.bias_tangent.present:
-        found = read(bias, spec.bias_tangent, scorer, queries, keys, True)
+        found = read_bias(bias, spec.bias_tangent, scorer, queries, keys)
     return found
 
 

@@ -18,7 +18,7 @@ from .bounds import in_band
 from .dropout import Dropout, Pattern, kept, pattern_at
 from .sequences import Sequence, Sizes, head_number, inside
 from .spec import Spec, TableForm
-from .tables import Table, head_of, look_up, look_up_blocks
+from .tables import Plane, Table, head_of, look_up, look_up_blocks
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -41,6 +41,8 @@ class Scorer(NamedTuple):
     sizes: Sizes
     sequence: Sequence
     head: tl.tensor
+    mask_head: tl.tensor  # one head, if the column shares its table
+    bias_head: tl.tensor
     slope: tl.tensor
     pattern: Pattern
 
@@ -56,10 +58,17 @@ class Fetched(NamedTuple):
 
 
 @triton.jit
-def scorer_at(scoring: Scoring, sizes: Sizes, sequence: Sequence, head: tl.tensor, spec: Spec) -> Scorer:
+def scorer_of_column(
+    scoring: Scoring, sizes: Sizes, sequence: Sequence, head: tl.tensor, first_head: tl.tensor, spec: Spec
+) -> Scorer:
     slope = tl.load(head_of(scoring.alibi, sequence.batch, head).pointer) if spec.alibi else scoring.scale
     pattern = pattern_at(scoring.dropout, head_number(sizes, sequence, head), spec.dropout)
-    return Scorer(scoring, sizes, sequence, head, slope, pattern)
+    return Scorer(scoring, sizes, sequence, head, first_head, head if spec.bias_by_row else first_head, slope, pattern)
+
+
+@triton.jit
+def scorer_at(scoring: Scoring, sizes: Sizes, sequence: Sequence, head: tl.tensor, spec: Spec) -> Scorer:
+    return scorer_of_column(scoring, sizes, sequence, head, head, spec)
 
 
 @triton.jit
@@ -94,10 +103,13 @@ def through_cap(d_scores: tl.tensor, logits: tl.tensor, spec: Spec) -> tl.tensor
 
 
 @triton.jit
-def read(
-    table: Table, form: TableForm, scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    return look_up(head_of(table, scorer.sequence.batch, scorer.head), form, scorer.sizes, queries, keys, wanted)
+def read_bias(table: Table, form: TableForm, scorer: Scorer, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return look_up(head_of(table, scorer.sequence.batch, scorer.bias_head), form, scorer.sizes, queries, keys, True)
+
+
+@triton.jit
+def _mask(index: tl.constexpr, scorer: Scorer) -> Plane:
+    return head_of(scorer.scoring.masks[index], scorer.sequence.batch, scorer.mask_head)
 
 
 @triton.jit
@@ -106,12 +118,11 @@ def shown_by_masks(
 ) -> tl.tensor:
     """Narrowed by the masks that are cheap to read: layouts, and those with one row."""
     for index in tl.static_range(len(spec.masks)):
-        mask = scorer.scoring.masks[index]
+        mask = _mask(index, scorer)
         if spec.masks[index].present and spec.masks[index].block > 1:
-            layout = head_of(mask, scorer.sequence.batch, scorer.head)
-            shown = shown & look_up_blocks(layout, spec.masks[index], scorer.sizes, queries, keys, start, spec)
+            shown = shown & look_up_blocks(mask, spec.masks[index], scorer.sizes, queries, keys, start, spec)
         elif spec.masks[index].present and not spec.masks[index].per_query:
-            shown = shown & (read(mask, spec.masks[index], scorer, queries, keys, True) != 0)
+            shown = shown & (look_up(mask, spec.masks[index], scorer.sizes, queries, keys, True) != 0)
     return shown
 
 
@@ -121,7 +132,7 @@ def _dense_masks(scorer: Scorer, queries: tl.tensor, keys: tl.tensor, wanted: tl
     least = tl.cast(255, tl.uint8)
     for index in tl.static_range(len(spec.masks)):
         if spec.masks[index].present and spec.masks[index].block == 1 and spec.masks[index].per_query:
-            found = read(scorer.scoring.masks[index], spec.masks[index], scorer, queries, keys, wanted)
+            found = look_up(_mask(index, scorer), spec.masks[index], scorer.sizes, queries, keys, wanted)
             least = tl.minimum(least, found.to(tl.uint8))
     return least
 
@@ -137,7 +148,7 @@ def fetch(
     """
     bias = tl.cast(0.0, tl.float32)
     if spec.bias.present:
-        bias = read(scorer.scoring.bias, spec.bias, scorer, queries, keys, True)
+        bias = read_bias(scorer.scoring.bias, spec.bias, scorer, queries, keys)
     masks = tl.cast(1, tl.uint8)
     if spec.masks_read == "ahead":
         masks = _dense_masks(scorer, queries, keys, tested, spec)

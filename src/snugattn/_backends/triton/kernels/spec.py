@@ -37,6 +37,9 @@ class Spec(NamedTuple):
     whole_tiles: tl.constexpr  # no tile reaches outside the sequence
     all_inner: tl.constexpr  # nor has any listed tile a hidden element
     masks_read: tl.constexpr  # see scores.fetch
+    bias_ahead: tl.constexpr  # see forward.py
+    bias_by_row: tl.constexpr  # see decode.py
+    scanned: tl.constexpr  # likewise
     listed: tl.constexpr  # see lists.py
     by_length: tl.constexpr  # likewise
     tiles_at_once: tl.constexpr  # for the kernels there

@@ -180,15 +180,6 @@ def only(tile: tl.tuple, wanted: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def weighted_sum(weights: tl.tensor, tile: tl.tuple) -> tl.tuple:
-    """A tile of one row."""
-    result = (tl.sum(tile[0] * weights[:, None], 0)[None, :],)
-    if len(tile) > 1:
-        result = (result[0], tl.sum(tile[1] * weights[:, None], 0)[None, :])
-    return result
-
-
-@triton.jit
 def _tf32_parts(values: tl.tensor) -> tl.tuple:
     """(the values rounded to TF32's 11 bits, what is left)."""
     high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)

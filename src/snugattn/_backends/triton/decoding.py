@@ -1,0 +1,137 @@
+"""The planner's rules for kernels/decode.py. They keep enough reads in flight to draw all of the memory's bandwidth.
+
+A wave is one program on each processor. The thresholds were timed on an H200.
+"""
+
+import torch
+
+from ..._hardware.devices import Device
+from ..._problem import Problem
+from .counts import divisor, query_tiles, row_bytes, sequence_queries, sequences
+from .variant import SCANNED_TILES, Build, Tile, Variant, variant_of
+
+_FEW_ROWS = 16  # that a matrix instruction needs
+_MANY_ROWS = 64
+_FEW_KEYS = 128
+_MANY_KEYS = 2048
+_KEYS_WORTH_A_PART = 64
+_KEYS_IN_A_LONG_PART = 256
+_KEYS_FOR_TWO_WARPS = 1024  # in a part
+_NARROW_ROW_BYTES = 128
+_WIDE_ROW_BYTES = 256
+_LARGE_TILE_BYTES = 32 * 1024
+_BYTES_WORTH_MERGING = 48 * 1024  # of keys that splitting spares each program
+_MOST_PARTS = 128
+_MOST_TRIMMED_SCORES = 2**28  # trimming needs short parts, and each part takes memory
+
+
+def members_in(problem: Problem, rows: int) -> int:
+    """As many heads as fit a tile with all their queries, and have the same masks."""
+    if any(mask.strides[1] for mask in problem.masks):
+        return 1
+    return divisor(problem.group, rows // sequence_queries(problem))
+
+
+def suits(problem: Problem, device: Device) -> bool:
+    if problem.packed and (problem.masks or problem.bias):
+        return False
+    if problem.keys <= _FEW_KEYS:  # they need no splitting, but a group's heads can still share a tile
+        return members_in(problem, _FEW_ROWS) > 1
+    idle = 2 * query_tiles(problem, _MANY_ROWS) <= device.processors
+    long = problem.keys_in_band >= max(_MANY_KEYS, 4 * problem.queries)
+    return sequence_queries(problem) <= _FEW_ROWS or (idle and long)
+
+
+def variant(problem: Problem) -> Variant:
+    found, scores = variant_of(problem), query_tiles(problem, 1) * problem.keys_in_band
+    few = problem.queries <= _FEW_ROWS and scores <= _MOST_TRIMMED_SCORES
+    return found._replace(
+        trims=bool(found.masks) and not found.masked_per_query and few,
+        bias_by_row=bool(problem.bias and problem.bias.strides[1]) and members_in(problem, _MANY_ROWS) > 1,
+    )
+
+
+def _rows(problem: Problem) -> int:
+    return _FEW_ROWS if sequence_queries(problem) * members_in(problem, _MANY_ROWS) <= _FEW_ROWS else _MANY_ROWS
+
+
+def _programs(problem: Problem, rows: int) -> int:
+    """Before the keys are cut."""
+    members = members_in(problem, rows)
+    return sequences(problem) * problem.heads // members * -(-sequence_queries(problem) * members // rows)
+
+
+def _share_of_one_wave(programs: int, device: Device) -> float:
+    """Of the processors that have work, if each gets one part at most. 0 if the programs are too many for that."""
+    return device.processors // programs * programs / device.processors
+
+
+def _large_tiles_fill(programs: int, device: Device) -> bool:
+    """A tile of 32 KiB has a processor to itself, and draws all the bandwidth from 0.6 of them."""
+    return _share_of_one_wave(programs, device) >= 0.6
+
+
+def _has_long_parts(programs: int, keys: int, device: Device, waves: int) -> bool:
+    return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
+
+
+def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int, int]:
+    """(keys, warps, stages) for few rows in half precision.
+
+    A tile of a mask or bias must have fewer keys than the program has threads, or Triton computes the softmax twice.
+    Two warps spend less on sharing a tile than four, but need neighbours on their processor to hide their waits.
+    """
+    programs, keys, width = _programs(problem, _FEW_ROWS), problem.keys_in_band, row_bytes(problem)
+    even = not (problem.ragged or problem.masks)
+    one_wave = _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1)
+    large = even and width == _WIDE_ROW_BYTES and one_wave
+    if problem.masks or problem.bias:
+        return (128, 8, 3) if large and variant(problem).one_bias_row else (64, 4, 3)
+    if even and width == _WIDE_ROW_BYTES and 1 < programs / device.processors <= 1.5:
+        return 64, 2, 3
+    parts = max(3 * device.processors // programs, 1)
+    waves = programs * parts / device.processors
+    if even and width == _NARROW_ROW_BYTES and waves >= 1.9 and keys >= parts * _KEYS_FOR_TWO_WARPS:
+        return 64, 2, 3 if waves > 2 else 4
+    return 128 if large or width <= _NARROW_ROW_BYTES else 64, 4, 3
+
+
+def tile(problem: Problem, device: Device) -> Tile:
+    rows, half, roomy = _rows(problem), problem.dtype != torch.float32, device.target == "sm_90"
+    stages = 3 if half else 2
+    if problem.keys <= _FEW_KEYS and rows == _FEW_ROWS and problem.batches * problem.key_heads > device.processors:
+        return Tile(rows, 32, 2, stages, one_loop=True)
+    if half and roomy and rows == _FEW_ROWS:
+        return Tile(rows, *_hopper_shape(problem, device), one_loop=True)
+    keys = 64 if half and (roomy or row_bytes(problem) <= _WIDE_ROW_BYTES) else 32
+    return Tile(rows, keys, 4, stages, one_loop=True)
+
+
+def merge_tile(problem: Problem, device: Device) -> Tile:
+    """Features by parts. It is all latency, so one warp should read all of a row's parts at once, and little else."""
+    many_parts = 8 * _programs(problem, _rows(problem)) <= device.processors
+    return Tile(32, 32, 1, 1) if many_parts else Tile(64, 8, 1, 1)
+
+
+def _waves(problem: Problem, device: Device, build: Build, programs: int, keys: int) -> int:
+    width, step = row_bytes(problem), build.tile.keys
+    if step * width >= _LARGE_TILE_BYTES and not (problem.ragged or problem.masks):
+        enough = _large_tiles_fill(programs, device)
+    elif problem.ragged or problem.masks or problem.bias:  # to even out unknown lengths, and hide the tables' reads
+        return 2 if build.variant.bias_by_row else 3
+    elif width >= _WIDE_ROW_BYTES:
+        enough = _share_of_one_wave(programs, device) >= 0.9
+    elif step >= 128:
+        enough = programs >= 0.9 * device.processors  # a second wave would gain less than merging costs
+    else:
+        return 3 if build.tile.warps == 2 else 2
+    return 1 if enough or not _has_long_parts(programs, keys, device, 2) else 2
+
+
+def key_parts(problem: Problem, device: Device, build: Build) -> int:
+    programs = _programs(problem, build.tile.queries)
+    keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences(problem))
+    room = _waves(problem, device, build, programs, keys) * device.processors // programs
+    parts = max(min(room, keys // _KEYS_WORTH_A_PART, _MOST_PARTS), 1)
+    parts = parts if (keys - keys // parts) * row_bytes(problem) >= _BYTES_WORTH_MERGING else 1
+    return max(parts, -(-keys // (SCANNED_TILES * build.tile.keys))) if build.variant.trims else parts
