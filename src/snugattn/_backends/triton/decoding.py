@@ -17,6 +17,7 @@ _MANY_KEYS = 2048
 _KEYS_WORTH_A_PART = 64
 _KEYS_IN_A_LONG_PART = 256
 _KEYS_FOR_TWO_WARPS = 1024  # in a part
+_KEYS_WORTH_FINE_PARTS = 8192
 _NARROW_ROW_BYTES = 128
 _WIDE_ROW_BYTES = 256
 _LARGE_TILE_BYTES = 32 * 1024
@@ -67,7 +68,7 @@ def _share_of_one_wave(programs: int, device: Device) -> float:
 
 
 def _large_tiles_fill(programs: int, device: Device) -> bool:
-    """A tile of 32 KiB has a processor to itself, and draws all the bandwidth from 0.6 of them."""
+    """With 128 wide keys at a step, 0.6 of the processors draw all the bandwidth."""
     return _share_of_one_wave(programs, device) >= 0.6
 
 
@@ -75,25 +76,25 @@ def _has_long_parts(programs: int, keys: int, device: Device, waves: int) -> boo
     return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
 
 
-def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int, int]:
-    """(keys, warps, stages) for few rows in half precision.
-
-    A tile of a mask or bias must have fewer keys than the program has threads, or Triton computes the softmax twice.
-    Two warps spend less on sharing a tile than four, but need neighbours on their processor to hide their waits.
-    """
-    programs, keys, width = _programs(problem, _FEW_ROWS), problem.keys_in_band, row_bytes(problem)
-    even = not (problem.ragged or problem.masks)
-    one_wave = _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1)
-    large = even and width == _WIDE_ROW_BYTES and one_wave
-    if problem.masks or problem.bias:
-        return (128, 8, 3) if large and variant(problem).one_bias_row else (64, 4, 3)
-    if even and width == _WIDE_ROW_BYTES and 1 < programs / device.processors <= 1.5:
-        return 64, 2, 3
+def _suits_two_warps(programs: int, keys: int, width: int, device: Device) -> bool:
+    """They spend less on sharing a tile than four do, but need neighbours on their processor to hide their waits."""
+    waves = programs / device.processors
+    if width > _NARROW_ROW_BYTES:  # below _WIDE_ROW_BYTES, a fourth such program fits a processor
+        return 1 < waves <= 1.5 if width == _WIDE_ROW_BYTES else width < _WIDE_ROW_BYTES and waves > 2
     parts = max(3 * device.processors // programs, 1)
-    waves = programs * parts / device.processors
-    if even and width == _NARROW_ROW_BYTES and waves >= 1.9 and keys >= parts * _KEYS_FOR_TWO_WARPS:
-        return 64, 2, 3 if waves > 2 else 4
-    return 128 if large or width <= _NARROW_ROW_BYTES else 64, 4, 3
+    return waves * parts >= 1.8 and keys >= parts * _KEYS_FOR_TWO_WARPS
+
+
+def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
+    """(keys, warps) for few rows in half precision."""
+    programs, keys, width = _programs(problem, _FEW_ROWS), problem.keys_in_band, row_bytes(problem)
+    if problem.masks or problem.bias:  # with as many keys as threads, Triton would compute the softmax twice
+        return 64, 4
+    if not problem.ragged and _suits_two_warps(programs, keys, width, device):
+        return 64, 2
+    one_wave = _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1)
+    widest = _WIDE_ROW_BYTES if one_wave and not problem.ragged else _NARROW_ROW_BYTES
+    return 128 if width <= widest else 64, 4
 
 
 def tile(problem: Problem, device: Device) -> Tile:
@@ -102,7 +103,7 @@ def tile(problem: Problem, device: Device) -> Tile:
     if problem.keys <= _FEW_KEYS and rows == _FEW_ROWS and problem.batches * problem.key_heads > device.processors:
         return Tile(rows, 32, 2, stages, one_loop=True)
     if half and roomy and rows == _FEW_ROWS:
-        return Tile(rows, *_hopper_shape(problem, device), one_loop=True)
+        return Tile(rows, *_hopper_shape(problem, device), stages, one_loop=True)
     keys = 64 if half and (roomy or row_bytes(problem) <= _WIDE_ROW_BYTES) else 32
     return Tile(rows, keys, 4, stages, one_loop=True)
 
@@ -115,13 +116,15 @@ def merge_tile(problem: Problem, device: Device) -> Tile:
 
 def _waves(problem: Problem, device: Device, build: Build, programs: int, keys: int) -> int:
     width, step = row_bytes(problem), build.tile.keys
-    if step * width >= _LARGE_TILE_BYTES and not (problem.ragged or problem.masks):
-        enough = _large_tiles_fill(programs, device)
-    elif problem.ragged or problem.masks or problem.bias:  # to even out unknown lengths, and hide the tables' reads
+    if problem.ragged or problem.masks or problem.bias:  # to even out unknown lengths, and hide the tables' reads
         return 2 if build.variant.bias_by_row else 3
+    if 1 < programs / device.processors <= 1.15 and width >= _WIDE_ROW_BYTES and keys >= _KEYS_WORTH_FINE_PARTS:
+        return 7  # or a few processors would have twice the others' work
+    if step * width >= _LARGE_TILE_BYTES or (step == 128 and width > _NARROW_ROW_BYTES):
+        enough = _large_tiles_fill(programs, device)
     elif width >= _WIDE_ROW_BYTES:
         enough = _share_of_one_wave(programs, device) >= 0.9
-    elif step >= 128:
+    elif step == 128:
         enough = programs >= 0.9 * device.processors  # a second wave would gain less than merging costs
     else:
         return 3 if build.tile.warps == 2 else 2

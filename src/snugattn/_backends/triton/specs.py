@@ -89,8 +89,17 @@ def _transposes_values(variant: Variant, tile: Tile) -> bool:
     return variant.dtype == torch.float32 and tile.keys * pieces(variant.value_size)[0] >= 16 * 32 * tile.warps
 
 
+def _narrowest_values(role: Role, variant: Variant, tile: Tile) -> int:
+    """Warps share a product of 16 rows by its columns, unless a piece is square. Then each computes all of it."""
+    return 32 if role is Role.DECODE and tile.queries == 16 and variant.dtype != torch.float32 else 16
+
+
+def _head(size: int, narrowest: int = 16) -> Head:
+    return Head(*map(tl.constexpr, (size, *pieces(-(-size // narrowest) * narrowest))))
+
+
 def _spec(role: Role, variant: Variant, tile: Tile, dialect: Dialect, walks_queries: bool) -> Spec:
-    qk, v = (Head(*map(tl.constexpr, (size, *pieces(size)))) for size in (variant.head_size, variant.value_size))
+    qk, v = _head(variant.head_size), _head(variant.value_size, _narrowest_values(role, variant, tile))
     listed = role in (*FORWARDS, *BACKWARDS) and (variant.masked_per_query if walks_queries else bool(variant.masks))
     listed = listed and not variant.trims
     masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
