@@ -84,6 +84,14 @@ def test_tritons_own_launcher_as_amd_cards_use_it(tmp_path, compiler):
     assert ["Install a C compiler" in warning for warning in found["warnings"]] == [True] * bool(compiler)
 
 
+@pytest.mark.parametrize(
+    ("log", "cause"), [("", "code -11"), ("ptxas fatal : no registers\nptxas info : 0", "no registers")]
+)
+def test_the_assemblers_failure_is_named_by_its_cause(log, cause):
+    text = f"`ptxas` failed with error code -11\n`ptxas` stderr:\n{log}\nRepro command: ptxas gone.ptx\n"
+    assert toolchain.summary(RuntimeError(text)).endswith(cause)
+
+
 @pytest.mark.gpu
 def test_a_read_only_home(tmp_path):
     home = tmp_path / "a file, so that not even root can write under it"

@@ -18,6 +18,7 @@ from ..base import Reason
 
 OLDEST_INTERPRETER = "3.4"
 _CACHE_VARIABLE = "TRITON_CACHE_DIR"
+_ASSEMBLER_NOISE = ("`ptxas` stderr:", "ptxas info", "Repro command:")  # lines that follow the cause
 
 _cache_lock = threading.Lock()
 _cache_notice: Reason | None = None
@@ -79,7 +80,7 @@ def build_failure(error: Exception) -> Reason:
 def summary(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith(_ASSEMBLER_NOISE)] or [""]
     return f"{type(error).__name__}: {lines[-1][:200]}"
 
 
