@@ -129,6 +129,11 @@ def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
         assert programs <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share a processor
 
 
+def test_a_fourth_wave_of_decoding_gets_a_tile_of_which_four_fit():
+    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (49, 50, 66, 67)]
+    assert [one[Role.DECODE].tile.keys for one in found] == [64, 32, 32, 64]
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_decoding_under_padding_needs_no_list_unless_its_parts_would_take_much_memory(card):
     def padded(batches, queries, keys):

@@ -90,6 +90,8 @@ def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
     programs, keys, width = _programs(problem, _FEW_ROWS), problem.keys_in_band, row_bytes(problem)
     if problem.masks or problem.bias:  # with as many keys as threads, Triton would compute the softmax twice
         return 64, 4
+    if not problem.ragged and width == _WIDE_ROW_BYTES and 3 < programs / device.processors <= 4:
+        return 32, 2  # four of these fit a processor, which spares a thin last round
     if not problem.ragged and _suits_two_warps(programs, keys, width, device):
         return 64, 2
     one_wave = _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1)
