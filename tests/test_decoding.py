@@ -105,7 +105,7 @@ def test_a_bias_among_heads_that_share_a_tile(site, heads, rows):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 80, 128])
 @pytest.mark.parametrize("table", [None, "mask", "bias"])
-@pytest.mark.parametrize("batches", [1, 17, 20, 40, 70])
+@pytest.mark.parametrize("batches", [1, 17, 20, 40, 70, 110])
 def test_every_share_of_the_card(batches, table, size):
     with torch.device("cuda"):
         mask = torch.arange(2111) >= torch.randint(2111, (batches, 1, 1, 1))

@@ -76,13 +76,20 @@ def _has_long_parts(programs: int, keys: int, device: Device, waves: int) -> boo
     return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
 
 
-def _suits_two_warps(programs: int, keys: int, width: int, device: Device) -> bool:
-    """They spend less on sharing a tile than four do, but need neighbours on their processor to hide their waits."""
+def _keys_for_two_warps(programs: int, keys: int, width: int, device: Device) -> int | None:
+    """At a step, or None if four warps are faster.
+
+    Two spend less on sharing a tile than four do, but need neighbours on their processor to hide their waits.
+    """
     waves = programs / device.processors
-    if width > _NARROW_ROW_BYTES:  # below _WIDE_ROW_BYTES, a fourth such program fits a processor
-        return 1 < waves <= 1.5 if width == _WIDE_ROW_BYTES else width < _WIDE_ROW_BYTES and waves > 2
-    parts = max(3 * device.processors // programs, 1)
-    return waves * parts >= 1.8 and keys >= parts * _KEYS_FOR_TWO_WARPS
+    if width <= _NARROW_ROW_BYTES:
+        parts = max(3 * device.processors // programs, 1)
+        return 64 if waves * parts >= 1.8 and keys >= parts * _KEYS_FOR_TWO_WARPS else None
+    if width < _WIDE_ROW_BYTES and waves > 2:  # a fourth such program fits a processor
+        return 64
+    if width == _WIDE_ROW_BYTES and 3 < waves <= 4:  # likewise, which spares a thin last round
+        return 32
+    return 64 if width == _WIDE_ROW_BYTES and 1 < waves <= 1.5 else None
 
 
 def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
@@ -90,12 +97,12 @@ def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
     programs, keys, width = _programs(problem, _FEW_ROWS), problem.keys_in_band, row_bytes(problem)
     if problem.masks or problem.bias:  # with as many keys as threads, Triton would compute the softmax twice
         return 64, 4
-    if not problem.ragged and width == _WIDE_ROW_BYTES and 3 < programs / device.processors <= 4:
-        return 32, 2  # four of these fit a processor, which spares a thin last round
-    if not problem.ragged and _suits_two_warps(programs, keys, width, device):
-        return 64, 2
-    one_wave = _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1)
-    widest = _WIDE_ROW_BYTES if one_wave and not problem.ragged else _NARROW_ROW_BYTES
+    widest = _NARROW_ROW_BYTES  # that takes 128 keys at a step
+    if not problem.ragged:
+        if step := _keys_for_two_warps(programs, keys, width, device):
+            return step, 2
+        if _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1):
+            widest = _WIDE_ROW_BYTES
     return 128 if width <= widest else 64, 4
 
 
