@@ -129,9 +129,19 @@ def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
         assert programs <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share a processor
 
 
+def test_decoding_with_a_bias_for_each_head_is_cut_until_it_fills_the_card():
+    for batches in range(17, 33):
+        query, key, bias = (
+            torch.empty(batches, *axes, dtype=torch.half, device="meta")
+            for axes in ((32, 1, 64), (8, 4000, 64), (32, 1, 4000))
+        )
+        found = Problem.of(*api._normalise(query, key, key, mask=None, bias=bias), Needs())
+        assert 8 * batches * parts(found).keys >= 4 * 132, batches
+
+
 def test_a_fourth_wave_of_decoding_gets_a_tile_of_which_four_fit():
-    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (49, 50, 66, 67)]
-    assert [one[Role.DECODE].tile.keys for one in found] == [64, 32, 32, 64]
+    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (24, 50, 66, 67)]
+    assert [one[Role.DECODE].tile.stages for one in found] == [3, 2, 2, 3]
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -7,6 +7,7 @@ import torch
 
 from ..._hardware.devices import Device
 from ..._problem import Problem
+from . import rounds
 from .counts import divisor, query_tiles, row_bytes, sequence_queries, sequences
 from .variant import SCANNED_TILES, Build, Tile, Variant, variant_of
 
@@ -17,7 +18,6 @@ _MANY_KEYS = 2048
 _KEYS_WORTH_A_PART = 64
 _KEYS_IN_A_LONG_PART = 256
 _KEYS_FOR_TWO_WARPS = 1024  # in a part
-_KEYS_WORTH_FINE_PARTS = 8192
 _NARROW_ROW_BYTES = 128
 _WIDE_ROW_BYTES = 256
 _LARGE_TILE_BYTES = 32 * 1024
@@ -67,29 +67,38 @@ def _share_of_one_wave(programs: int, device: Device) -> float:
     return device.processors // programs * programs / device.processors
 
 
-def _large_tiles_fill(programs: int, device: Device) -> bool:
-    """With 128 wide keys at a step, 0.6 of the processors draw all the bandwidth."""
-    return _share_of_one_wave(programs, device) >= 0.6
+def _large_tiles_fill(programs: int, width: int, device: Device) -> bool:
+    """With 128 wide keys at a step, only some of the processors are needed to draw all the bandwidth."""
+    return _share_of_one_wave(programs, device) >= (0.6 if width >= _WIDE_ROW_BYTES else 0.72)
 
 
 def _has_long_parts(programs: int, keys: int, device: Device, waves: int) -> bool:
     return programs * keys >= waves * device.processors * _KEYS_IN_A_LONG_PART
 
 
-def _keys_for_two_warps(programs: int, keys: int, width: int, device: Device) -> int | None:
-    """At a step, or None if four warps are faster.
+def _keys_for_two_warps(programs: int, keys: int, device: Device) -> int | None:
+    """Narrow ones at a step, or None if four warps are faster.
 
     Two spend less on sharing a tile than four do, but need neighbours on their processor to hide their waits.
     """
     waves = programs / device.processors
-    if width <= _NARROW_ROW_BYTES:
-        parts = max(3 * device.processors // programs, 1)
-        return 64 if waves * parts >= 1.8 and keys >= parts * _KEYS_FOR_TWO_WARPS else None
-    if width < _WIDE_ROW_BYTES and waves > 2:  # a fourth such program fits a processor
-        return 64
-    if width == _WIDE_ROW_BYTES and 3 < waves <= 4:  # likewise, which spares a thin last round
+    if 4 < waves <= 6:  # six such programs fit a processor, which spares a thin last round
         return 32
-    return 64 if width == _WIDE_ROW_BYTES and 1 < waves <= 1.5 else None
+    parts = max(3 * device.processors // programs, 1)
+    return 64 if waves * parts >= 1.8 and keys >= parts * _KEYS_FOR_TWO_WARPS else None
+
+
+def _has_hopper_shapes(problem: Problem, device: Device) -> bool:
+    return device.target == "sm_90" and problem.dtype != torch.float32 and _rows(problem) == _FEW_ROWS
+
+
+def _in_rounds(problem: Problem, device: Device) -> rounds.Choice | None:
+    """Only for sequences that are known to take the same time."""
+    if problem.masks or problem.ragged or problem.keys_in_band <= _FEW_KEYS or not _has_hopper_shapes(problem, device):
+        return None
+    bias: rounds.Bias = "by row" if variant(problem).bias_by_row else "shared" if problem.bias else "none"
+    programs, rows = _programs(problem, _FEW_ROWS), problem.queries * members_in(problem, _FEW_ROWS)
+    return rounds.choose(rounds.Load(programs, device.processors, problem.keys_in_band, rows, row_bytes(problem), bias))
 
 
 def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
@@ -99,9 +108,9 @@ def _hopper_shape(problem: Problem, device: Device) -> tuple[int, int]:
         return 64, 4
     widest = _NARROW_ROW_BYTES  # that takes 128 keys at a step
     if not problem.ragged:
-        if step := _keys_for_two_warps(programs, keys, width, device):
+        if width <= _NARROW_ROW_BYTES and (step := _keys_for_two_warps(programs, keys, device)):
             return step, 2
-        if _large_tiles_fill(programs, device) and _has_long_parts(programs, keys, device, 1):
+        if _large_tiles_fill(programs, width, device) and _has_long_parts(programs, keys, device, 1):
             widest = _WIDE_ROW_BYTES
     return 128 if width <= widest else 64, 4
 
@@ -111,7 +120,9 @@ def tile(problem: Problem, device: Device) -> Tile:
     stages = 3 if half else 2
     if problem.keys <= _FEW_KEYS and rows == _FEW_ROWS and problem.batches * problem.key_heads > device.processors:
         return Tile(rows, 32, 2, stages, one_loop=True)
-    if half and roomy and rows == _FEW_ROWS:
+    if choice := _in_rounds(problem, device):
+        return choice.tile
+    if _has_hopper_shapes(problem, device):
         return Tile(rows, *_hopper_shape(problem, device), stages, one_loop=True)
     keys = 64 if half and (roomy or row_bytes(problem) <= _WIDE_ROW_BYTES) else 32
     return Tile(rows, keys, 4, stages, one_loop=True)
@@ -126,11 +137,9 @@ def merge_tile(problem: Problem, device: Device) -> Tile:
 def _waves(problem: Problem, device: Device, build: Build, programs: int, keys: int) -> int:
     width, step = row_bytes(problem), build.tile.keys
     if problem.ragged or problem.masks or problem.bias:  # to even out unknown lengths, and hide the tables' reads
-        return 2 if build.variant.bias_by_row else 3
-    if 1 < programs / device.processors <= 1.15 and width >= _WIDE_ROW_BYTES and keys >= _KEYS_WORTH_FINE_PARTS:
-        return 7  # or a few processors would have twice the others' work
+        return 2 if build.variant.bias_by_row and width >= _WIDE_ROW_BYTES else 3
     if step * width >= _LARGE_TILE_BYTES or (step == 128 and width > _NARROW_ROW_BYTES):
-        enough = _large_tiles_fill(programs, device)
+        enough = _large_tiles_fill(programs, width, device)
     elif width >= _WIDE_ROW_BYTES:
         enough = _share_of_one_wave(programs, device) >= 0.9
     elif step == 128:
@@ -141,6 +150,8 @@ def _waves(problem: Problem, device: Device, build: Build, programs: int, keys: 
 
 
 def key_parts(problem: Problem, device: Device, build: Build) -> int:
+    if (choice := _in_rounds(problem, device)) and choice.tile == build.tile:
+        return choice.parts
     programs = _programs(problem, build.tile.queries)
     keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences(problem))
     room = _waves(problem, device, build, programs, keys) * device.processors // programs
