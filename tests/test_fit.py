@@ -1,6 +1,7 @@
 """The fit tier: planned kernels compile for cards that are not here, and fit them."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -80,9 +81,13 @@ def test_forward_and_backward_fit(target):
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 def test_decoding_under_padding_is_pipelined(target):
-    call = "plan(gpu, 128, 'float16', 1, key_heads=2, training=False, **padding([name]))"
-    for _, kernels, text in planned(f"[{call} for name in ('mask', 'bias')]", target):
-        assert kernels["forward over split keys"] >= 2 * 2 * 64 * 128 * 2, text  # two tiles each of keys and values
+    call = "plan(gpu, 128, 'float16', 1, key_heads=heads, training=False, **padding([name]))"
+    steps = set()
+    for _, kernels, text in planned(f"[{call} for name, heads in (('mask', 2), ('bias', 1), ('bias', 2))]", target):
+        keys = int(re.search(r"split keys .* 16 x (\d+) tiles", text)[1])
+        assert kernels["forward over split keys"] >= 2 * 2 * keys * 128 * 2, text  # two tiles each of keys and values
+        steps.add(keys)
+    assert steps == ({32, 64} if target == "sm_90" else {64})
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "sm_100", "gfx942", "gfx1100"])
