@@ -98,12 +98,12 @@ def test_a_small_causal_call_shares_out_a_groups_heads():
     assert [prompt(28, 4, 500), prompt(28, 4, 1000), prompt(4, 2, 1024)] == [7, 4, 4]
 
 
-def grouped(batches, heads, key_heads, queries, keys, size, mask=None):
+def grouped(batches, heads, key_heads, queries, keys, size, mask=None, bias=None):
     query, key = (
         torch.empty(batches, *axes, size, dtype=torch.half, device="meta")
         for axes in ((heads, queries), (key_heads, keys))
     )
-    return Problem.of(*api._normalise(query, key, key, mask=mask), Needs())
+    return Problem.of(*api._normalise(query, key, key, mask=mask, bias=bias), Needs())
 
 
 def test_decoding_fills_the_card_and_shares_keys_within_a_group():
@@ -131,17 +131,19 @@ def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
 
 def test_decoding_with_a_bias_for_each_head_is_cut_until_it_fills_the_card():
     for batches in range(17, 33):
-        query, key, bias = (
-            torch.empty(batches, *axes, dtype=torch.half, device="meta")
-            for axes in ((32, 1, 64), (8, 4000, 64), (32, 1, 4000))
-        )
-        found = Problem.of(*api._normalise(query, key, key, mask=None, bias=bias), Needs())
+        bias = torch.empty(batches, 32, 1, 4000, dtype=torch.half, device="meta")
+        found = grouped(batches, 32, 8, 1, 4000, 64, bias=bias)
         assert 8 * batches * parts(found).keys >= 4 * 132, batches
 
 
-def test_a_fourth_wave_of_decoding_gets_a_tile_of_which_four_fit():
-    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (24, 50, 66, 67)]
-    assert [one[Role.DECODE].tile.stages for one in found] == [3, 2, 2, 3]
+def test_a_third_and_fourth_wave_of_decoding_get_a_tile_of_which_four_fit():
+    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (24, 32, 33, 50, 66, 67)]
+    assert [one[Role.DECODE].tile.stages for one in found] == [3, 3, 2, 2, 2, 3]
+
+
+def test_a_fifth_and_sixth_wave_of_narrow_heads_get_a_tile_of_which_six_fit():
+    found = [builds(grouped(batches, 32, 8, 1, 2000, 64), CARDS["H100"]) for batches in (66, 67, 99, 100)]
+    assert [one[Role.DECODE].tile.keys for one in found] == [64, 32, 32, 64]
 
 
 @pytest.mark.parametrize("card", CARDS)
