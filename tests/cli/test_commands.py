@@ -2,15 +2,19 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import snugattn
 from snugattn._backends import tiled
 from snugattn._bench import measure, patterns, report, workloads
+from snugattn._bench.jobs import catalog, steps
 from snugattn._bench.workloads import Workload
 from snugattn._cli import app
+from snugattn._cli.bench import _select
 from snugattn._core.visibility import dense_rows
 from snugattn._masks.base import resolve
 
@@ -37,7 +41,16 @@ def small_workloads(monkeypatch, device):
     monkeypatch.setattr(measure, "best_device", lambda: torch.device(device))
     for name in ("ON_GPU", "ON_CPU"):
         monkeypatch.setattr(workloads, name, SMALL)
+    monkeypatch.setattr(catalog, "MAIN", ())
     monkeypatch.setattr(workloads, "stable_diffusion", lambda dtype: [SMALL[0]._replace(dtype=dtype)])
+
+
+@pytest.fixture
+def small_jobs(monkeypatch, small_workloads):
+    """One job that needs only torch, one that needs diffusers and peft, and one single call."""
+    plain, lora = (catalog.BY_NAME[name].shrunk() for name in ("more-job-transformer", "job-sd15-lora"))
+    for name in ("ON_GPU", "ON_CPU"):
+        monkeypatch.setattr(workloads, name, (plain._replace(name="job-plain"), lora, SMALL[0]))
 
 
 WITH_SHORT_SEQUENCES = """
@@ -99,6 +112,52 @@ def test_bench_prints_json_and_tables_and_draws_a_chart(small_workloads, tmp_pat
         assert race["ratio"]["own"] == (min(peers) / times[race["backend"]["own"]] if peers else None)
     text = invoke("bench", "sm*", "grouped", "--turns", "1").stdout
     assert ["small" in text, "grouped" in text, "padded" in text, "median" in text] == [True, True, False, True]
+
+
+def test_bench_leads_with_the_jobs(small_jobs, device, tmp_path):
+    chart = tmp_path / "chart.svg"
+    results = json.loads(invoke("bench", "job-plain", "--json", "--turns", "3", "--chart", str(chart)).stdout)
+    assert "job-plain (patch)" in chart.read_text()
+    assert (results["rows"], results["summary"]) == ([], {})
+    race = results["jobs"][0]["ways"]["patch"]
+    assert (sum(race["calls"].values()), len(race["ratios"])) == (3, 3)
+    assert results["job_summary"] == {"patch": {"mean": pytest.approx(race["ratio"]), "jobs": 1}}
+    for side in (race["stock"], race["ours"]):
+        assert [bool(side["gpu_microseconds"]), bool(side["peak_bytes"])] == [device == "cuda"] * 2
+    text = invoke("bench", "small", "job-plain", "--turns", "1").stdout
+    assert text.index("job-plain") < text.index("mean of 1") < text.index("small")
+    assert "job" not in invoke("bench", "--no-jobs", "--turns", "1").stdout
+    assert "leaves nothing" in invoke("bench", "job-*", "--no-jobs", code=2).stderr
+
+
+def test_patterns_select_among_jobs_and_calls():
+    assert _select(True, []) == [*catalog.MAIN, *workloads.ON_GPU]
+    assert _select(True, ["*job-*"]) == [*catalog.MAIN, *catalog.MORE]
+    assert [row.name for row in _select(True, ["flux", "job-flux*"])] == ["job-flux-sample", "flux"]
+    assert _select(False, []) == [*workloads.ON_CPU]
+
+
+def test_a_job_that_cannot_run_is_left_out_with_the_reason(small_jobs, monkeypatch):
+    for library in ("diffusers", "peft"):
+        monkeypatch.setitem(sys.modules, library, None)
+    result = invoke("bench", "job-*", "--turns", "1")
+    assert "job-sd15-lora is left out: it needs diffusers and peft. Run: pip install diffusers peft" in result.stderr
+    assert ["job-plain" in result.stdout, "job-sd15-lora" in result.stdout] == [True, False]
+    errors = invoke("bench", "job-plain", "--way", "enable", "--way", "name", code=1).stderr
+    assert ["only --way patch reaches" in errors, "nothing could be measured" in errors] == [True, True]
+
+    def exhaust(job, device):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(steps, "build", exhaust)
+    result = invoke("bench", "job-plain", "small", "--turns", "1")
+    assert "job-plain is left out: the card ran out of memory" in result.stderr
+    assert "small" in result.stdout
+
+
+def test_bench_fails_if_the_stock_side_is_served_too(small_jobs):
+    with snugattn.patch_torch():
+        assert "with stock PyTorch" in invoke("bench", "job-plain", code=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -206,6 +265,7 @@ def test_cards_by_the_names_that_their_drivers_give(name, target):
         (["explain", "--key-heads", "3"], "--key-heads must divide --heads, 8, got 3"),
         (["check", "--dtype", "float64"], "--dtype must be one of"),
         (["bench", "nothing"], "no row matches 'nothing'"),
+        (["bench", "--way", "magic"], "'magic' is not one of"),
         (["bench", "--chart", "chart.txt"], "--chart must end in"),
         (["bench", "--chart", "nowhere/chart.png"], "a folder that exists"),
     ],

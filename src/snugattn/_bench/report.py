@@ -1,5 +1,6 @@
 """Measurements as tables and as a chart."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from .workloads import MODES
+
 Data = dict[str, Any]
 
 _BAR_CELLS = 10  # the length of the bar for a ratio of 2
+_WAY_TITLES = {"patch": "under patch_torch()", "enable": "after enable()", "name": "with transformers, by name"}
+_SERIES = (("whole job", 0.0, "#d9822b"), ("forward", -0.19, "#8fb8de"), ("training", 0.19, "#1f5c99"))  # of the chart
 
 
 def machine_line(machine: Data) -> str:
@@ -53,6 +58,49 @@ def _bar(ratio: float | None) -> Text:
     return Text(bar.ljust(_BAR_CELLS + 1, "."), "green" if (ratio or 0) >= 1 else "yellow")
 
 
+def _mebibytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 2**20:.0f}"
+
+
+def _milliseconds(microseconds: float | None) -> str:
+    return "-" if microseconds is None else f"{microseconds / 1000:.{int(microseconds < 1e5)}f}"
+
+
+def _both_sides(race: Data, key: str, written: Callable[[Any], str]) -> str:
+    return "/".join(written(race[side][key]) for side in ("stock", "ours"))
+
+
+def _job_table(results: Data, way: str) -> Table:
+    title = f"Whole jobs {_WAY_TITLES[way]}: stock PyTorch / snugattn"
+    table = _table(title, [""], ["calls", "wall ms", "GPU ms", "peak MiB", "ratio", "quartiles"])
+    table.show_edge, table.caption = False, " "  # so that it fits in 80 columns
+    for job in (job for job in results["jobs"] if way in job["ways"]):
+        race = job["ways"][way]
+        table.add_row(
+            job["name"],
+            f"{sum(race['calls'].values())}{'*' * ('torch' in race['calls'])}",
+            _both_sides(race, "microseconds", _milliseconds),
+            _both_sides(race, "gpu_microseconds", _milliseconds),
+            _both_sides(race, "peak_bytes", _mebibytes),
+            Text(_ratio(race["ratio"]), "green" if race["ratio"] >= 1 else "yellow"),
+            "-".join(map(_ratio, race["quartiles"])),
+        )
+    if found := results["job_summary"].get(way):
+        table.add_section()
+        table.add_row(f"mean of {found['jobs']}", "", "", "", "", _ratio(found["mean"]))
+    return table
+
+
+def job_tables(results: Data) -> Group:
+    legend = (
+        "A ratio is stock's wall time over ours, as the median over pairs of steps.\n"
+        "The mean is geometric, and leaves out the more jobs.\n"
+        "* marks a job in which some calls went to a kernel borrowed from PyTorch.\n"
+    )
+    ways = [way for way in _WAY_TITLES if any(way in job["ways"] for job in results["jobs"])]
+    return Group(*(_job_table(results, way) for way in ways), legend)
+
+
 def _speed_table(results: Data, mode: str) -> Table:
     table = _table(f"{mode.capitalize()}: speed", ["", "peer"], ["its time", "ours", "ratio", "", "by default"])
     for row in (row for row in results["rows"] if mode in row):
@@ -87,7 +135,7 @@ def _cost_table(results: Data) -> Table:
         table.add_row(
             row["name"],
             " / ".join(_time(found["eager_microseconds"]) for found in pair),
-            " / ".join("-" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 2**20:.0f}" for found in pair),
+            " / ".join(_mebibytes(found["peak_bytes"]) for found in pair),
             " / ".join("-" if found["error"] is None else f"{found['error']:.0e}" for found in pair),
         )
     return table
@@ -105,24 +153,29 @@ def save_chart(results: Data, path: Path) -> None:
     """Draws the ratios as bars from 1. The axis is logarithmic, so twice as fast is as long as twice as slow."""
     from matplotlib.figure import Figure
 
-    rows = results["rows"]
-    figure = Figure(figsize=(8, 1.6 + 0.34 * len(rows)), layout="constrained")
+    lines = [
+        (f"{job['name']} ({way})", {"whole job": race["ratio"]})
+        for job in results["jobs"]
+        for way, race in job["ways"].items()
+    ]
+    lines += [
+        (row["name"], {mode: row[mode]["ratio"]["own"] for mode in MODES if mode in row}) for row in results["rows"]
+    ]
+    figure = Figure(figsize=(8, 1.6 + 0.34 * len(lines)), layout="constrained")
     axes = figure.subplots()
-    for mode, shift, colour in (("forward", -0.19, "#8fb8de"), ("training", 0.19, "#1f5c99")):
-        ratios = {
-            place + shift: row[mode]["ratio"]["own"]
-            for place, row in enumerate(rows)
-            if row.get(mode, {}).get("fastest_peer")
-        }
+    for mode, shift, colour in _SERIES:
+        ratios = {place + shift: found[mode] for place, (_, found) in enumerate(lines) if found.get(mode)}
+        if not ratios:
+            continue
         bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], 0.38, 1, color=colour, label=mode)
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set_yticks(range(len(lines)), [name for name, _ in lines])
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("time of PyTorch's fastest fused kernel / time of snugattn's own")
+    axes.set_xlabel("PyTorch's time / snugattn's (for a single call, its fastest fused kernel / our own)")
     axes.set_title(machine_line(results["machine"]), fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right")

@@ -16,7 +16,7 @@ _REPLAYED_TURN = 2e-3
 _MOST_CALLS = 20
 
 
-def _wait(device: torch.device) -> None:
+def wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -26,15 +26,15 @@ def side_stream(device: torch.device) -> Iterator[None]:
     """Runs a block on a new stream: the default one cannot capture graphs, and backward runs where forward did."""
     with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
         yield
-        _wait(device)
+        wait(device)
 
 
 def _seconds(call: Contestant, count: int, device: torch.device) -> float:
-    _wait(device)
+    wait(device)
     start = time.perf_counter()
     for _ in range(count):
         call()
-    _wait(device)
+    wait(device)
     return (time.perf_counter() - start) / count
 
 
@@ -77,7 +77,7 @@ def gpu_times(calls: Mapping[str, Contestant], device: torch.device, turns: int)
             graph.replay()
             end.record()
             laps[name].append((start, end))
-    _wait(device)
+    wait(device)
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in laps[name][_DROPPED_TURNS:]) * 1e3 / count
         for name, (_, count) in graphs.items()

@@ -1,19 +1,30 @@
+import gc
 import importlib.util
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import snugattn
+
 from .._bench import report, workloads
+from .._bench.jobs import catalog
+from .._bench.jobs.catalog import Job, LeftOut, Way
+from .._bench.report import Data
 from .._bench.workloads import Workload
 from .common import BAD_USAGE, FAULT, Json, fail, print_json, show, using_torch, with_progress
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
-def _select(on_gpu: bool, patterns: list[str]) -> list[Workload]:
-    known = (*workloads.ON_GPU, *(workloads.MORE if patterns else ())) if on_gpu else workloads.ON_CPU
+def _select(on_gpu: bool, patterns: list[str]) -> list[Job | Workload]:
+    known: Sequence[Job | Workload] = workloads.ON_CPU
+    if on_gpu:
+        known = (*catalog.MAIN, *workloads.ON_GPU, *((*catalog.MORE, *workloads.MORE) if patterns else ()))
     for pattern in patterns:
         if not any(fnmatchcase(workload.name, pattern) for workload in known):
             where = "here" if on_gpu else "without a GPU"
@@ -31,34 +42,100 @@ def _check_chart(chart: Path) -> None:
         fail("--chart needs matplotlib. Run: pip install matplotlib", BAD_USAGE)
 
 
+@contextmanager
+def switched(model: Any, way: Way | None) -> Iterator[None]:
+    """Serves the model's attention by one way in until the block ends. None leaves it to PyTorch."""
+    with ExitStack() as undo:
+        if way is Way.PATCH:
+            undo.enter_context(snugattn.patch_torch())
+        elif way is Way.ENABLE:
+            undo.callback(snugattn.disable, model)
+            with redirect_stderr(io.StringIO()):  # it says what it converted, each time
+                snugattn.enable(model)
+        elif way is Way.NAME:
+            undo.callback(model.set_attn_implementation, "sdpa")
+            model.set_attn_implementation("snugattn")
+        yield
+
+
+def _each(rows: Sequence[Any], measure: Callable[[Any], Any], loss: str = "is left out") -> list[Data]:
+    """Measures each row or job in turn, and says which cannot run here."""
+    import torch
+
+    measured = []
+    for row in with_progress(rows):
+        try:
+            measured.append(measure(row))
+        except torch.OutOfMemoryError:
+            typer.echo(f"{row.name} {loss}: the card ran out of memory", err=True)
+        except LeftOut as reason:
+            typer.echo(f"{row.name} {loss}: {reason}", err=True)
+        if isinstance(row, Job):
+            gc.collect()  # a model refers to itself in circles, and would count in the next one's peak
+            torch.cuda.empty_cache()
+    return measured
+
+
+def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int) -> Data:
+    from .._bench import measure
+    from .._bench.jobs import race, steps
+
+    device = measure.best_device()
+    selected = _select(device.type == "cuda", patterns)
+    chosen = {job.name: job for job in selected if isinstance(job, Job) and with_jobs}
+    singles = [workload for workload in selected if isinstance(workload, Workload)]
+    if not chosen and not singles:
+        fail("--no-jobs leaves nothing to time, since only jobs are selected", BAD_USAGE)
+    try:
+        jobs = _each([*chosen.values()], lambda job: race.measure(job, device, switched, ways, turns))
+    except race.InvalidRace as error:
+        fail(error, FAULT)
+    rows = _each(singles, lambda workload: measure.race(workload, device, turns))
+    if device.type == "cuda":
+        races = {job["name"]: job["ways"] for job in jobs}
+        _each(
+            [chosen[name] for name in races],
+            lambda job: race.add_gpu_times(steps.build(job, device), switched, races[job.name]),
+            "has no GPU time",
+        )
+    return {
+        "machine": measure.machine(device),
+        "jobs": jobs,
+        "job_summary": race.summary(jobs),
+        "rows": rows,
+        "summary": measure.summary(rows),
+    }
+
+
 def bench(
     rows: Annotated[
-        list[str] | None, typer.Argument(help="Names or patterns, such as 'sd15-*'.", show_default="all but 'more-*'")
+        list[str] | None,
+        typer.Argument(help="Names or patterns, such as 'job-*' or 'sd15-*'.", show_default="all but 'more-*'"),
     ] = None,
     turns: Annotated[int, typer.Option(min=1, help="Timed turns for each contestant.")] = 11,
     chart: Annotated[Path | None, typer.Option(help="Also draw the ratios into this .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
+    ways: Annotated[
+        list[Way] | None,
+        typer.Option("--way", help="How jobs reach snugattn. It may be repeated.", show_default="patch"),
+    ] = None,
+    no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Time only single calls.")] = False,
 ) -> None:
-    """Time real models' attention shapes against PyTorch's fused kernels. Without a GPU: SD 1.5's, in float32."""
+    """Time whole jobs, then single calls, against PyTorch's attention. Without a GPU: SD 1.5's calls, in float32."""
     if chart is not None:
         _check_chart(chart)
     with using_torch():
-        import torch
-
-        from .._bench import measure
-
-        device = measure.best_device()
-        machine, measured = measure.machine(device), []
-        for workload in with_progress(_select(device.type == "cuda", rows or [])):
-            try:
-                measured.append(measure.race(workload, device, turns))
-            except torch.OutOfMemoryError:
-                typer.echo(f"{workload.name} is left out: the card ran out of memory", err=True)
-    results = {"machine": machine, "rows": measured, "summary": measure.summary(measured)}
+        results = _measure(rows or [], not no_jobs, ways or [Way.PATCH], turns)
     if as_json:
         print_json(results)
     else:
-        show(report.machine_line(machine), report.bench_tables(results))
+        show(report.machine_line(results["machine"]))
+        if results["jobs"]:
+            show(report.job_tables(results))
+        if results["rows"]:
+            show(report.bench_tables(results))
+    if not results["jobs"] and not results["rows"]:
+        fail("nothing could be measured", FAULT)
     if chart is not None:
         try:
             report.save_chart(results, chart)

@@ -1,0 +1,1 @@
+"""Whole jobs: steps of real models, timed with PyTorch's attention and with ours."""
