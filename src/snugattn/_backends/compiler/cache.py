@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,6 +24,14 @@ from . import ptx
 
 _COMPILER_SETTINGS = ("TRITON_", "LLVM_", "MLIR_", "DISABLE_", "PTXAS_", "NVPTX_", "AMDGCN_")
 _ELF_HEADER = struct.Struct("<4s28x2Q6x4H")
+
+
+class Request(NamedTuple):
+    """The arguments of `compile_kernel`."""
+
+    source: ASTSource
+    target: GPUTarget
+    options: dict[str, Any]
 
 
 @functools.cache
@@ -67,11 +75,20 @@ def _is_whole(code: bytes) -> bool:
     return bool(magic == b"\x7fELF" and end <= len(code))
 
 
-def compile_kernel(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
-    """Compiles, or finds the kernel in the cache. Damaged code there could crash the card, so it raises ValueError."""
+def _entry(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Path:
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_SETTINGS))
     key = hashlib.sha256(repr((_compiler(), source.hash(), target, options, settings)).encode()).hexdigest()
-    entry = Path(triton.knobs.cache.dir) / "snugattn" / f"{key}.json"
+    return Path(triton.knobs.cache.dir) / "snugattn" / f"{key}.json"
+
+
+def awaits(request: Request) -> bool:
+    """Whether the cache lacks the kernel, and would be consulted for it."""
+    return not triton.knobs.compilation.always_compile and not _entry(*request).exists()
+
+
+def compile_kernel(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
+    """Compiles, or finds the kernel in the cache. Damaged code there could crash the card, so it raises ValueError."""
+    entry = _entry(source, target, options)
     kernel, digest = None, None
     if _compiler() and not triton.knobs.compilation.always_compile:
         with contextlib.suppress(Exception):

@@ -5,6 +5,7 @@ Callers hold dispatch's lock.
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +16,12 @@ import triton
 from ..._hardware.devices import Device
 from ..base import PLEASE_REPORT, Declined, Reason
 from ..runtime.kernel_set import AnyBuild, B, BuiltKernel
-from . import cache_folder, toolchain
-from .built_kernels import Compiled, Interpreted
-from .recipe import Recipe
+from . import background, cache, cache_folder, toolchain, worker
+from .built_kernels import Compiled, Interpreted, _lowering, _target
+from .recipe import Recipe, keyed_functions
 
 _compiled: dict[tuple[AnyBuild, Device], Compiled[Any] | Reason] = {}
+_workers = background.Workers()
 _load_failure: Reason | None = None
 _suspects_cache = False  # the driver has refused code from the cache
 
@@ -44,10 +46,26 @@ def is_ready(build: AnyBuild, device: Device) -> bool:
     return (build, device) in _compiled or toolchain.interpreting()
 
 
+def _request(recipe: Recipe, device: Device) -> cache.Request:
+    """What `Compiled` asks of the cache."""
+    options = {"enable_fp_fusion": True, "sanitize_overflow": False, **recipe.options, **_lowering(device)}
+    return cache.Request(recipe.source(), _target(device.host or device), options)
+
+
+def compile_ahead(build: B, recipe_of: Callable[[B, Device | None], Recipe], device: Device) -> None:
+    if is_ready(build, device):
+        return
+    with contextlib.suppress(Exception):  # `kernel_for` reports any trouble, if the kernel is ever needed
+        request = _request(recipe_of(build, device), device)
+        if cache.awaits(request):
+            _workers.submit((build, device), worker.message(request, keyed_functions))
+
+
 def kernel_for(build: B, recipe_of: Callable[[B, Device | None], Recipe], device: Device) -> BuiltKernel[B] | Reason:
     if toolchain.interpreting():
         return Interpreted(build, recipe_of(build, None))
     if (build, device) not in _compiled:
+        _workers.claim((build, device))
         _compiled[build, device] = _compile(build, recipe_of, device)
     return _compiled[build, device]
 

@@ -40,6 +40,9 @@ def pointer(dtype: torch.dtype, alignment: int = 1) -> Scalar:
     return Scalar(f"*{TYPE_NAMES[dtype]}", min(alignment * dtype.itemsize, 16))
 
 
+keyed_functions: list[Any] = []  # those that `fix_keys` has been given, in its order
+
+
 def fix_keys(*functions: Any) -> None:
     """Computes the kernels' cache keys in a fixed order.
 
@@ -48,6 +51,7 @@ def fix_keys(*functions: Any) -> None:
     """
     for function in functions:
         getattr(function, "cache_key", None)
+    keyed_functions.extend(functions)
 
 
 class Recipe(NamedTuple):

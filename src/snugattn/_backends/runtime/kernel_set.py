@@ -57,6 +57,9 @@ class Compiler(Protocol):
     def is_ready(self, build: AnyBuild, device: Device) -> bool:
         """Whether `kernel_for` would return at once."""
 
+    def compile_ahead(self, build: B, recipe_of: Callable[[B, Device | None], Any], device: Device) -> None:
+        """Returns at once, and may have the kernel compiled in the background, so that `kernel_for` is quicker."""
+
     def kernel_for(
         self, build: B, recipe_of: Callable[[B, Device | None], Any], device: Device
     ) -> BuiltKernel[B] | Reason:

@@ -16,7 +16,7 @@ from ..._core.problem import Problem
 from ..._decision import Kernel
 from ..._hardware.devices import Device
 from ..base import PLEASE_REPORT, Declined, Plan, Reason
-from . import self_check, verdicts
+from . import forecast, self_check, verdicts
 from .kernel_set import B, BuiltKernel, Compiler, KernelRole, KernelSet
 
 
@@ -82,8 +82,18 @@ class _Selection(Generic[B]):
         return wrong is None
 
 
+def compile_ahead(kernel_set: KernelSet[B], compiler: Compiler, problem: Problem, device: Device) -> None:
+    """Starts on the first candidates of the calls that are likely to follow this one."""
+    for later in forecast.calls_after(problem):
+        for role in kernel_set.roles(later, device):
+            if (build := next(kernel_set.candidates(role, later, device), None)) is not None:
+                compiler.compile_ahead(build, kernel_set.recipe, device)
+
+
 def plan(kernel_set: KernelSet[B], compiler: Compiler, problem: Problem, device: Device, to_run: bool) -> Plan:
     """Raises `Declined` if no kernels can be had. They are loaded and checked only if the plan is to run."""
+    if to_run:
+        compile_ahead(kernel_set, compiler, problem, device)
     selection = _Selection(kernel_set, compiler, problem, device)
     kernels, faults = selection.fit()
     while to_run and not selection.load_and_check(kernels):
