@@ -1,7 +1,7 @@
 """Has worker processes compile kernels before they are needed.
 
 The workers only fill the cache. Whatever becomes of them, a call gets the same kernels, and compiles those that it
-does not find. Threads would not do: a quarter of a compile holds the GIL, and swaps the process's warning filters.
+does not find. Threads would not do: a quarter of a compile holds the GIL, and none can be stopped at exit.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ and one that fails gives way to the next candidate. Callers hold dispatch's lock
 
 from __future__ import annotations
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic
 
@@ -44,7 +45,9 @@ class _Selection(Generic[B]):
         if all(self.compiler.is_ready(builds[0], self.device) for builds in candidates):
             found = list(map(self._first_usable, candidates))
         else:
-            with ThreadPoolExecutor(len(candidates)) as pool:  # most of a compile is spent outside Python's lock
+            # Most of a compile is spent outside Python's lock. Up to Triton 3.6 it swaps the warning filters, and two
+            # compiles at once may put back the wrong ones.
+            with warnings.catch_warnings(), ThreadPoolExecutor(len(candidates)) as pool:
                 found = list(pool.map(self._first_usable, candidates))
         refusals = [passed_over[-1] for kernel, passed_over in found if kernel is None]
         if refusals:
