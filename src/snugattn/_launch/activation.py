@@ -13,7 +13,7 @@ from .. import _counts
 from .._compat.import_hook import when_imported
 from .._compat.requirements import check_torch_without_importing, require_torch
 from ..xformers._install import offer
-from . import call_counts, subprocesses
+from . import call_counts, compare, subprocesses
 from .startup.snugattn_notices import FOLDER_VARIABLE, say_left_alone, say_once
 
 _torch_is_unfit = False
@@ -69,6 +69,10 @@ def switch_on() -> None:
         _counts.listeners.append(call_counts.CallCounts(folder).add)
         with suppress(OSError):
             atexit.register(_summarize_at_exit, folder, os.fstat(2))
+        if os.environ.get(compare.VARIABLE):
+            from .compare import hooks
+
+            hooks.install(folder)
     subprocesses.install_hooks()
     # Libraries ask for xformers before they import torch, and with an old torch they must find their own.
     offer(lambda: _torch_passes(check_torch_without_importing))

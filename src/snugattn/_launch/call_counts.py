@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from .._backends import registry
+from .compare import RECORD_PREFIX
 from .startup.snugattn_notices import say
 
 PROGRAM_VARIABLE = "_SNUGATTN_PROGRAM"  # the id of the process that `snugattn run` became, which prints the summary
@@ -65,4 +66,9 @@ def summarize(folder: str) -> None:
     """Prints the run's summary and removes its folder. If the folder is gone, the summary has been printed."""
     if folder and Path(folder).is_dir():
         say(_summary(read(folder)))
+        if any(Path(folder).glob(f"{RECORD_PREFIX}*")):
+            from .compare import records, report
+
+            for line in report.lines(records.read(folder)):
+                say(line)
         shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from . import call_counts, interpreters, isolated
+from . import call_counts, compare, interpreters, isolated
 from .startup.snugattn_notices import FOLDER_VARIABLE, say
 
 
@@ -35,11 +35,11 @@ def _reached(command: list[str], environment: Mapping[str, str]) -> list[str]:
         return command
 
 
-def run(words: Sequence[str]) -> NoReturn:
+def run(words: Sequence[str], comparing: bool = False) -> NoReturn:
     """Runs the program, and exits with its status. Raises OSError if it cannot be started."""
     command, folder = interpreters.command_for(words), _shared_folder()
     paths = os.pathsep.join(filter(None, [str(isolated.STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, FOLDER_VARIABLE: folder}
+    environment = os.environ | {"PYTHONPATH": paths, FOLDER_VARIABLE: folder, compare.VARIABLE: "1" * comparing}
     try:
         command = _reached(command, environment)
         if interpreters.WINDOWS:
