@@ -113,11 +113,13 @@ def test_stats_is_a_copy():
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_routes", {})
-    monkeypatch.setattr(_dispatch, "_MOST_ROUTES", 5)
-    for keys in range(1, 20):
-        snugattn.attention(*operands(1, 1, 1, keys, 2))
-    assert len(_dispatch._routes) == 5
+    monkeypatch.setattr(_dispatch, "families", {})
+    monkeypatch.setattr(_dispatch, "_MOST_FAMILIES", 3)
+    monkeypatch.setattr(_dispatch, "_MOST_GEOMETRIES", 5)
+    for heads in range(1, 6):
+        for keys in range(1, 20):
+            snugattn.attention(*operands(1, heads, 1, keys, 2))
+    assert [len(family.known) for family in _dispatch.families.values()] == [19 % 5] * 3
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def prepare(candidate: Candidate) -> tuple[Callable[[], list[torch.Tensor]], str
     case = case_of(candidate.row)
     tensors = [None if x is None else x.detach() for x in (case.query, case.key, case.value, case.bias)]
     mask = masks.Causal() if case.workload.causal else case.mask
-    inputs, options = api._normalise(*tensors[:3], mask=mask, bias=tensors[3])
+    inputs, options = api.normalise(*tensors[:3], mask=mask, bias=tensors[3])
     problem = Problem.of(inputs, options, Needs(*[candidate.role == "BACKWARD"] * 3))
     plan = OneTile(candidate).selected_plan(problem, devices.describe(case.query.device), True)
     kernel = next((kernel for kernel in plan.kernels if kernel.name == Role[candidate.role].value), None)

@@ -4,6 +4,7 @@ import importlib
 import os
 import threading
 import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ import torch
 from ._backends import registry
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._compat import torch_internals
-from ._core import features
-from ._core.problem import Problem
+from ._core import features, symbolic
+from ._core.problem import Geometry, Problem
 from ._decision import Decision, Unsupported
 from ._hardware import devices
 from ._hardware.devices import Device
@@ -22,7 +23,9 @@ _BACKENDS: dict[str, Backend] = {
     name: importlib.import_module(f"{registry.__package__}.{entry.module}") for name, entry in registry.BACKENDS.items()
 }
 _STORED_FORCE, _STORED_PRETEND = map(getattr(os.environ, "encodekey", str), (FORCE_VARIABLE, devices.PRETEND_VARIABLE))
-_MOST_ROUTES = 4096  # generation makes a new problem at every step
+_MOST_FAMILIES = 1024
+_MOST_TRACES = 64  # of a family
+_MOST_GEOMETRIES = 256  # of a family. One that is forgotten costs only a replay
 
 
 class Route(NamedTuple):
@@ -35,7 +38,30 @@ class Route(NamedTuple):
     lasting: bool  # it may be cached, since no better back end declined for a temporary reason
 
 
-_routes: dict[tuple[object, ...], Any] = {}  # the routes, and the calls that `_front` stores by `remember`
+class Family:
+    """The calls that differ only in their geometry: their lengths, batch size and strides.
+
+    A geometry that is not `known` replays the traces that the planners have left, and is planned only if all fail.
+    """
+
+    def __init__(self, shared: Any = None) -> None:
+        self.shared = shared  # whatever its owner would otherwise work out for each geometry
+        self.known: dict[Hashable, Any] = {}
+        self.traces: list[Callable[[Geometry], Route | None]] = []
+
+    def replay(self, geometry: Geometry) -> Route | None:
+        for trace in self.traces:
+            if (found := trace(geometry)) is not None:
+                return found
+        return None
+
+    def remember(self, key: Hashable, found: object) -> None:
+        if len(self.known) >= _MOST_GEOMETRIES:
+            self.known = {}
+        self.known[key] = found
+
+
+families: dict[Hashable, Family] = {}  # by all else that validation and dispatch look at
 _warned: set[str] = set()
 _lock = threading.RLock()
 
@@ -53,15 +79,11 @@ def environment() -> tuple[object, ...]:
     return values.get(_STORED_FORCE), values.get(_STORED_PRETEND), torch_internals.is_deterministic()
 
 
-def recall(key: tuple[object, ...]) -> Any:
-    return _routes.get(key)
-
-
-def remember(key: tuple[object, ...], found: object) -> None:
+def add_family(key: Hashable, shared: object = None) -> Family:
     with _lock:
-        if len(_routes) >= _MOST_ROUTES:
-            del _routes[next(iter(_routes))]
-        _routes[key] = found
+        if len(families) >= _MOST_FAMILIES:
+            del families[next(iter(families))]
+        return families.setdefault(key, Family(shared))
 
 
 def forced_name(backend: str | None) -> str | None:
@@ -130,14 +152,24 @@ def _warn_once(message: str, cause: str) -> None:
 
 def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
     """The plan for a call that is about to run. Its backward is compiled, fitted and checked as well."""
-    key = (problem, where, backend, environment())
-    found: Route | None = recall(key)
-    if found is not None:
-        return found
+    key, geometry = (problem.family, where, backend, environment()), problem.geometry
+    family = families.get(key) or add_family(key)
+    found: Route | None = family.known.get(geometry)
+    if found is None:
+        found = family.replay(geometry) or new_route(family, problem, geometry, where, backend)
+        if found.lasting:
+            family.remember(geometry, found)
+    return found
+
+
+def new_route(family: Family, problem: Problem, geometry: Geometry, where: torch.device, backend: str | None) -> Route:
+    """Runs the planners on symbols for the problem's geometry, and gives the family their trace if the route lasts."""
+    trace = symbolic.Trace(geometry)
+    problem = problem.with_geometry(trace.inputs)  # type: ignore[arg-type]
     with _lock:
         name, plan, declined = _choose(problem, devices.describe(where), forced_name(backend), to_run=True)
         lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
-        found = Route(name, plan, problem.output_strides, environment(), lasting)
+        replay = trace.function(Route(name, plan.remade(), problem.output_strides, environment(), lasting))  # type: ignore[arg-type]
         for notice in plan.notices:
             _warn_once(str(notice), notice.remedy)
         for other, reasons in declined.items():
@@ -145,8 +177,8 @@ def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
                 causes = " ".join(f"{reason}." for reason in reasons)
                 _warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
         if lasting:
-            remember(key, found)
-        return found
+            family.traces = [replay, *family.traces[: _MOST_TRACES - 1]]
+    return replay(geometry)  # type: ignore[no-any-return]
 
 
 def explain(problem: Problem, device: Device, backend: str | None) -> Decision:

@@ -17,7 +17,9 @@ def route(inputs: Inputs, options: Options, needs: Needs, backend: str | None) -
 def forward(found: _dispatch.Route, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
     output, statistics = found.plan.forward(inputs, keep_statistics)
     _counts.count(found.backend)
-    return memory_order.with_strides(output, found.output_strides), statistics
+    if output.stride() != found.output_strides:
+        output = memory_order.with_strides(output, found.output_strides)
+    return output, statistics
 
 
 def backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> Gradients:

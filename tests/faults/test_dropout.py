@@ -6,6 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import snugattn
 from snugattn import masks
+from snugattn._backends import dropout
+from snugattn._front import seeds
 
 from support.accuracy import Definition, assert_accurate
 from support.sites import Site, kept, leaves, operands, tokens
@@ -71,6 +73,35 @@ def test_a_refused_call_draws_nothing():
     with pytest.raises(snugattn.Unsupported):
         snugattn.attention(*inputs, dropout=0.5, backend="torch")
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("key", [0, 5, 0xFEDCBA9876543210])
+@pytest.mark.parametrize("counter", [0, 77, 0x123456789A])
+def test_philox_in_one_integer_is_philox(key, counter):
+    def block(words, keys):
+        for _ in range(10):
+            (high, low), (other_high, other_low) = (
+                divmod(0xD2511F53 * words[0], 2**32),
+                divmod(0xCD9E8D57 * words[2], 2**32),
+            )
+            words = other_high ^ words[1] ^ keys[0], other_low, high ^ words[3] ^ keys[1], low
+            keys = (keys[0] + 0x9E3779B9) % 2**32, (keys[1] + 0xBB67AE85) % 2**32
+        return words[0] << 32 | words[1]
+
+    assert block((0, 0, 0, 0), (0, 0)) == 0x6627E8D5E169C58D  # Random123's known answer
+    threads = [(counter % 2**32, counter >> 32, thread, 0) for thread in (0, 1)]
+    assert seeds.philox(key, counter) == tuple(block(words, (key % 2**32, key >> 32)) for words in threads)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, 1234, 2**63 + 99])
+def test_the_host_draws_the_seeds_that_the_gpu_would(seed):
+    def stream(draw):
+        torch.manual_seed(seed)
+        return [(draw(torch.device("cuda", 0)).tolist(), torch.rand(9999, device="cuda")[-1].item()) for _ in range(5)]
+
+    assert seeds.draw_on_host(torch.device("cuda", 0)).is_cpu
+    assert stream(seeds.draw_on_host) == stream(dropout.draw_seed)
 
 
 def test_the_pattern_has_no_structure():

@@ -35,7 +35,7 @@ def value_of(tensor):
 def test_an_operand_on_a_first_and_a_repeated_call(site, lazy, name):
     given = {label: torch.randn(1, 2, 20, 64).half() for label in ("query", "key", "value", "d_output")}
     special = lazy(given[name])
-    for _ in range(2):  # the second finds the plain call's shortcut, whose strides are the same
+    for _ in range(2):  # the second finds the plain call's plan, whose strides are the same
         found = site.run(**given | {name: special})
         torch.testing.assert_close(found, site.run(**given | {name: value_of(special)}), atol=2e-3, rtol=2e-3)
 

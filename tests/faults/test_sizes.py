@@ -58,7 +58,7 @@ def test_cards_without_tensor_core_code(monkeypatch, card, size, dtype):
 def test_an_architecture_newer_than_any_known(monkeypatch, device):
     future = devices.Device("a future card", "sm_990", 1 << 20, 200)
     monkeypatch.setattr(devices, "describe", lambda _: future)
-    monkeypatch.setattr(_dispatch, "_routes", {})
+    monkeypatch.setattr(_dispatch, "families", {})
     monkeypatch.setattr(_dispatch, "_warned", set())
     with torch.device(device), served() as calls, pytest.warns(RuntimeWarning, match="does not know sm_990"):
         Site(device, None).check(*operands(1, 2, 128, 128, 64, torch.float16))

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugattn
 from snugattn import _dispatch, masks
-from snugattn._front import api
+from snugattn._front import call_cache
 
 from support.sites import SITES, Site, leaves, operands, served
 
@@ -24,7 +25,8 @@ def inputs(device):
 def test_a_repeated_call_is_not_validated_again(monkeypatch, inputs):
     site, trained = Site(inputs[0].device.type, None), leaves(*inputs)
     expected = site.check(*inputs, causal="top_left", d_output=torch.ones_like(inputs[0]))
-    monkeypatch.setattr(api, "_normalise", None)
+    snugattn.scaled_dot_product_attention(*trained, is_causal=True)
+    monkeypatch.setattr(call_cache, "normalise", None)
     with served() as calls:
         snugattn.attention(*inputs)
         output = snugattn.scaled_dot_product_attention(*trained, is_causal=True)
@@ -74,7 +76,7 @@ def test_settings_around_the_call_count(monkeypatch, inputs):
 
 @pytest.fixture(params=[site for site in SITES if site.values[0].backend in ("triton", "hopper")])
 def fused(request):
-    """The sites whose plans have a shortcut."""
+    """The sites whose passes are generated programs."""
     with torch.device(request.param.device):
         yield request.param
 
@@ -85,19 +87,69 @@ def shifted(tensor):
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 33, 33), (1, 2, 1, 400), (1, 1, 1100, 9), (1, 1, 70, 200)], ids=str)
-def test_a_shortcut_gives_what_its_plan_gives(monkeypatch, fused, shape):
+def test_a_repeated_call_gives_what_the_first_gave(monkeypatch, fused, shape):
     """The shapes bring split-KV, split queries and accumulation of dQ."""
-    from snugattn._backends.runtime import shortcut
-
-    inputs, run, ran = operands(*shape, 40, HALF), shortcut._run, []
-    monkeypatch.setattr(shortcut, "_run", lambda *arguments: ran.append(run(*arguments)))
-    monkeypatch.setattr(_dispatch, "_routes", {})
+    inputs = operands(*shape, 40, HALF)
+    monkeypatch.setattr(_dispatch, "families", {})
     for needs in ([], ["query"], ["query", "key", "value"]):
         d_output = torch.randn_like(inputs[0])
         first, again = (fused.check(*inputs, needs=needs, d_output=d_output) for _ in range(2))
         assert torch.equal(first["output"], again["output"])
         assert [x.stride() for x in first.values()] == [x.stride() for x in again.values()]
-    assert len(ran) == 1 + 2 + 2
+
+
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("axis", range(4))
+def test_new_sizes_that_disagree_are_refused(which, axis):
+    inputs = list(operands(2, 2, 9, 9, 8))
+    snugattn.attention(*inputs)
+    inputs[which] = torch.cat([inputs[which], inputs[which].narrow(axis, 0, 1)], axis)
+    if (which, axis) in ((0, 2), (2, 3)):  # the number of queries and the value's size are free
+        Site("cpu", None).check(*inputs)
+    else:
+        with pytest.raises(ValueError, match=r"key|value"):
+            snugattn.attention(*inputs)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_a_table_that_is_wrong_is_still_refused(name, trained):
+    """A mask is compacted and packed before the look-up, which must hide neither its shape nor its dtype."""
+    query = torch.randn(2, 1, 2100, 4, requires_grad=trained)
+    dtype = torch.bool if name == "mask" else torch.float32
+    for table in (torch.ones(2100, 2100, dtype=dtype), torch.ones(2100, dtype=dtype).expand(2, 1, 2100, 2100)):
+        snugattn.attention(query, query, query, **{name: table})
+        for wrong in (table[..., :-1], table[..., :-1, :], table.to(torch.uint8)):
+            with pytest.raises((TypeError, ValueError), match=name):
+                snugattn.attention(query, query, query, **{name: wrong})
+
+
+def test_a_scale_in_a_tensor_is_read_at_every_call(inputs):
+    scale = torch.tensor(0.0)
+    for value in (0.1, 0.3):
+        assert torch.equal(
+            snugattn.attention(*inputs, scale=scale.fill_(value)), snugattn.attention(*inputs, scale=float(scale))
+        )
+
+
+def test_the_drop_in_function_follows_pytorchs_switches(inputs):
+    """Its math kernel returns a contiguous output, and its fused ones follow the query."""
+    for _ in range(2):
+        assert not snugattn.scaled_dot_product_attention(*inputs).is_contiguous()
+        with sdpa_kernel(SDPBackend.MATH):
+            assert snugattn.scaled_dot_product_attention(*inputs).is_contiguous()
+
+
+@pytest.mark.gpu
+def test_the_quick_allocator_serves_outside_deterministic_mode():
+    torch.use_deterministic_algorithms(False)
+    with torch.device("cuda"):
+        site, inputs = Site("cuda", None), operands(2, 2, 700, 700, 64, HALF)
+        site.check(*inputs)
+        with torch.inference_mode():
+            assert site.attention(*inputs).is_inference()
+        with pytest.raises(torch.OutOfMemoryError):
+            site.attention(*(x[:1, :1, :].expand(1 << 12, 1 << 12, -1, -1) for x in inputs))
 
 
 def test_a_repeated_call_copies_what_the_kernels_cannot_read(fused):

@@ -65,7 +65,7 @@ def test_tiled_with_any_block_size(monkeypatch, block, readable):
     monkeypatch.setattr(blocks, "_CPU_BLOCK", block)
     monkeypatch.setattr(blocks, "_FEWEST_CPU_QUERIES", 8)
     monkeypatch.setattr(blocks, "on_host", lambda tensor: readable or tensor.is_floating_point())
-    monkeypatch.setattr(_dispatch, "_routes", {})
+    monkeypatch.setattr(_dispatch, "families", {})
 
     @settings(max_examples=30)
     @given(st.randoms())

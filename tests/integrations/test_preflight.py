@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import snugattn
+from snugattn import _serve
 from snugattn._backends import torch_fused
-from snugattn._front import autograd
 from snugattn._integrations import layer_config, layers
 
 from support import diffusion, language
@@ -13,14 +13,13 @@ from support.versions import needs_triton
 
 
 def sizes_called(monkeypatch, run):
-    seen, attend = set(), autograd.attend
+    seen, forward = set(), _serve.forward
 
-    def record(inputs, options, backend, key):
+    def record(route, inputs, keep_statistics):
         seen.add((inputs.query.shape[1], inputs.key.shape[1], inputs.query.shape[3], inputs.value.shape[3]))
-        return attend(inputs, options, backend, key)
+        return forward(route, inputs, keep_statistics)
 
-    monkeypatch.setattr(autograd, "attend", record)
-    monkeypatch.setattr("snugattn._front.call_cache.key_of", lambda *_: None)
+    monkeypatch.setattr(_serve, "forward", record)
     run()
     return seen
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import masks
-from snugattn._backends.triton.variant import LISTS
+from snugattn import _dispatch, masks
 
 from support.patterns import Pattern, causal, random_layout
 from support.sites import SITES, Site, leaves, operands
@@ -119,21 +118,19 @@ def test_a_replay_sees_new_lengths(backend):
 
 @pytest.mark.parametrize("place", [site for site in SITES if site.values[0].backend == "triton"])
 def test_a_layout_is_prepared_once(monkeypatch, place):
-    from snugattn._backends.runtime.launch import Step
+    from snugattn._backends.runtime import program
 
     inputs = leaves(*[x.to(place.device) for x in operands(1, 1, 64, 64, 16, HALF)])
-    layout, lists = torch.eye(2, dtype=torch.bool), []
+    layout, dtypes, empty = torch.eye(2, dtype=torch.bool), [], program._empty
+    monkeypatch.setattr(_dispatch, "families", {})
+    monkeypatch.setattr(program, "_empty", lambda *arguments: dtypes.append(arguments[-1]) or empty(*arguments))
     place.run(*inputs, mask=masks.BlockSparse(layout, 32))
-    launch = Step.__call__
-    monkeypatch.setattr(
-        Step, "__call__", lambda self, tensors: lists.append(self._kernel.build.role in LISTS) or launch(self, tensors)
-    )
     mask = masks.BlockSparse(layout, 32)
-    place.run(*inputs, mask=mask)
-    assert any(lists)
-    lists.clear()
-    place.run(*inputs, mask=mask)
-    assert lists == [False] * 3
+    for is_new in (True, False):
+        dtypes.clear()
+        place.run(*inputs, mask=mask)
+        assert HALF in dtypes
+        assert (torch.int32 in dtypes) == is_new  # of the block lists
 
 
 @pytest.mark.gpu

@@ -10,4 +10,4 @@ def prefer_warpgroups(monkeypatch, count):
     monkeypatch.setattr(tile_choice, "_forward_cost", lambda problem, build, _: build.tile.queries != count * ROWS)
     if count == 3:
         monkeypatch.setattr(tile_choice, "is_short", lambda *_: False)
-    monkeypatch.setattr(_dispatch, "_routes", {})
+    monkeypatch.setattr(_dispatch, "families", {})

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .._core.problem import Direction, Gradients, Inputs, Problem
+from .._core.symbolic import Call
 from .._decision import Kernel
 from .._hardware.devices import Device
 
@@ -56,24 +57,17 @@ class Point(NamedTuple):
     directions: tuple[Direction, ...]
 
 
-class Shortcut(Protocol):
-    """A plan's passes with less work for the host, for a call whose only tensors are the query, key and value."""
-
-    def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns (output, statistics if training). The operands must have the problem's strides, 16-byte aligned."""
-
-    def backward(self, *saved: torch.Tensor) -> tuple[torch.Tensor | None, ...] | None:
-        """(query, key, value, output, statistics, d_output) -> (dQ, dK, dV), or None if the plan must do it."""
-
-
 class Plan(ABC):
     """A settled way to serve one problem. It holds no tensors."""
 
     method: str  # in words
     kernels: tuple[Kernel, ...] = ()
     notices: tuple[Reason, ...] = ()  # trouble that was worked around
+    takes_host_seed = False  # dropout's seed may be on the host, which spares the launch that draws it
+
+    @abstractmethod
+    def remade(self) -> Call:
+        """The call that makes this plan again. If the problem's lengths are symbols, it makes it for other lengths."""
 
     @abstractmethod
     def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -93,9 +87,6 @@ class Plan(ABC):
     def tangent(self, point: Point) -> tuple[torch.Tensor, torch.Tensor]:
         """The derivative of (output, log-sum-exp) along each direction in turn. Only for a problem that has some."""
         raise NotImplementedError
-
-    def shortcut(self) -> Shortcut | None:
-        return None
 
 
 class Backend(Protocol):

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from .._compat import torch_internals
 from .._core import features
 from .._core.problem import Gradients, Inputs, Problem
+from .._core.symbolic import Call
 from .._hardware import cards
 from .._hardware.devices import Device
 from . import tiled
@@ -63,7 +64,7 @@ def _cuda_refusals(problem: Problem, device: Device, forced: bool) -> dict[str, 
 
 
 def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
-    return _Flash(problem, device) if device.target == "cpu" else _Efficient(problem)
+    return _Flash(problem, device) if device.target == "cpu" else _Efficient(problem, device)
 
 
 def _widened(tensor: Tensor, width: int) -> Tensor:
@@ -74,7 +75,11 @@ class _Borrowed(Plan):
     """Brings tensors into the form that a kernel is right for, and its results back."""
 
     problem: Problem
+    device: Device
     widths: tuple[int, int]  # of the query and key, and of the value
+
+    def remade(self) -> Call:
+        return Call(type(self), (self.problem, self.device))
 
     @abstractmethod
     def _conform(self, tensor: Tensor) -> Tensor:
@@ -164,8 +169,8 @@ class _Efficient(_Borrowed):
     method = "PyTorch's memory-efficient kernel"
     _LSE_ALIGNMENT = 32
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.problem, self.device = problem, device
         self.widths = (-(-problem.head_size // 8) * 8, -(-problem.value_size // 8) * 8)
         self.forward_operator, self.backward_operator = torch_internals.CUDA_EFFICIENT
         self.causal = problem.limits[1] == 0

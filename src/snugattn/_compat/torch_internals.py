@@ -16,12 +16,20 @@ _PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
 # Quicker forms of public functions.
 may_autocast = _C._is_any_autocast_enabled
 is_deterministic = _C._get_deterministic_algorithms
-current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # a CPU build has none, and launches no kernel
+fills_new_memory = _C._get_deterministic_algorithms
+empty_on_current_gpu: Any = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# A CPU build has none of these three, and launches no kernel.
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _compile._disable_dynamo
 
 # PyTorch's own attention, whatever has been patched, and the number of the `SDPBackend` that it would use for a call.
 stock_attention: Callable[..., torch.Tensor] = _C._nn.scaled_dot_product_attention
 choose_attention: Callable[..., int] = torch._fused_sdp_choice
+_flash_allowed, _efficient_allowed = _C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled
+_cudnn_allowed, _math_allowed = _C._get_cudnn_sdp_enabled, _C._get_math_sdp_enabled
+_attention_priorities: Any = _C._get_sdp_priority_order  # type: ignore[attr-defined]
 
 # Context managers that switch one layer of PyTorch's dispatcher off.
 below_autograd = _C._AutoDispatchBelowAutograd
@@ -42,6 +50,11 @@ wrapper_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 _modes_enabled = _C._is_torch_function_mode_enabled
 _count_modes, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
+
+
+def attention_switches() -> tuple[object, ...]:
+    """The settings of `sdpa_kernel`, on which `choose_attention` depends."""
+    return _flash_allowed(), _efficient_allowed(), _cudnn_allowed(), _math_allowed(), *_attention_priorities()
 
 
 def function_modes() -> list[Any]:

@@ -33,7 +33,7 @@ def is_traced(*tensors: Tensor | None) -> bool:
     """Whether Dynamo, a dispatch mode or TorchScript's tracer is active, or a tensor is a subclass, meta or lazy."""
     if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return True
-    for tensor in tensors:  # a generator would cost every call a microsecond
+    for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or (tensor is not None and (tensor.is_meta or is_lazy(tensor))):
             return True
     return False
@@ -51,4 +51,12 @@ def hides_values(*tensors: Tensor | None) -> bool:
 
 def needs_operators(*tensors: Tensor | None) -> bool:
     """Whether a tracer or a transform must see a call on these tensors. They see only registered operators."""
-    return is_traced(*tensors) or is_transformed()
+    # It spells out `is_traced`, `is_lazy` and `is_transformed`, since each of those calls would show in a job's time.
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    for x in tensors:
+        if x is not None and (
+            type(x) not in PLAIN_TYPES or x.is_meta or _is_negated(x) or _is_zeros(x) or _is_functional(x)
+        ):
+            return True
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

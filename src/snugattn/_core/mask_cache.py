@@ -5,15 +5,15 @@ Only a tensor that was made by `constant` has anything cached, because a caller'
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat import tracing
+from .._compat import torch_internals, tracing
 
-_kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_kept: dict[int, dict[Hashable, dict[int | None, Tensor]]] = {}  # by the constant's id, then by name, then by stream
 _in_graphs: dict[int, Tensor] = {}  # a replay may read these at any time, and nothing says when a graph is gone
 
 
@@ -24,18 +24,21 @@ def constant(make: Callable[[], Tensor]) -> Tensor:
     with torch.inference_mode(False):  # or a later training call could not save it for backward
         tensor = make()
     if not capturing(tensor.device):
-        _kept[tensor] = {}
+        _kept[id(tensor)] = {}
+        weakref.finalize(tensor, _kept.pop, id(tensor), None)
     return tensor
 
 
 def is_constant(tensor: Tensor) -> bool:
-    return tensor in _kept
+    return id(tensor) in _kept
 
 
 def capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being captured in a CUDA graph."""
     if device.type != "cuda":
         return False
+    if device.index == torch_internals.current_device():
+        return torch_internals.is_capturing()  # type: ignore[no-any-return]
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -45,26 +48,22 @@ def is_readable(tensor: Tensor) -> bool:
     return not tracing.hides_values(tensor) and not capturing(tensor.device)
 
 
-def _stream(device: torch.device) -> object:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-
 def derived(source: Tensor, name: Hashable, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
     """The tensor that `make` derives from `source`, cached for each stream, since another might read it too early.
 
     During a graph's capture nothing runs, so what is made then is not kept. What was made before is ready by the time
     of a replay, whichever stream made it.
     """
-    made = None if tracing.hides_values(source) else _kept.get(source)
-    if made is None:
+    made = None if torch.compiler.is_compiling() else _kept.get(id(source))
+    if made is None or tracing.hides_values():
         return make()
-    by_stream: dict[object, Tensor] = made.setdefault((name, device), {})
+    by_stream = made.setdefault((name, device), {})
     if capturing(device):
         if not by_stream:
             return make()
         found = next(iter(by_stream.values()))
         return _in_graphs.setdefault(id(found), found)
-    stream = _stream(device)
+    stream = torch_internals.current_stream(device.index) if device.type == "cuda" else None
     if stream not in by_stream:
         by_stream[stream] = constant(make)
     return by_stream[stream]

@@ -18,7 +18,8 @@ def strides_like(shape: Sequence[int], model_shape: Sequence[int], model_strides
     strides = [1] * len(shape)
     step: Any = 1  # an int, or a symbolic one
     # Dynamo makes the builtin symbolic itself, and that of torch 2.11 cannot trace `sym_max` of plain integers.
-    larger: Any = max if torch.compiler.is_dynamo_compiling() else torch.sym_max
+    traced = not torch.compiler.is_dynamo_compiling() and any(isinstance(size, torch.SymInt) for size in shape)
+    larger: Any = torch.sym_max if traced else max
     for axis in reversed(order):
         strides[axis] = step
         step = step * larger(shape[axis], 1)
@@ -32,9 +33,10 @@ def token_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """A view with the expanded axes back at size 1, so that a copy or a cast does not fill them in."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from .._compat import torch_internals
 from .memory_order import strides_like
+from .symbolic import pinned
 from .visibility import OPEN, Band
 
 
@@ -114,9 +115,17 @@ def _layout(tensor: torch.Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), tensor.dtype)
 
 
+def _table_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
 def _table_layout(table: torch.Tensor) -> TableLayout:
-    strides = tuple(0 if size == 1 else stride for size, stride in zip(table.shape, table.stride(), strict=True))
-    return TableLayout(table.shape, strides, table.dtype, table.data_ptr() % 16 == 0)
+    return TableLayout(table.shape, _table_strides(table.shape, table.stride()), table.dtype, not table.data_ptr() % 16)
+
+
+# A call's sizes, which its plan takes as arguments: the shape and the strides of the query, the key, the value, the
+# bias, each mask and the bias's tangent, and then the number of packed sequences. What the call lacks is left out.
+Geometry = tuple[tuple[int, ...], ...]
 
 
 class Problem(NamedTuple):
@@ -167,6 +176,42 @@ class Problem(NamedTuple):
         given = tuple(Needs(*[tangent is not None for tangent in direction]) for direction in directions)
         bias = directions[0].bias
         return self._replace(tangents=given, bias_tangent=None if bias is None else _table_layout(bias))
+
+    @property
+    def layouts(self) -> list[Layout | TableLayout]:
+        return [x for x in (self.query, self.key, self.value, self.bias, *self.masks, self.bias_tangent) if x]
+
+    @property
+    def geometry(self) -> Geometry:
+        rows = [row for layout in self.layouts for row in layout[:2]]
+        return (*rows, (self.packed,)) if self.packed else tuple(rows)
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """All of the problem but its geometry, with its heads and head size, which keep a model's layers apart."""
+        kinds = [layout[2:] for layout in self.layouts]
+        rest = self._replace(query=None, key=None, value=None, masks=len(self.masks), packed=self.packed > 0)  # type: ignore[arg-type]
+        return *kinds, rest._replace(bias=bool(self.bias), bias_tangent=None), self.query.shape[1::2]  # type: ignore[arg-type]
+
+    def with_geometry(self, geometry: Geometry) -> Problem:
+        """The problem with the sizes of a trace. Its guards hold the heads, and that the operands' shapes agree."""
+        rows = iter(geometry)
+        (q, q_strides), (k, k_strides), (v, v_strides) = ((next(rows), next(rows)) for _ in range(3))
+        if (q[0], q[0], k[2]) != (k[0], v[0], v[2]):
+            raise ValueError("the operands' shapes disagree")
+
+        def table(old: Any) -> Any:
+            return old and old._replace(shape=(shape := next(rows)), strides=_table_strides(shape, next(rows)))
+
+        return self._replace(
+            query=Layout((q[0], pinned(q[1]), q[2], pinned(q[3])), q_strides, self.dtype),
+            key=Layout((q[0], pinned(k[1]), k[2], pinned(k[3])), k_strides, self.dtype),
+            value=Layout((q[0], pinned(v[1]), k[2], pinned(v[3])), v_strides, self.dtype),
+            bias=table(self.bias),
+            masks=tuple(map(table, self.masks)),
+            bias_tangent=table(self.bias_tangent),
+            packed=self.packed and next(rows)[0],
+        )
 
     @property
     def dtype(self) -> torch.dtype:

@@ -81,7 +81,11 @@ def alibi(value: object, query: torch.Tensor) -> torch.Tensor:
 def broadcast(name: str, table: torch.Tensor, scores: Sequence[int]) -> torch.Tensor:
     """Checks that a mask or bias broadcasts to the scores, and returns it with as many axes as they have."""
     missing = len(scores) - table.ndim
-    if missing < 0 or any(size != 1 and size != full for size, full in zip(table.shape, scores[missing:], strict=True)):
+    fits = missing >= 0
+    for size, full in zip(table.shape, scores[missing:], strict=False):
+        if size != 1 and size != full:
+            fits = False
+    if not fits:
         padding = len(scores) == 4 and table.shape == (scores[0], scores[3])
         hint = f"; for (batch, keys) padding, pass {name}[:, None, None]" if padding else ""
         raise ValueError(

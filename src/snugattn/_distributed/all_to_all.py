@@ -35,6 +35,6 @@ def attend(call: AgreedCall, query: Tensor, key: Tensor, value: Tensor) -> tuple
     of_keys = _trade(call, key, shares, call.keys)
     whole = Inputs(*redistribute(call.comm, (of_queries, of_keys, of_keys), query, key, value))
     output, lse = redistribute(
-        call.comm, [of_queries.inverse()] * 2, *autograd.attend(whole, call.options, call.backend, None)
+        call.comm, [of_queries.inverse()] * 2, *autograd.attend(whole, call.options, call.backend)
     )
     return output, lse

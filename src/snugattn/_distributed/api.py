@@ -12,7 +12,7 @@ from .._compat import tracing
 from .._core import features
 from .._core.problem import Inputs, Needs, Options, Problem
 from .._core.visibility import OPEN, Band
-from .._front import api, autograd
+from .._front import api, arguments, autograd
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, resolve
 from . import agreement, all_to_all, ring
@@ -53,7 +53,7 @@ def _normalise(operands: tuple[Tensor, ...], strategy: object, given: dict[str, 
         if hasattr(operand, "to_local"):
             raise TypeError(f"{name} must be this rank's shard, got a DTensor; pass {name}.to_local()")
     _dispatch.check_name("backend", given.get("backend"))
-    inputs, options = api._normalise(*operands, **{name: given[name] for name in _OPTIONS if name in given})
+    inputs, options = arguments.normalise(*operands, **{name: given[name] for name in _OPTIONS if name in given})
     if unknown := features.of_call(inputs, options) - _SERVED:
         raise _unsupported(min(unknown))
     return inputs, options._replace(band=_band(given.get("mask")))

@@ -1,53 +1,160 @@
-"""The cache key of an eager call, with which repeating the call costs one look-up and the plan's launches.
+"""The path of every eager call: a look-up, and then its plan's allocations and launches.
 
-Only calls whose tensors are the query, key and value have one. It holds all that validation and dispatch would look at,
-so a call that is found needs neither.
+A call's family is found by all that validation and dispatch would look at, apart from its geometry. So only the first
+call of a family is validated and planned. A later one with new lengths replays that planning, as `_core/symbolic.py`
+describes, and a repeated one does not even that. The code is flat because each Python call here shows in a job's time.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _dispatch
-from .._compat import torch_internals
+from .._compat import torch_internals, tracing
+from .._core import memory_order, validate
+from .._core.problem import Geometry, Inputs, Needs, Options, Problem
+from .._core.visibility import EVERYTHING
 from .._masks.bands import Causal, Window
+from .._masks.base import Mask, for_eager_call
+from . import mask_snapshots, stock_kernel
+from .arguments import autocast, autocast_dtype, normalise
+from .autograd import PlannedCall, Result
+from .stock_kernel import StockKernel
 
-_PLAIN_MASKS = (type(None), Causal, Window)
-_PLAIN_SCALES = (type(None), float)
+Settings = tuple[Any, Any, Any, Any, Any]  # scale, dropout, softcap, return_lse and backend, as they were given
+Stock = tuple[Any, Any, Any]  # the drop-in function's attn_mask, is_causal and enable_gqa, as they were given
+
+_BANDS = (type(None), Causal, Window)
+_NO_NEEDS = Needs()
+_BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+_new: Any = tuple.__new__  # makes a named tuple without a call of Python code
 
 
-def autocast_dtype(kind: str) -> torch.dtype | None:
-    """The dtype to which autocast casts on this kind of device, or None if it is off."""
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+class _Entry(NamedTuple):
+    planned: PlannedCall
+    stock: StockKernel | None  # the kernel whose output the drop-in function must imitate, if ours differs
 
 
-def is_aligned(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    return not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16
+def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) -> tuple[Inputs, Any, Geometry] | None:
+    """Prepares the tensors beyond the operands. Returns the inputs, and what they add to the family and geometry."""
+    query, key, value, bias, sinks, alibi = inputs[:6]
+    (batches, heads, queries, _), band = query.shape, mask
+    scores, (_, lengths, packing, masks, blocks) = (batches, heads, queries, key.shape[2]), EVERYTHING
+    if isinstance(mask, Tensor) and mask.dtype is torch.bool:
+        masks, blocks, band = (validate.broadcast("mask", mask, scores),), (1,), None
+    elif type(mask) not in _BANDS:
+        found = for_eager_call(mask, scores, query.device) if isinstance(mask, Mask) else None
+        if found is None:
+            return None
+        band, lengths, packing, masks, blocks = found
+    if bias is not None:
+        given, bias = bias, validate.broadcast("bias", bias, scores)
+        if is_drop_in and (training or torch_internals.may_autocast()):
+            bias = bias if training and bias.requires_grad else memory_order.compact(bias)
+            bias = autocast(bias).clone() if training and stock_kernel.pads(given) else autocast(bias)
+    kind: tuple[Any, ...] = band, blocks, bias is None, lengths is None, packing is None
+    if alibi is not None:
+        alibi = validate.alibi(alibi, query)
+    inputs = _new(Inputs, (query, key, value, bias, sinks, alibi, lengths, packing, None, masks))
+    if training:
+        inputs = mask_snapshots.take(inputs, blocks, as_bits=True)
+    geometry: Geometry = ()
+    for table in inputs.masks if bias is None else (bias, *inputs.masks):
+        kind += table.dtype, table.device, table.layout, table.data_ptr() % 16 == 0
+        geometry += table.shape, table.stride()
+    if packing is not None:
+        geometry += ((packing.shape[1] - 1,),)
+    of_sinks = None if sinks is None else (sinks.shape, sinks.dtype, sinks.device, sinks.layout)
+    return inputs, (*kind, of_sinks, alibi is None), geometry
 
 
-def key_of(
-    query: Any, key: Any, value: Any, mask: object, scale: object, return_lse: object, backend: object
-) -> tuple[object, ...] | None:
-    """The key of a call for which `tracing.needs_operators` is false, or None if the call is not cached."""
-    if (
-        not type(query) is type(key) is type(value) is Tensor
-        or type(mask) not in _PLAIN_MASKS
-        or type(scale) not in _PLAIN_SCALES
-        or (backend is not None and type(backend) is not str)
-    ):
-        return None
-    dtype, device, training = query.dtype, query.device, torch.is_grad_enabled()
+def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: Stock | None) -> Options | None:
+    """Validates a call. None if it is bad, or needs more done to its arguments than `attend` does."""
+    query, key, value, _, sinks, alibi = inputs[:6]
+    scale, dropout, softcap, return_lse, backend = settings
+    numbers = {"scale": scale, "dropout": dropout, "softcap": softcap, "return_lse": return_lse}
     try:
-        return (
-            query.shape, query.stride(), query.layout, dtype, device, training and query.requires_grad,
-            key.shape, key.stride(), key.layout, key.dtype, key.device, training and key.requires_grad,
-            value.shape, value.stride(), value.layout, value.dtype, value.device, training and value.requires_grad,
-            is_aligned(query, key, value), mask, scale, bool(return_lse), backend, _dispatch.environment(),
-            torch_internals.may_autocast() and autocast_dtype(device.type),
-            dtype is torch.float32 and torch_internals.allows_tf32(),
-        )  # fmt: skip
-    except RuntimeError:  # a nested or compressed tensor, which validation will name, or one with no memory
+        _dispatch.check_name("backend", backend)
+        normal, options = normalise(query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **numbers)
+    except _BAD_INPUT:
         return None
+    padded = normal.query is not query or normal.value is not value
+    broadcasts = stock is not None and not stock[2] and query.shape[1] != key.shape[1]
+    return None if padded or broadcasts or any(isinstance(x, Tensor) for x in settings) else options
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    alibi: Tensor | None,
+    settings: Settings,
+    stock: Stock | None = None,
+) -> Result | None:
+    """Serves a call whose arguments have not been validated. With `stock`, it is one of the drop-in function's.
+
+    It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, or has
+    a bad argument. The caller then validates it, which names the cause.
+    """
+    if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):
+        return None
+    try:
+        if torch_internals.may_autocast() and not query.dtype is key.dtype is value.dtype is autocast_dtype(query):
+            query, key, value = autocast(query), autocast(key), autocast(value)
+        needs: Any = _NO_NEEDS
+        if torch.is_grad_enabled():
+            more = bias is not None and bias.requires_grad, sinks is not None and sinks.requires_grad
+            needs = query.requires_grad, key.requires_grad, value.requires_grad, *more
+        training, q, k, dtype = True in needs, query.shape, key.shape, query.dtype
+        _, heads, queries, head_size = q
+        inputs: Inputs = _new(Inputs, (query, key, value, bias, sinks, alibi, None, None, None, ()))
+        geometry: Geometry = q, query.stride(), k, key.stride(), value.shape, value.stride()
+        extras = mask
+        if type(mask) not in _BANDS or not bias is sinks is alibi is None:
+            if (prepared := _with_extras(inputs, mask, training, stock is not None)) is None:
+                return None
+            inputs, extras, geometry = prepared[0], prepared[1], geometry + prepared[2]
+        kind = (
+            heads, head_size, k[1], queries == 1, dtype, key.dtype, value.dtype, query.device, key.device, value.device,
+            query.layout, key.layout, value.layout, needs, extras, settings, _dispatch.environment(),
+            dtype is torch.float32 and torch_internals.allows_tf32(), stock and bool(stock[2]),
+        )  # fmt: skip
+        exact: tuple[Any, ...] = geometry
+        if stock is not None:  # all else that PyTorch's choice of kernel depends on
+            given = stock[0]
+            exact += torch_internals.attention_switches(), given is None or (given.shape, given.stride(), given.dtype)
+        family = _dispatch.families.get(kind)
+        entry: _Entry | None = None if family is None else family.known.get(exact)
+        route = None if family is None or entry is not None else family.replay(geometry)
+    except _BAD_INPUT:
+        return None
+    if entry is None:
+        if family is None or route is None:
+            if (options := _options(inputs, mask, bias, settings, stock)) is None:
+                return None
+            family = family or _dispatch.add_family(kind, (options, Needs(*needs), settings[4]))
+            problem = Problem.of(inputs, *family.shared[:2])
+            route = _dispatch.new_route(family, problem, geometry, query.device, settings[4])
+        kernel = None
+        if stock is not None:
+            dropout = family.shared[0].dropout
+            kernel = stock_kernel.chosen_eagerly(query, key, value, stock[0], dropout, bool(stock[1]), bool(stock[2]))
+            if stock_kernel.returns_these_strides(kernel, (*q[:3], value.shape[3]), route.output_strides):
+                kernel = None
+        entry = _new(_Entry, (_new(PlannedCall, (route, *family.shared)), kernel))
+        if route.lasting:
+            family.remember(exact, entry)
+    planned, kernel = entry
+    if kernel is None:
+        return planned.run(inputs)
+    if training and kernel is StockKernel.COPYING:
+        if bias is not None:  # its copy could have another layout than the plan's
+            return None
+        inputs = inputs._replace(query=query.clone(), key=key.clone(), value=value.clone())
+    return stock_kernel.as_it_returns(kernel, planned.run(inputs))  # type: ignore[arg-type]

@@ -12,23 +12,26 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._core import mask_bits, mask_cache, memory_order
-from .._core.problem import Inputs, Options
+from .._core.problem import Inputs
 
 _LARGEST_PLAIN_COPY = 1 << 22  # elements. A copy is one launch, and packing bits takes the host several times as long
 
 
 def _of_mask(mask: Tensor, as_bits: bool) -> Tensor:
     mask = memory_order.compact(mask)
-    large = mask.shape[2] > 1 and mask.shape[3] > mask_bits.WORD and mask.numel() > _LARGEST_PLAIN_COPY
+    large = mask.numel() > _LARGEST_PLAIN_COPY and mask.shape[2] > 1 and mask.shape[3] > mask_bits.WORD
     return mask_bits.packed(mask) if as_bits and large else mask.clone()
 
 
-def take(inputs: Inputs, options: Options, as_bits: bool) -> Inputs:
-    """Puts copies in the inputs. A block-sparse layout, a packing and lengths from a list are private already."""
+def take(inputs: Inputs, blocks: tuple[int, ...], as_bits: bool) -> Inputs:
+    """Puts copies in the inputs. A block-sparse layout, a packing and any other constant are private already."""
     lengths, alibi = inputs.lengths, inputs.alibi
     if lengths is None and alibi is None and not inputs.masks:
         return inputs
-    masks = [x if block > 1 else _of_mask(x, as_bits) for x, block in zip(inputs.masks, options.blocks, strict=True)]
+    masks = [
+        x if block > 1 or mask_cache.is_constant(x) else _of_mask(x, as_bits)
+        for x, block in zip(inputs.masks, blocks, strict=True)
+    ]
     return inputs._replace(
         alibi=alibi.clone() if alibi is not None and alibi.is_inference() else alibi,
         lengths=lengths if lengths is None or mask_cache.is_constant(lengths) else lengths.clone(),

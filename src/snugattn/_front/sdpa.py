@@ -7,13 +7,13 @@ import sys
 
 import torch
 
-from .. import _dispatch
-from .._compat import torch_internals, tracing
+from .._compat import torch_internals
 from .._core import memory_order, validate
 from .._masks.bands import Causal
 from .._masks.base import Mask
-from . import autograd, call_cache, jagged, stock_kernel
-from .api import attention, autocast
+from . import call_cache, jagged, stock_kernel
+from .api import attention
+from .arguments import autocast
 from .stock_kernel import StockKernel
 
 _CAUSAL = Causal()
@@ -74,19 +74,6 @@ def _match_batches(*operands: torch.Tensor) -> list[torch.Tensor]:
             f"query, key and value must have batch axes that broadcast, got {', '.join(str(tuple(s)) for s in shapes)}"
         ) from None
     return [operand.expand(*batches, -1, -1, -1) for operand in operands]
-
-
-def _need_no_broadcast(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
-    """Whether `attention` takes these operands as they are, with nothing to broadcast."""
-    if (
-        not type(query) is type(key) is type(value) is torch.Tensor
-        or query.is_nested
-        or key.is_nested
-        or value.is_nested
-    ):
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or enable_gqa)
 
 
 def _attend(
@@ -153,7 +140,7 @@ def _attend_dense(
     query, key, value = (x if x.ndim >= max(axes, 4) else x[(None,) * (axes + missing - x.ndim)] for x in given)
     operands = _match_batches(*_match_heads(query, key, value, enable_gqa))
     if dense is not None:
-        copied = training and dense.is_floating_point() and stock_kernel.copies_bias(kernel, dense)
+        copied = training and dense.is_floating_point() and (kernel is StockKernel.COPYING or stock_kernel.pads(dense))
         scores = (*operands[0].shape[missing:-1], key.shape[-2])
         dense = autocast(_compact(validate.broadcast("attn_mask", dense, scores)))
         dense = dense.clone() if copied else dense
@@ -183,21 +170,30 @@ def scaled_dot_product_attention(
     place before backward may be changed. Jagged nested tensors are served as packed sequences. Other tensor subclasses
     are handed to PyTorch.
     """
-    plain = _need_no_broadcast(query, key, value, enable_gqa)
-    if not plain:
-        if jagged.are_served(query, key, value):
-            if attn_mask is not None:
-                raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
-            return _attend_jagged((query, key, value), dropout_p, is_causal, scale, enable_gqa)
-        if _is_for_pytorch(query, key, value):
-            settings = {"scale": scale, "enable_gqa": enable_gqa}
-            return torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **settings)
-        for name, operand in (("query", query), ("key", key), ("value", value)):
-            if validate.tensor(name, operand).ndim < 2:
-                raise ValueError(f"{name} must have at least 2 axes (length, head size), got {tuple(operand.shape)}")
+    if type(is_causal) is bool and not torch.compiler.is_dynamo_compiling():
+        mask: object = _CAUSAL if is_causal else None
+        bias = attn_mask
+        if isinstance(attn_mask, torch.Tensor) and attn_mask.dtype is torch.bool:
+            mask, bias = _CAUSAL.__and__(attn_mask) if is_causal else attn_mask, None
+        settings = scale, dropout_p, None, False, None
+        output = call_cache.attend(
+            query, key, value, mask, bias, None, None, settings, (attn_mask, is_causal, enable_gqa)
+        )
+        if output is not None:
+            return output  # type: ignore[return-value]
+    if jagged.are_served(query, key, value):
+        if attn_mask is not None:
+            raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
+        return _attend_jagged((query, key, value), dropout_p, is_causal, scale, enable_gqa)
+    if _is_for_pytorch(query, key, value):
+        keywords = {"scale": scale, "enable_gqa": enable_gqa}
+        return torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+    for name, operand in (("query", query), ("key", key), ("value", value)):
+        if validate.tensor(name, operand).ndim < 2:
+            raise ValueError(f"{name} must have at least 2 axes (length, head size), got {tuple(operand.shape)}")
     if torch.compiler.is_compiling() or torch_internals.may_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
-    dropout = 0.0 if type(dropout_p) is float and dropout_p == 0 else validate.probability("dropout_p", dropout_p)
+    dropout = validate.probability("dropout_p", dropout_p)
     causal: Mask | None = _CAUSAL if is_causal else None
     dense = None
     if attn_mask is not None:
@@ -205,17 +201,6 @@ def scaled_dot_product_attention(
             causal = described if causal is None else causal.__and__(described)
         else:
             dense = _checked_mask(attn_mask, query.device)
-
-    direct = plain and dense is None
-    eager = direct and not tracing.needs_operators(query, key, value)
-    choose = stock_kernel.chosen_eagerly if eager else stock_kernel.chosen_for
-    kernel = choose(query, key, value, dense, dropout, bool(is_causal), bool(enable_gqa))
-    if not direct or kernel is StockKernel.COPYING:
-        output = _attend_dense([query, key, value], dense, causal, scale, dropout, kernel, enable_gqa)
-        return stock_kernel.as_it_returns(kernel, output)
-    # `attention` would find a cached call too, but only after asking about tracers again.
-    cache_key = call_cache.key_of(query, key, value, causal, scale, False, None) if eager and not dropout else None
-    cached: autograd.CachedCall | None = None if cache_key is None else _dispatch.recall(cache_key)
-    if cached is not None:
-        return stock_kernel.as_it_returns(kernel, cached(query, key, value))  # type: ignore[arg-type]
-    return stock_kernel.as_it_returns(kernel, attention(query, key, value, mask=causal, scale=scale, dropout=dropout))
+    kernel = stock_kernel.chosen_for(query, key, value, dense, dropout, bool(is_causal), bool(enable_gqa))
+    output = _attend_dense([query, key, value], dense, causal, scale, dropout, kernel, enable_gqa)
+    return stock_kernel.as_it_returns(kernel, output)

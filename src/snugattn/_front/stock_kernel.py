@@ -84,13 +84,23 @@ def chosen_for(
     ]
 
 
-def copies_bias(kernel: StockKernel, bias: Tensor) -> bool:
-    """Whether PyTorch would leave the program free to change this float mask."""
-    if kernel is StockKernel.COPYING:
-        return True
+def pads(bias: Tensor) -> bool:
+    """Whether PyTorch's fused kernels would pad this float mask, and so leave the program free to change it."""
     if not bias.is_cuda or torch.compiler.is_compiling():
         return False
     return any(stride % _ALIGNMENT for stride in bias.stride()[:-1]) or bias.stride()[-1:] != (1,)
+
+
+def returns_these_strides(kernel: StockKernel, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether `as_it_returns` leaves an output with this shape and these strides as it is."""
+    if kernel is not StockKernel.TOKEN_MAJOR:
+        return kernel is StockKernel.FOLLOWS_QUERY
+    step = 1
+    for axis in (3, 1, 2, 0):
+        if shape[axis] != 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
 
 
 def as_it_returns(kernel: StockKernel, output: Tensor) -> Tensor:

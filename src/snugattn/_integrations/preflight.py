@@ -15,7 +15,8 @@ from torch import Tensor
 from .._backends import registry
 from .._bench.measure import ERROR_LIMITS, best_device
 from .._compat.torch_internals import allows_tf32
-from .._front.api import attention, autocast, explain
+from .._front.api import attention, explain
+from .._front.arguments import autocast
 from .._hardware import devices
 from . import layers
 from .layer_config import LayerConfig, config_of

@@ -40,6 +40,7 @@ class DescribedMask(Tensor):
     offsets: Tensor | None
     anchor: Tensor  # empty. It gives the device and dtype, which torch.compile takes from the tensors inside
     dense: Tensor | None = None
+    described: Any = None  # what `_described` gave, kept so that the layers share its preparation
 
     __torch_function__ = torch_internals.no_torch_function
 
@@ -120,7 +121,13 @@ def is_packed_batch(given: DescribedMask, batches: int, queries: int, keys: int)
 def for_attention(given: DescribedMask, queries: int, keys: int, as_one_row: bool = False) -> Any:
     """The mask for `attention`: the description, unless the model may have changed the materialised mask."""
     fits = given.shape[2:] == (queries, keys) and (given.offsets is None or given.shape[0] == 1 or as_one_row)
-    return _described(given) if given.dense is None and fits else materialised(given)
+    if given.dense is not None or not fits:
+        return materialised(given)
+    if torch.compiler.is_compiling():
+        return _described(given)
+    if given.described is None:
+        given.described = _described(given)
+    return given.described
 
 
 def _terms(function: Any) -> list[Sides | Tensor] | None:
@@ -205,6 +212,7 @@ def _description(given: dict[str, Any], starts: Tensor | None, dtype: torch.dtyp
     elif present is None and may_skip.get(window):
         return True, None  # the layer's flag says it all
     anchor = torch.empty(0, dtype=dtype, device=given.get("device", "cpu"))
+    present, offsets = (None if x is None else mask_cache.constant(x.clone) for x in (present, offsets))
     return True, DescribedMask(shape, window, present, offsets, anchor)
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat import tracing
 from .._core import mask_cache, validate
-from .._core.visibility import EVERYTHING, Visibility, changed, dense_rows
+from .._core.visibility import EVERYTHING, FAR, Visibility, changed, dense_rows
 from . import picture
 
 _CONJUNCTIONS = (Tensor.__and__, Tensor.__rand__, Tensor.bitwise_and, torch.bitwise_and)
@@ -20,7 +20,19 @@ _SAMPLE_LENGTH = 16
 Extent = tuple[int | None, int | None]  # (queries, keys), where a mask says so
 
 
+class _Resolved(NamedTuple):
+    """A mask as the last eager call found it."""
+
+    call: tuple[object, ...]  # its batches, heads, queries and device
+    keys: range  # the numbers of keys for which the mask's checks hold
+    given: list[Tensor]  # the caller's tensors
+    shapes: list[torch.Size]
+    visibility: Visibility
+
+
 class Mask:
+    _last: _Resolved | None = None
+
     def _terms(self) -> tuple[Mask | Tensor, ...]:
         """The plain masks and tensors that must all allow a key."""
         return (self,)
@@ -35,6 +47,10 @@ class Mask:
     def _reads_host_tensor(self) -> bool:
         """Whether the mask reads, at every call, a tensor of the caller's that is on the host."""
         return False
+
+    def _given_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors of this plain mask that the caller may change."""
+        return ()
 
     def _fewest_keys(self) -> int:
         return 0
@@ -133,7 +149,41 @@ def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device |
     return visibility
 
 
-def check_replayable(mask: Mask, device: torch.device) -> None:
+def for_call(mask: object, scores: tuple[int, ...], device: torch.device) -> Visibility:
+    """The `Visibility` of a call's mask argument, with all its checks."""
+    if not isinstance(mask, (Mask, Tensor)):
+        given = f"the class {mask.__name__}; call it" if isinstance(mask, type) else type(mask).__name__
+        raise TypeError(f"mask must be a bool tensor or an object from snugattn.masks, got {given}")
+    visibility = resolve(mask, scores, device)
+    if isinstance(mask, Mask) and (
+        visibility.masks or visibility.lengths is not None or visibility.packing is not None
+    ):
+        _check_suits(visibility, scores, device)
+        _check_replayable(mask, device)
+    return visibility
+
+
+def for_eager_call(mask: Mask, scores: tuple[int, ...], device: torch.device) -> Visibility | None:
+    """`for_call`, done once for the layers that share a mask. None if only the operators can take its tensors.
+
+    It is kept only where it holds no values of the caller's, but the caller's tensors themselves, or constants.
+    """
+    last, call, keys = mask._last, (scores[:3], device), scores[3]
+    if last and last.call == call and keys in last.keys and last.shapes == [*map(Tensor.size, last.given)]:
+        return last.visibility
+    visibility = for_call(mask, scores, device)
+    tensors = [x for x in (visibility.lengths, visibility.packing, *visibility.masks) if x is not None]
+    if tracing.needs_operators(*tensors):
+        return None
+    given = [x for term in mask._terms() for x in (term._given_tensors() if isinstance(term, Mask) else (term,))]
+    held, read = ({id(x) for x in side if not mask_cache.is_constant(x)} for side in (given, tensors))
+    if held == read:
+        suited = range(keys, keys + 1 if visibility.masks else FAR)  # lengths and offsets need only fit the keys
+        mask._last = _Resolved(call, suited, given, [x.shape for x in given], visibility)
+    return visibility
+
+
+def _check_replayable(mask: Mask, device: torch.device) -> None:
     """Refuses to capture a host tensor of lengths in a CUDA graph, whose replays would keep its present values."""
     if device.type != "cuda" or tracing.is_traced() or not any(_is_live_on_host(term) for term in mask._terms()):
         return
@@ -148,7 +198,7 @@ def _is_live_on_host(term: Mask | Tensor) -> bool:
     return isinstance(term, Mask) and term._reads_host_tensor()
 
 
-def check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.device) -> None:
+def _check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.device) -> None:
     """Checks what a structured mask could not know when it was made: the batch size, the heads and the device."""
     batches, heads = scores[:2]
     if visibility.packing is not None and batches != 1:

@@ -87,7 +87,7 @@ def _check_offsets(name: str, offsets: list[int] | None) -> None:
 class _SequenceMask(Mask):
     """A mask given by lengths or offsets, which it turns into one tensor.
 
-    If all are on the host, they are checked and converted only when one has changed.
+    If all are on the host, they are checked and converted only when one has changed. Constants are converted once.
     """
 
     _known: tuple[list[list[int] | None], Tensor] | None = None
@@ -108,16 +108,28 @@ class _SequenceMask(Mask):
     def _reads_host_tensor(self) -> bool:
         return any(isinstance(held, Tensor) and held.is_cpu for held in self._held)
 
+    def _given_tensors(self) -> tuple[Tensor, ...]:
+        return tuple(held for held in self._held if isinstance(held, Tensor))
+
     def _shown(self, name: str, *labels: str) -> str:
         arguments = [label + _show(held) for label, held in zip(labels, self._held, strict=True) if held is not None]
         return f"{name}({', '.join(arguments)})"
 
+    def _combined(self) -> Tensor:
+        return self._combine(*mask_cache.together(*[x if x is None else _tensor(x) for x in self._held]))
+
     def _read(self) -> tuple[list[list[int] | None], Tensor]:
         """Returns the values that are on the host, and the tensor that the back ends read."""
         values = [_values(held) for held in self._held]
-        if tracing.hides_values() or any(x is None and y is not None for x, y in zip(values, self._held, strict=True)):
-            return values, self._combine(*mask_cache.together(*[x if x is None else _tensor(x) for x in self._held]))
+        if tracing.hides_values():
+            return values, self._combined()
         known = self._known
+        if any(x is None and y is not None for x, y in zip(values, self._held, strict=True)):  # some are on a GPU
+            if not all(map(mask_cache.is_constant, self._given_tensors())):
+                return values, self._combined()
+            if known is None or not mask_cache.is_constant(known[1]):
+                known = self._known = values, mask_cache.constant(self._combined)
+            return known
         if known is None or known[0] != values:
             self._check(*values)
             made = mask_cache.constant(lambda: self._combine(*[x if x is None else _tensor(x) for x in values]))

@@ -31,7 +31,7 @@ def layout(block):
 
 def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, True, True), heads=8, **options):
     query, key = (torch.empty(1, heads, length, size, dtype=dtype, device="meta") for length in (queries, keys))
-    return Problem.of(*api._normalise(query, key, key, **options), Needs(*needs))
+    return Problem.of(*api.normalise(query, key, key, **options), Needs(*needs))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_every_pair_of_heads_has_at_least_two_stages():
 def test_a_thin_last_wave_is_split():
     def jobs(heads, keys=4096):
         found = Problem.of(
-            *api._normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
+            *api.normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
         )
         build = tile_choice.build_of(HopperRole.FORWARD, found, 132)
         count, whole, _ = schedules.forward_schedule(found, build, 132)

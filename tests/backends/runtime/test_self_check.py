@@ -63,7 +63,7 @@ def no_verdicts(monkeypatch, tmp_path):
 
     def restart():
         monkeypatch.setattr(verdicts, "_known", {})
-        monkeypatch.setattr(_dispatch, "_routes", {})
+        monkeypatch.setattr(_dispatch, "families", {})
         monkeypatch.setattr(_dispatch, "_warned", set())
 
     monkeypatch.setattr(verdicts.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)

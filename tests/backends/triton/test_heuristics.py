@@ -23,7 +23,7 @@ def problem(queries, keys, size=64, dtype=torch.float16, masked=False, training=
     )
     if masked:
         mask = torch.empty(1, 1, queries, keys, dtype=torch.bool, device="meta")
-    return Problem.of(*api._normalise(query, key, key, mask=mask), Needs(*[training] * 3))
+    return Problem.of(*api.normalise(query, key, key, mask=mask), Needs(*[training] * 3))
 
 
 def builds(found, device):
@@ -90,9 +90,7 @@ def test_only_few_keys_split_the_queries():
 def test_a_small_causal_call_shares_out_a_groups_heads():
     def prompt(heads, key_heads, length):
         query, key = (torch.empty(1, n, length, 128, dtype=torch.half, device="meta") for n in (heads, key_heads))
-        return splits(
-            Problem.of(*api._normalise(query, key, key, mask=masks.Causal()), Needs(True, True, True))
-        ).queries
+        return splits(Problem.of(*api.normalise(query, key, key, mask=masks.Causal()), Needs(True, True, True))).queries
 
     assert [prompt(32, 8, 200), prompt(28, 4, 200), prompt(8, 8, 200), prompt(32, 8, 8192)] == [4, 7, 1, 1]
     assert [prompt(28, 4, 500), prompt(28, 4, 1000), prompt(4, 2, 1024)] == [7, 4, 4]
@@ -103,7 +101,7 @@ def grouped(batches, heads, key_heads, queries, keys, size, mask=None, bias=None
         torch.empty(batches, *axes, size, dtype=torch.half, device="meta")
         for axes in ((heads, queries), (key_heads, keys))
     )
-    return Problem.of(*api._normalise(query, key, key, mask=mask, bias=bias), Needs())
+    return Problem.of(*api.normalise(query, key, key, mask=mask, bias=bias), Needs())
 
 
 def test_decoding_fills_the_card_and_shares_keys_within_a_group():
@@ -208,7 +206,7 @@ def test_the_calls_for_a_row_reach_its_tile(card, dtype):
 
     def tile_of(role, inputs, options):
         options = options | ({"mask": options["mask"].mask()} if "mask" in options else {})
-        return builds(Problem.of(*api._normalise(*inputs, **options), Needs(True, True, True)), device)[role].tile
+        return builds(Problem.of(*api.normalise(*inputs, **options), Needs(True, True, True)), device)[role].tile
 
     for role, kind, size, tile in table_rows(card, dtype):
         assert tile in [tile_of(role, *call) for call in calls_for_row(dtype, kind, size)], (role, kind, size)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any, Generic
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ..._core.symbolic import leaves, map_leaves
 from ..._hardware.devices import Device
 from ..runtime import cuda_driver
-from ..runtime.arguments import Launch, Slot, Tensors, leaves, map_leaves
+from ..runtime.arguments import Launch, Slot
 from ..runtime.kernel_set import B
 from . import toolchain
 from .cache import compile_kernel, digest_of
@@ -50,11 +50,8 @@ def _lowering(device: Device) -> dict[str, str]:
     return {"arch": f"sm{device.capability if runs else 80}"}
 
 
-def _through_triton(
-    start: Callable[..., None], arguments: tuple[Any, ...], ordinal: int | None, tensors: Tensors
-) -> None:
-    with nullcontext() if ordinal is None else torch.cuda.device(ordinal):
-        start(*map_leaves(arguments, lambda leaf: tensors[leaf.name] if isinstance(leaf, Slot) else leaf))
+def _through_triton(kernel: Any, constants: tuple[Any, ...], ctas: int, *arguments: Any) -> None:
+    kernel[(ctas, 1, 1)](*arguments, *constants)
 
 
 class Interpreted(Generic[B]):
@@ -68,9 +65,8 @@ class Interpreted(Generic[B]):
     def load(self) -> None:
         pass
 
-    def bind(self, ctas: int, *arguments: Any) -> Launch:
-        start = self._recipe.function[(ctas,)]
-        return functools.partial(_through_triton, start, (*arguments, *self._recipe.constants), None)
+    def bind(self, ctas: Any, *arguments: Any) -> Launch:
+        return Launch(_through_triton, (self._recipe.function, self._recipe.constants, ctas, *arguments))
 
 
 class Compiled(Generic[B]):
@@ -115,12 +111,11 @@ class Compiled(Generic[B]):
             )
         self.loaded = True
 
-    def bind(self, ctas: int, *arguments: Any) -> Launch:
+    def bind(self, ctas: Any, *arguments: Any) -> Launch:
         types = iter(self._recipe.types())
         arguments = map_leaves(
             arguments, lambda leaf: self._absent if next(types)[0] == "*" and not isinstance(leaf, Slot) else leaf
         )
         if self._function is not None:
-            return cuda_driver.Bound(self._function, ctas, [leaf for _, leaf in leaves(arguments)])
-        start = self._kernel[(ctas, 1, 1)]
-        return functools.partial(_through_triton, start, (*arguments, *self._recipe.constants), self._device.ordinal)
+            return cuda_driver.bind(self._function, ctas, [leaf for _, leaf in leaves(arguments)])
+        return Launch(_through_triton, (self._kernel, self._recipe.constants, ctas, *arguments))

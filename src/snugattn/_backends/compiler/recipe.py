@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.compiler import ASTSource
 
-from ..runtime.arguments import leaves, map_leaves
+from ..._core.symbolic import leaves, map_leaves
 
 TYPE_NAMES = {
     torch.bool: "u8",

@@ -9,13 +9,13 @@ from ..._core.problem import Needs, Problem
 from ..._hardware.devices import Device
 from ..compiler.recipe import Recipe
 from ..runtime.kernel_set import KernelRole
+from ..runtime.program import Sized
 from ..runtime.self_check import Sample, Trial
 from ..triton import samples
 from ..triton.heuristics.splits import Splits
 from ..triton.kernel_set import GRADIENTS, OUTPUTS, PortableKernels, builds_of
 from ..triton.passes.context import Kernels, LaunchContext
 from ..triton.passes.forward import Forward
-from ..triton.passes.fused import BackwardPass
 from ..triton.variant import FORWARD_PASS, Build, Role, variant_of
 from . import signature
 from .heuristics import kernel_choice, schedules, tile_choice
@@ -59,9 +59,9 @@ class HopperKernels(PortableKernels):
             return HopperForward(context, kernels[HopperRole.FORWARD], kernels.get(Role.KEY_LIST))
         return super()._forward(context, kernels)
 
-    def _backward(self, context: LaunchContext, kernels: Kernels) -> BackwardPass:
+    def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
         if HopperRole.BACKWARD in kernels:
-            return HopperBackward(context, kernels)
+            return HopperBackward(context, kernels).program()
         return super()._backward(context, kernels)
 
     def _sample(self, problem: Problem, kernels: Kernels) -> Sample:

@@ -1,44 +1,50 @@
-"""A kernel's arguments, settled once, with stand-ins for the tensors that change from call to call."""
+"""Stand-ins, among a kernel's arguments, for what changes from call to call. Each names a variable of a `Program`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-Tensors = Mapping[str, Tensor]
-Launch = Callable[[Tensors], None]
+from ..._core.symbolic import Call
 
 
 @dataclass(frozen=True)
+class Value:
+    """Stands for the value of a Python expression over the program's variables."""
+
+    expression: str
+
+
+@dataclass(frozen=True, eq=False)
 class Slot:
-    """Stands for the address of the tensor with this name."""
+    """Stands for the tensor with this name, from an element on. Only a flat float32 buffer takes an offset."""
 
     name: str
+    offset: Any = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Address:
+    """Stands for the address of a slot's tensor."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True, eq=False)
 class TmaSlot:
     """Stands for a TMA descriptor (a tensor map) of the tensor with this name. Strides are in elements."""
 
     name: str
-    shape: Sequence[int]
-    strides: Sequence[int]
+    shape: Sequence[Any]
+    strides: Sequence[Any]
 
 
-def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Yields every leaf of nested tuples, after the indices that lead to it."""
-    if isinstance(tree, tuple):
-        for index, field in enumerate(tree):
-            yield from leaves(field, (*path, index))
-    else:
-        yield path, tree
+Launch = Call  # starts a kernel, once a program has put values in the place of the stand-ins
+
+QUEUE = Value("queue")  # the CUDA context and the stream in which to launch
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Applies `change` to every leaf of nested tuples."""
-    if isinstance(tree, tuple):
-        return getattr(type(tree), "_make", tuple)(map_leaves(field, change) for field in tree)
-    return change(tree)
+def strides_of(name: str) -> tuple[Any, ...]:
+    """Stands for the strides of an operand that a `Conform` has made readable."""
+    return *(Value(f"{name}_stride_{axis}") for axis in range(3)), 1

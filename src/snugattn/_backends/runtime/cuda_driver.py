@@ -1,7 +1,7 @@
 """Loads and launches compiled kernels through NVIDIA's driver.
 
 Triton's own launcher reads every argument anew at each call, differs between releases, and needs a C compiler. Here
-the arguments are packed once, and a call only writes its stream and its tensors' addresses over the last ones.
+constant arguments are packed once, and a call writes only its stream, addresses and sizes over the last ones.
 """
 
 from __future__ import annotations
@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from ..._compat import torch_internals
+from ..._core.symbolic import Symbol
 from ..._hardware import devices
-from .arguments import Slot, Tensors, TmaSlot
+from .arguments import QUEUE, Address, Launch, Slot, TmaSlot, Value
 
 # From cuda.h.
 _OUT_OF_MEMORY = 2
@@ -30,7 +31,7 @@ _PROGRAMMATIC_LAUNCH = 6  # the attribute for programmatic dependent launch (PDL
 _PROMOTE_128_BYTES = 2
 _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
 _MAP_BYTES = 128
-_CONFIG = struct.Struct("7I4x")  # a CUlaunchConfig, up to its stream
+_CONFIG = "I28sQ16s"  # a CUlaunchConfig: the CTAs, the other dimensions and shared memory, the stream, the attributes
 _ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_LAUNCH, 1), 72)
 
 _FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x"}  # every argument gets 8 bytes
@@ -61,10 +62,14 @@ def _context(ordinal: int) -> c_void_p:
     return context
 
 
-def _current_ordinal() -> int:
-    device = ctypes.c_int()
-    _check(devices.cuda_driver().cuCtxGetDevice(byref(device)))
-    return device.value
+def current_queue(ordinal: int) -> tuple[int, int]:
+    """The current GPU's context and stream. The context may be a green one, with its own default stream."""
+    current = c_void_p()
+    devices.cuda_driver().cuCtxGetCurrent(byref(current))
+    if current.value is None:  # as in autograd's threads. CUDA's runtime would do the same
+        current = _context(ordinal)
+        _check(devices.cuda_driver().cuCtxSetCurrent(current))
+    return current.value, torch_internals.current_stream(ordinal)  # type: ignore[return-value]
 
 
 @contextmanager
@@ -82,7 +87,7 @@ class Function:
 
     def __init__(self, code: bytes, metadata: Any, types: Sequence[str], ordinal: int) -> None:
         """`types` are those of the parameters, flattened, in Triton's words."""
-        self.metadata, self.types, self.ordinal, self._code = metadata, types, ordinal, code
+        self.metadata, self.types, self._code = metadata, types, code
         self.context = _context(ordinal)
         with _inside(self.context):
             self.handle = self._load()
@@ -101,32 +106,29 @@ class Function:
 
 
 class _TensorMap:
-    """A TMA descriptor in host memory, which is encoded once and then pointed at each call's tensor."""
+    """A TMA descriptor in host memory. While the shape and strides stay, it is only pointed at each call's tensor."""
 
-    def __init__(self, mapped: TmaSlot, kind: str, form: Mapping[str, Any]) -> None:
-        self.mapped, self.form = mapped, form
-        self.dtype = _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]]
+    def __init__(self, kind: str, form: Mapping[str, Any]) -> None:
+        self._dtype, self._form = _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]], form
+        self._rank = rank = len(form["block_size"])
+        self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * (rank - 1))()
+        self._box, self._steps = (c_uint32 * rank)(*reversed(form["block_size"])), (c_uint32 * rank)(*[1] * rank)
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.place = c_void_p(-(-addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES)
-        self.address: int | None = None  # of the tensor that it describes
+        self.address = 0
+        self.layout: tuple[tuple[int, ...], ...] | None = None  # the shape and strides that it describes
 
-    def point_at(self, address: int) -> None:
-        last, self.address = self.address, None  # so that the next call starts afresh if this one fails
-        if last is None:
-            self._encode(c_void_p(address))
-        else:
-            _check(devices.cuda_driver().cuTensorMapReplaceAddress(self.place, c_void_p(address)))
-        self.address = address
-
-    def _encode(self, address: c_void_p) -> None:
+    def encode(self, address: int, layout: tuple[tuple[int, ...], ...]) -> None:
         """Fills the descriptor. The driver counts axes from the innermost, and leaves out that one's stride."""
-        rank = len(self.mapped.shape)
-        shape = (c_uint64 * rank)(*reversed(self.mapped.shape))
-        strides = (c_uint64 * rank)(*[stride * self.form["elem_size"] for stride in reversed(self.mapped.strides[:-1])])
-        box, steps = (c_uint32 * rank)(*reversed(self.form["block_size"])), (c_uint32 * rank)(*[1] * rank)
-        manner = (0, self.form["swizzle"], _PROMOTE_128_BYTES, 0)
+        self.layout = None  # so that the next call starts afresh if this one fails
+        shape, strides = layout
+        self._shape[:] = list(shape[::-1])
+        self._strides[:] = list(map(self._form["elem_size"].__mul__, strides[-2::-1]))
+        arrays = self._shape, self._strides, self._box, self._steps
+        manner = 0, self._form["swizzle"], _PROMOTE_128_BYTES, 0
         encode = devices.cuda_driver().cuTensorMapEncodeTiled
-        _check(encode(self.place, self.dtype, rank, address, shape, strides, box, steps, *manner))
+        _check(encode(self.place, self._dtype, self._rank, c_void_p(address), *arrays, *manner))
+        self.address, self.layout = address, layout
 
 
 def _as_float32(value: float) -> float:
@@ -134,58 +136,28 @@ def _as_float32(value: float) -> float:
     return value if abs(value) <= _LARGEST_FLOAT else value * float("inf")
 
 
-class Bound:
-    """A kernel with its grid and its packed arguments. Calling it launches the kernel."""
+class _Launcher:
+    """A kernel with its launch in memory: the configuration, the changing parameters, and then the constants."""
 
-    def __init__(self, function: Function, ctas: int, arguments: Sequence[Any]) -> None:
+    def __init__(self, function: Function, parameters: Sequence[tuple[str, Any]]) -> None:
+        """Each parameter is a `struct` format and its argument, or no format and a tensor map."""
         self._function, self._lock, self._library = function, threading.Lock(), devices.cuda_driver()
-        self._current = c_void_p()
-        self._current_place = byref(self._current)
         metadata = function.metadata
-        named = [argument.name for argument in arguments if isinstance(argument, Slot)]
-        self._names = list(dict.fromkeys(named))
-        # The rest of the CUlaunchConfig, then the addresses.
-        self._changing = struct.Struct(f"QQI4x{len(self._names)}Q")
-        self._attributes = (addressof(_ATTRIBUTE), int(bool(getattr(metadata, "launch_pdl", False))))
-        first_fixed = _CONFIG.size + self._changing.size
-
-        self._maps: list[_TensorMap] = []
-        forms, formats = iter(getattr(metadata, "tensordesc_meta", None) or ()), []
-        values: list[float] = []
-        places: list[int | _TensorMap] = []
-
-        def fix(form: str, value: float) -> None:
-            places.append(first_fixed + 8 * len(values))
-            formats.append(form)
-            values.append(value)
-
-        for kind, argument in zip(function.types, arguments, strict=True):
-            if isinstance(argument, Slot):
-                places.append(first_fixed - 8 * (len(self._names) - self._names.index(argument.name)))
-            elif isinstance(argument, TmaSlot):
-                self._maps.append(_TensorMap(argument, kind, next(forms)))
-                places.append(self._maps[-1])
-                for form, numbers in (("i4x", argument.shape), ("q", argument.strides)):
-                    for number in numbers:
-                        fix(form, number)
-            elif isinstance(argument, Tensor):
-                fix("Q", argument.data_ptr())
-            else:
-                fix(_FORMATS[kind], _as_float32(argument) if kind == "fp32" else argument)
-        for _ in range(_SCRATCH_POINTERS):
-            fix("Q", 0)
-
-        self._memory = (c_uint64 * (first_fixed // 8 + len(values)))()
-        _CONFIG.pack_into(self._memory, 0, ctas, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared)
-        struct.pack_into("".join(formats), self._memory, first_fixed, *values)
-        start = addressof(self._memory)
-        self._parameters = (c_void_p * len(places))(*[start + p if isinstance(p, int) else p.place for p in places])
-
-    def _point_maps(self, tensors: Tensors) -> None:
-        for tensor_map in self._maps:
-            address = tensors[tensor_map.mapped.name].data_ptr()
-            if address != tensor_map.address:
-                tensor_map.point_at(address)
+        self._dimensions = struct.pack("6I4x", 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared)
+        self._attributes = struct.pack("QI4x", addressof(_ATTRIBUTE), bool(getattr(metadata, "launch_pdl", False)))
+        self._maps = [argument for form, argument in parameters if not form]
+        changing = [i for i, (_, argument) in enumerate(parameters) if isinstance(argument, (Address, Symbol, Value))]
+        constant = [i for i, (form, _) in enumerate(parameters) if form and i not in changing]
+        self.changing = [parameters[i][1] for i in changing]
+        self._changing = struct.Struct(_CONFIG + "".join(parameters[i][0] for i in changing))
+        constants = struct.Struct("".join(parameters[i][0] for i in constant))
+        self._memory = (c_uint64 * ((self._changing.size + constants.size) // 8))()
+        constants.pack_into(self._memory, self._changing.size, *[parameters[i][1] for i in constant])
+        first = addressof(self._memory) + struct.calcsize(_CONFIG)
+        places = {index: first + 8 * place for place, index in enumerate(changing + constant)}
+        self._parameters = (c_void_p * len(parameters))(
+            *[places[i] if form else argument.place for i, (form, argument) in enumerate(parameters)]
+        )
 
     def _after_failure(self, status: int, handle: c_void_p, context: int) -> None:
         if status in _OF_ANOTHER_CONTEXT and context != self._function.context.value:
@@ -196,25 +168,37 @@ class Bound:
             _check(status)
         _check(self._library.cuLaunchKernelEx(self._memory, handle, self._parameters, None))
 
-    def __call__(self, tensors: Tensors) -> None:
-        """Launches in the current context if it is on our GPU, since a green context has its own default stream."""
-        function, library = self._function, self._library
+    def launch(self, queue: tuple[int, int], ctas: int, mapped: Sequence[tuple[int, Any]], *changing: int) -> None:
+        """Launches the kernel. `mapped` has the address and the layout for each tensor map."""
+        (context, stream), library, function = queue, self._library, self._function
         with self._lock:
-            library.cuCtxGetCurrent(self._current_place)
-            current = self._current.value
-            if current is None:  # as in autograd's threads. CUDA's runtime would do the same
-                _check(library.cuCtxSetCurrent(function.context))
-                current = function.context.value
-            assert current is not None
-            if current == function.context.value or _current_ordinal() == function.ordinal:
-                if self._maps:
-                    self._point_maps(tensors)
-                stream = torch_internals.current_stream(function.ordinal)
-                addresses = map(Tensor.data_ptr, map(tensors.__getitem__, self._names))
-                self._changing.pack_into(self._memory, _CONFIG.size, stream, *self._attributes, *addresses)
-                handle = function.handles.get(current, function.handle)
-                if status := library.cuLaunchKernelEx(self._memory, handle, self._parameters, None):
-                    self._after_failure(status, handle, current)
-                return
-        with _inside(function.context):  # another GPU is current
-            self(tensors)
+            for tensor_map, (address, layout) in zip(self._maps, mapped, strict=True):
+                if layout != tensor_map.layout:
+                    tensor_map.encode(address, layout)
+                elif address != tensor_map.address:
+                    if status := library.cuTensorMapReplaceAddress(tensor_map.place, c_void_p(address)):
+                        _check(status)
+                    tensor_map.address = address
+            self._changing.pack_into(self._memory, 0, ctas, self._dimensions, stream, self._attributes, *changing)
+            handle = function.handles.get(context, function.handle)
+            if status := library.cuLaunchKernelEx(self._memory, handle, self._parameters, None):
+                self._after_failure(status, handle, context)
+
+
+def bind(function: Function, ctas: Any, arguments: Sequence[Any]) -> Launch:
+    """The launch of a kernel with these arguments, one for each of its `types`."""
+    forms = iter(getattr(function.metadata, "tensordesc_meta", None) or ())
+    parameters: list[tuple[str, Any]] = []
+    mapped = []
+    for kind, argument in zip(function.types, arguments, strict=True):
+        if isinstance(argument, TmaSlot):  # Triton passes its shape and its strides after it
+            mapped.append((Address(Slot(argument.name)), (tuple(argument.shape), tuple(argument.strides))))
+            parameters.append(("", _TensorMap(kind, next(forms))))
+            parameters += [(_FORMATS["i32"], size) for size in argument.shape]
+            parameters += [(_FORMATS["i64"], stride) for stride in argument.strides]
+        elif isinstance(argument, (Slot, Tensor)):
+            parameters.append(("Q", Address(argument) if isinstance(argument, Slot) else argument.data_ptr()))
+        else:
+            parameters.append((_FORMATS[kind], _as_float32(argument) if kind == "fp32" else argument))
+    launcher = _Launcher(function, parameters + [("Q", 0)] * _SCRATCH_POINTERS)
+    return Launch(launcher.launch, (QUEUE, ctas, tuple(mapped), *launcher.changing))

@@ -49,8 +49,8 @@ class BuiltKernel(Protocol[B_co]):
     def load(self) -> None:
         """Puts the code on the device."""
 
-    def bind(self, ctas: int, *arguments: Any) -> Launch:
-        """Fixes the number of thread blocks (CTAs) and the arguments, in which `Slot`s stand for tensors."""
+    def bind(self, ctas: Any, *arguments: Any) -> Launch:
+        """The launch of so many thread blocks (CTAs). The arguments may hold symbols and arguments.py's stand-ins."""
 
 
 class Compiler(Protocol):

@@ -8,9 +8,6 @@ Masks and biases may be quadratic, so they are never copied, and are read with a
 
 import math
 
-import torch
-from torch import Tensor
-
 from ..._core.problem import Layout
 
 MAX_ROW_STRIDE = 1 << 23  # times the 255 steps of the tallest tile, it stays below 2^31
@@ -25,24 +22,6 @@ def is_readable(strides: Strides, alignment: int) -> bool:
 
 def dense_strides(shape: tuple[int, ...]) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-class Conformer:
-    """Copies the tensors that the kernels cannot read."""
-
-    def __init__(self, dtype: torch.dtype, alignment: int) -> None:
-        self._alignment, self._bytes = alignment, alignment * dtype.itemsize
-        self._known: set[Strides] = set()  # strides that have been found readable
-
-    def conform(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        for name, tensor in tensors.items():
-            if tensor.stride() in self._known and not tensor.data_ptr() % self._bytes:
-                continue
-            if is_readable(tensor.stride(), self._alignment) and not tensor.data_ptr() % self._bytes:
-                self._known.add(tensor.stride())
-            else:
-                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-        return tensors
 
 
 def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> Strides:

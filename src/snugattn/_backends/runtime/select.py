@@ -12,7 +12,7 @@ from typing import Generic
 
 import torch
 
-from ..._core import mask_cache
+from ..._core import mask_cache, symbolic
 from ..._core.problem import Problem
 from ..._decision import Kernel
 from ..._hardware.devices import Device
@@ -79,7 +79,8 @@ class _Selection(Generic[B]):
             return False
         if not unchecked:
             return True
-        wrong = self_check.first_wrong(self.kernel_set.trials(self.problem, device, kernels), device)
+        problem = symbolic.present_values(self.problem)
+        wrong = self_check.first_wrong(self.kernel_set.trials(problem, device, kernels), device)
         for role in kernels if wrong is None else [wrong]:
             verdicts.record(kernels[role].digest, device, wrong is None)
         return wrong is None

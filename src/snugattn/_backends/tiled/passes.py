@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from ..._compat import torch_internals
-from ..._core import memory_order
+from ..._core import memory_order, validate
 from ..._core.problem import Gradients, Inputs, Problem, statistics_dtype
+from ..._core.symbolic import Call
 from ..._hardware.devices import Device
 from .. import dropout, sinks
 from ..base import LARGEST_FUSED_HEAD, Plan, Saved
 from .blocks import Block, Cutter, HeadBatch
 from .products import in_own_precision, multiply, multiply_apart
 from .scores import Scorer
+
+_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in validate.DTYPES}
 
 Scratch = Callable[[tuple[int, ...]], Tensor]
 Matmul = Callable[..., Tensor]  # multiplies weights and rows; see products.py
@@ -55,6 +58,7 @@ class GradientTotals(NamedTuple):
 class Tiled(Plan):
     def __init__(self, problem: Problem, device: Device) -> None:
         p = self.problem = problem
+        self.device = device
         self.on_cpu = device.target == "cpu"
         self.operand_dtype = operand_dtype(problem, device)
         self.score_dtype = statistics_dtype(self.operand_dtype)
@@ -62,8 +66,11 @@ class Tiled(Plan):
         # Whether some query may see no key, and so be in no block.
         low, high = p.limits
         self.sparse = p.empty or p.ragged or bool(p.masks) or high < max(low, 0) or p.queries + low > p.keys
-        operands, scores = (str(dtype).removeprefix("torch.") for dtype in (self.operand_dtype, self.score_dtype))
+        operands, scores = _NAMES[self.operand_dtype], _NAMES[self.score_dtype]
         self.method = f"matrix products over blocks of queries, with {operands} operands and {scores} scores"
+
+    def remade(self) -> Call:
+        return Call(type(self), (self.problem, self.device))
 
     def _workspace(self, inputs: Inputs) -> Workspace:
         scorer = Scorer(self.problem, inputs)

@@ -17,16 +17,16 @@ from ..compiler import compile
 from ..compiler.recipe import Recipe
 from ..runtime import select
 from ..runtime.kernel_set import KernelRole, KernelSet
+from ..runtime.program import Sized
 from ..runtime.self_check import Check, Run, Sample, Trial
 from . import samples, signature
 from .heuristics import kernel_choice, tile_choice
 from .heuristics.splits import Splits, splits_of
+from .passes import derivatives, large_head
 from .passes.backward import Backward
 from .passes.context import Kernels, LaunchContext
-from .passes.derivatives import Derivatives
 from .passes.forward import Decode, Forward
-from .passes.fused import BackwardPass, Fused
-from .passes.large_head import LargeHead
+from .passes.fused import Fused
 from .variant import LISTS, Build, Role, variant_of
 
 # As a share of the largest right value. Rounding stays several times below these, and wrong code lands far above.
@@ -87,20 +87,21 @@ class PortableKernels(KernelSet[Build]):
 
     def _plan_with(self, splits: Splits, device: Device, kernels: Kernels, problem: Problem) -> Plan:
         if Role.SOFTMAX in kernels:
-            return LargeHead(problem, device, kernels)
-        context = LaunchContext(problem, splits)
+            return large_head.plan(problem, device, kernels)
+        context = LaunchContext(problem, device, splits)
         if problem.tangents:
-            return Derivatives(context, device, kernels)
+            return derivatives.plan(context, kernels)
+        forward = self._forward(context, kernels)
         backward = self._backward(context, kernels) if problem.training else None
-        return Fused(self.method, self._forward(context, kernels), backward)
+        return Fused(self.method, (forward.program(False), forward.program(True)), backward)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         if Role.DECODE in kernels:
             return Decode(context, kernels)
         return Forward(context, kernels[Role.FORWARD], kernels.get(Role.KEY_LIST))
 
-    def _backward(self, context: LaunchContext, kernels: Kernels) -> BackwardPass:
-        return Backward(context, kernels)
+    def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
+        return Backward(context, kernels).program()
 
     def _sample(self, problem: Problem, kernels: Kernels) -> Sample:
         return samples.sample_of(problem, *samples.lengths_for([*builds_of(kernels).values()], variant_of(problem)))

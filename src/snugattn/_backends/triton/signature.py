@@ -64,7 +64,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
     rows, sums = view(variant.dtype, variant.alignment), view(torch.float32, variant.alignment)
     lse_delta = pointer(torch.float32, 4)
     keys = Scalar("i32", ROW_ALIGNMENT if variant.aligned_keys else 1)
-    dropout = Dropout(pointer(torch.int32), COUNT, COUNT, FLOAT)
+    dropout = Dropout(pointer(torch.int32), COUNT, COUNT, COUNT, COUNT, FLOAT)
     masks = tuple(map(_table, variant.masks or (None,)))
     lists = BlockLists(pointer(torch.int32), STRIDE, STRIDE, STRIDE, COUNT, COUNT)
     per_head = _table(TableKind(Access.SCATTERED, torch.float32))

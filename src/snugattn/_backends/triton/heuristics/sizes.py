@@ -1,6 +1,7 @@
 """A problem's sizes, as the heuristics count them."""
 
 from ...._core.problem import Problem
+from ...._core.symbolic import opaque
 
 FEW_KEYS = 128  # up to this many keys count as few, as in a diffusion model's cross-attention to its prompt
 
@@ -34,6 +35,10 @@ def key_tiles(problem: Problem, rows: int) -> int:
     return problem.batches * problem.key_heads * cdiv(problem.keys, rows)
 
 
+@opaque
 def largest_divisor(number: int, most: int) -> int:
     """The number's largest divisor that is not above `most`, or 1."""
-    return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
+    for count in range(min(most, number), 1, -1):
+        if number % count == 0:
+            return count
+    return 1

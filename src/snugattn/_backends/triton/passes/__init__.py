@@ -1,1 +1,1 @@
-"""The host's side of each pass: its buffers, its grids and its kernels' arguments, as a list of launches."""
+"""The host's side of each pass: its buffers, its grids and its kernels' arguments, as a `Program`."""

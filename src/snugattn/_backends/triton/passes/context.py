@@ -1,18 +1,23 @@
-"""What all the launches of a problem share: its sizes, its score options, and the names of its tensors."""
+"""What all the launches of a problem share: its sizes, its score options, and the preparing of its tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...._core import mask_cache
 from ...._core.problem import Inputs, Problem, TableLayout
+from ...._hardware.devices import Device
 from ... import dropout
-from ...runtime import operands
-from ...runtime.arguments import Slot
+from ...runtime.arguments import Slot, Value, strides_of
 from ...runtime.kernel_set import BuiltKernel, KernelRole
+from ...runtime.operands import Strides
+from ...runtime.program import Conform, Instruction, Let, Program, Sized
 from ..heuristics.sizes import cdiv
 from ..heuristics.splits import Splits
 from ..kernels.common.dropout import Dropout
@@ -27,11 +32,13 @@ Kernels = Mapping[KernelRole, PortableKernel]
 
 NO_VIEW = View(0, 0, 0, 0)
 NO_TABLE = Table(0, 0, 0, 0, 0)
+OPERANDS = ("query", "key", "value")
 _WIDEST_BAND = 1 << 29  # above any length, and safe to add two of them to in int32
 
 
-def view(name: str, strides: operands.Strides) -> View:
-    return View(Slot(name), *strides[:3])
+def view(name: str, strides: Strides | None = None) -> View:
+    """A buffer with these strides, or else an operand with the strides that it has at each call."""
+    return View(Slot(name), *(strides or strides_of(name))[:3])
 
 
 def table(name: str, layout: TableLayout) -> Table:
@@ -40,55 +47,69 @@ def table(name: str, layout: TableLayout) -> Table:
 
 def _scoring(p: Problem) -> Scoring:
     options, probability = p.options, p.options.dropout
+    seed = (Slot("seed"), Value("seed_low"), Value("seed_high")) if probability else (0, 0, 0)
     return Scoring(
         options.scale,
         options.score_gain,
         options.scale_over_cap,
-        tuple(table(f"mask {index}", mask) for index, mask in enumerate(p.masks)) or (NO_TABLE,),
+        tuple(table(f"mask_{index}", mask) for index, mask in enumerate(p.masks)) or (NO_TABLE,),
         NO_TABLE if p.bias is None else table("bias", p.bias),
         Table(Slot("alibi"), p.heads, 1, 0, 0) if p.alibi else NO_TABLE,
-        Dropout(
-            Slot("seed") if probability else 0,
-            2 * p.seed_per_head,
-            dropout.threshold(probability),
-            dropout.gain(probability),
-        ),
+        Dropout._make((*seed, 2 * p.seed_per_head, dropout.threshold(probability), dropout.gain(probability))),
     )
 
 
+@functools.cache
+def _zero_seed(device: torch.device) -> Tensor:
+    return torch.zeros(2, dtype=torch.int32, device=device)
+
+
+def _seed_arguments(seed: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
+    """The tensor that the kernels read, and the two words that they add to it."""
+    if seed.is_cpu and seed.ndim == 1:
+        return _zero_seed(query.device), *seed.tolist()  # type: ignore[return-value]
+    return seed.contiguous(), 0, 0
+
+
+def _slopes(alibi: Tensor, batches: int) -> Tensor:
+    return alibi.to(torch.float32).expand(batches, -1).contiguous()
+
+
+def _beside(tensor: Tensor, query: Tensor) -> Tensor:
+    return mask_cache.placed(tensor, query.device).contiguous()
+
+
 class LaunchContext:
-    def __init__(self, problem: Problem, splits: Splits) -> None:
+    def __init__(self, problem: Problem, device: Device, splits: Splits) -> None:
         p = self.problem = problem
-        self.splits = splits
+        self.device, self.splits = device, splits
         self.alignment = alignment_of(p.dtype, p.head_size, p.value_size)
-        self._conformer = operands.Conformer(p.dtype, self.alignment)
         self.scoring = _scoring(p)
         band = Band(*(min(side, _WIDEST_BAND) for side in p.options.band))
         sequences = Slot("sequences") if p.ragged else 0
         self.sizes = Sizes(p.batches, p.heads, p.group, p.queries, p.keys, band, sequences, p.packed, splits.swizzle)
         self.sinks = Table(Slot("sinks"), p.heads if p.sinks > 1 else 0, 1, 0, 0) if p.sinks else NO_TABLE
-        # Whether the query, key and value are the call's only tensors.
-        self.only_operands = not (p.masks or p.bias or p.alibi or p.sinks or p.ragged or p.options.dropout)
 
-    def tensors(self, inputs: Inputs, **rows: Tensor) -> dict[str, Tensor]:
-        """The call's tensors, by the names of their slots. `rows` are any others that are read as the query is."""
-        query = rows["query"] = inputs.query
-        rows["key"], rows["value"] = inputs.key, inputs.value
-        found = self._conformer.conform(rows)
-        if self.only_operands:
-            return found
-        for index, mask in enumerate(inputs.masks):
-            found[f"mask {index}"] = mask_cache.placed(mask, query.device)
-        if inputs.bias is not None:
-            found["bias"] = inputs.bias
-        if inputs.alibi is not None:
-            found["alibi"] = inputs.alibi.to(torch.float32).expand(self.problem.batches, -1).contiguous()
-        if inputs.seed is not None:
-            found["seed"] = inputs.seed.contiguous()
-        bounds = inputs.lengths if inputs.packing is None else inputs.packing
-        if bounds is not None:
-            found["sequences"] = mask_cache.placed(bounds, query.device).contiguous()
+    def preparation(self, *more_operands: str) -> list[Instruction]:
+        """The instructions that turn the fields of `Inputs` into the tensors that the slots name."""
+        p, query = self.problem, Slot("query")
+        found: list[Instruction] = [Conform(name, p.dtype, self.alignment) for name in (*OPERANDS, *more_operands)]
+        for index, block in enumerate(p.options.blocks):
+            name = f"mask_{index}"
+            found.append(Let(name, operator.getitem, (Value("masks"), index)))
+            if block > 1:  # only a layout may be on the host
+                found.append(Let(name, _beside, (Slot(name), query)))
+        if p.alibi:
+            found.append(Let("alibi", _slopes, (Slot("alibi"), p.batches)))
+        if p.options.dropout:
+            found.append(Let("seed, seed_low, seed_high", _seed_arguments, (Slot("seed"), query)))
+        if p.ragged:
+            found.append(Let("sequences", _beside, (Slot("packing" if p.packed else "lengths"), query)))
         return found
+
+    def program(self, more_parameters: Sequence[str], instructions: Sequence[Instruction], result: Any) -> Sized:
+        """A program whose first parameters are the fields of `Inputs`."""
+        return Program(self.device, (*Inputs._fields, *more_parameters), instructions, result).sized()
 
     def slots(self, length: int, size: int) -> int:
         """The number of CTAs that a head has along an axis, as kernels/common/seqlen.py counts them."""

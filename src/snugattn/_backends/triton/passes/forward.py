@@ -1,24 +1,23 @@
-"""Runs a problem's forward kernels: buffers, arguments and grids."""
+"""A problem's forward pass: its buffers, grids and arguments."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from torch import Tensor
 
-from ...._core.problem import Inputs
 from ...runtime import operands
 from ...runtime.arguments import Slot
-from ...runtime.launch import Buffer, Step, float32_buffer
-from ...runtime.operands import Strides
+from ...runtime.program import Buffer, Let, Sized, Step, float32_buffer
 from ..heuristics.sizes import cdiv
 from ..kernels.decode import SplitKV
 from ..variant import Role
 from .block_lists import NO_LISTS, BlockListPass
-from .context import Kernels, LaunchContext, PortableKernel, view
+from .context import OPERANDS, Kernels, LaunchContext, PortableKernel, view
 
-_OPERANDS = ("query", "key", "value")
+
+def _in_float32(sinks: Tensor) -> Tensor:
+    return sinks.float().contiguous()
 
 
 class Forward:
@@ -27,62 +26,56 @@ class Forward:
         self.context, self.kernel = context, kernel
         self.lister = None if lister is None else BlockListPass(context, lister)
         self.lists = NO_LISTS if self.lister is None else self.lister.lists
-        self.strides = operands.writable_strides(p.query, p.output_shape, context.alignment)
-        self.output = view("output", self.strides)
+        strides = operands.writable_strides(p.query, p.output_shape, context.alignment)
+        self.output = view("output", strides)
         self.results = (
-            Buffer("output", p.output_shape, self.strides, p.dtype),
+            Buffer("output", p.output_shape, strides, p.dtype),
             float32_buffer("statistics", 2, *p.output_shape[:3]),
         )
-        self.steps = self._steps(False), self._steps(True)  # by whether they keep the statistics
-
-    def _steps(self, keep_statistics: bool) -> list[Step]:
-        arrange = functools.partial(self._arrange, keep_statistics)
-        return [Step(self.kernel, arrange, *_OPERANDS, makes=self.results[: 1 + keep_statistics])]
 
     def _last_arguments(self) -> tuple[Any, ...]:
         return self.context.sinks, self.lists, self.context.scoring, self.context.sizes
 
-    def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
+    def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
+        """The CTAs and the arguments, given the statistics' pointer and the flag that has them stored."""
         count = self.context.query_ctas(self.kernel.build.tile.queries)
-        statistics = (Slot("statistics"), 1) if keep_statistics else (0, 0)
-        return count, *map(view, _OPERANDS, strides), self.output, *statistics, *self._last_arguments()
+        return count, (*map(view, OPERANDS), self.output, *statistics, *self._last_arguments())
 
-    def __call__(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        tensors = self.context.tensors(inputs)
-        if inputs.sinks is not None:
-            tensors["sinks"] = inputs.sinks.float().contiguous()
-        if self.lister is not None:
-            self.lister.add_to(tensors, inputs)
-        for step in self.steps[keep_statistics]:
-            step(tensors)
-        return tensors["output"], tensors.get("statistics")
+    def _steps(self, keep_statistics: bool) -> list[Step]:
+        launch = self._launch((Slot("statistics"), 1) if keep_statistics else (0, 0))
+        return [Step(self.kernel, *launch, self.results[: 1 + keep_statistics])]
+
+    def program(self, keep_statistics: bool) -> Sized:
+        """The program that takes `Inputs` and returns (output, statistics or None)."""
+        instructions = self.context.preparation()
+        if self.problem.sinks:
+            instructions.append(Let("sinks", _in_float32, (Slot("sinks"),)))
+        instructions += (*(self.lister.instructions if self.lister else ()), *self._steps(keep_statistics))
+        return self.context.program((), instructions, (Slot("output"), Slot("statistics") if keep_statistics else None))
 
 
 class Decode(Forward):
     """Forward for few queries: the decode kernel, then the combine kernel if the keys are split."""
 
     def __init__(self, context: LaunchContext, kernels: Kernels) -> None:
-        packed_heads, splits = context.splits.packed_heads, context.splits.keys
-        self.split_kv = SplitKV(packed_heads, splits, *((Slot("outputs"), Slot("sums")) if splits > 1 else (0, 0)))
-        self.combiner = kernels[Role.COMBINE]
         super().__init__(context, kernels[Role.DECODE], kernels.get(Role.KEY_LIST))
+        self.combiner = kernels[Role.COMBINE]
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
-        p, splits, arrange = self.problem, self.split_kv.splits, functools.partial(self._arrange, True)
-        if splits == 1:
-            return [Step(self.kernel, arrange, *_OPERANDS, makes=self.results)]
-        rows = p.batches * p.heads * p.queries
-        partial = float32_buffer("outputs", rows * splits * p.value_size), float32_buffer("sums", rows * splits * 2)
-        slices = cdiv(p.value_size, self.combiner.build.tile.queries)
-        combining = rows * slices, self.output, Slot("statistics"), self.split_kv, self.context.sizes
-        return [
-            Step(self.kernel, arrange, *_OPERANDS, makes=self.results + partial),
-            Step(self.combiner, lambda: combining),
-        ]
-
-    def _arrange(self, keep_statistics: bool, *strides: Strides) -> tuple[Any, ...]:
-        p, (packed_heads, splits, *_) = self.problem, self.split_kv
+        p, context, statistics = self.problem, self.context, Slot("statistics")
+        packed_heads, splits, rows = context.splits.packed_heads, context.splits.keys, p.batches * p.heads * p.queries
+        split_kv, makes = SplitKV(packed_heads, splits, 0, 0), [*self.results]
+        if splits > 1:  # one buffer has the splits' outputs, their statistics, and the rows' if those are not kept
+            outputs, both = rows * splits * p.value_size, rows * splits * (p.value_size + 2)
+            split_kv = SplitKV(packed_heads, splits, Slot("splits"), Slot("splits", outputs))
+            if not keep_statistics:
+                statistics, makes = Slot("splits", both), makes[:1]
+            makes.append(float32_buffer("splits", both + 2 * rows))
         queries = self.kernel.build.tile.queries // packed_heads
-        tiles = p.batches * (p.heads // packed_heads) * self.context.slots(p.queries, queries)
-        views = map(view, _OPERANDS, strides)
-        return tiles * splits, *views, self.output, Slot("statistics"), self.split_kv, *self._last_arguments()
+        tiles = p.batches * (p.heads // packed_heads) * context.slots(p.queries, queries)
+        arguments = *map(view, OPERANDS), self.output, statistics, split_kv, *self._last_arguments()
+        steps = [Step(self.kernel, tiles * splits, arguments, tuple(makes))]
+        if splits > 1:
+            slices = cdiv(p.value_size, self.combiner.build.tile.queries)
+            steps.append(Step(self.combiner, rows * slices, (self.output, statistics, split_kv, context.sizes)))
+        return steps

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 from torch import Tensor
 
 from ...._core.problem import Gradients, Inputs
-from ...base import Plan, Saved, Shortcut
-from ...runtime import operands
-from ...runtime.launch import Step
-from ...runtime.shortcut import Scripted
-from .forward import Forward
-
-
-class BackwardPass(Protocol):
-    steps: list[Step]
-
-    def __call__(self, saved: Saved) -> Gradients: ...
+from ...._core.symbolic import Call
+from ...base import Plan, Saved
+from ...runtime.program import Sized
 
 
 class Fused(Plan):
-    def __init__(self, method: str, forward: Forward, backward: BackwardPass | None) -> None:
-        self.method, self._forward, self._backward = method, forward, backward
+    takes_host_seed = True
+
+    def __init__(self, method: str, forwards: tuple[Sized, Sized], backward: Sized | None) -> None:
+        """Of the two forward programs, the second keeps the statistics."""
+        self.method, self._forwards, self._backward = method, forwards, backward
+
+    def remade(self) -> Call:
+        return Call(Fused, (self.method, self._forwards, self._backward))
 
     def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        return self._forward(inputs, keep_statistics)
+        program, sizes = self._forwards[keep_statistics]
+        return program.run(sizes, *inputs)  # type: ignore[no-any-return]
 
     def backward(self, saved: Saved) -> Gradients:
         assert self._backward is not None
-        return self._backward(saved)
-
-    def shortcut(self) -> Shortcut | None:
-        context, p = self._forward.context, self._forward.problem
-        layouts = p.query.strides, p.key.strides, p.value.strides, p.output_strides
-        if not context.only_operands or p.options.return_lse:
-            return None
-        if not all(operands.is_readable(strides, context.alignment) for strides in layouts):
-            return None
-        backward_steps = self._backward.steps if self._backward else []
-        return Scripted(p, context.alignment, self._forward.steps[p.training], backward_steps)
+        program, sizes = self._backward
+        return program.run(sizes, *saved.inputs, *saved[1:5])  # type: ignore[no-any-return]

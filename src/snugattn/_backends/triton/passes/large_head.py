@@ -5,14 +5,19 @@ kernels. A block's rows are padded, and the kernels write zeros there. Matmuls t
 its keys, because cuBLAS is a quarter as fast over an odd number of keys, whatever the strides (H200).
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ...._core.problem import Gradients, Problem
+from ...._core.symbolic import Call
 from ...._hardware.devices import Device
-from ...base import Saved
-from ...runtime.arguments import Launch, Slot
+from ...base import Plan, Saved
+from ...runtime.arguments import Slot, Value
+from ...runtime.kernel_set import KernelRole
+from ...runtime.program import Program, Step
 from ...tiled.blocks import Block
 from ...tiled.passes import Matmul, Scratch, Tiled
 from ...tiled.products import multiply
@@ -20,7 +25,10 @@ from ..kernels.large_head_softmax import RowLengths
 from ..variant import ROW_ALIGNMENT, Role
 from .context import Kernels
 
-_MOST_LAUNCHES = 256  # lengths on the host may give each call blocks of new shapes
+_TENSORS: dict[KernelRole, tuple[str, ...]] = {
+    Role.SOFTMAX: ("scores", "weights", "statistics"),
+    Role.D_SOFTMAX: ("scores", "d_weights", "weights", "d_scores", "max_sum_delta"),
+}
 _WORTH_PADDING = 128  # queries in a matmul. With fewer, copying the keys costs more than it saves
 
 
@@ -41,11 +49,13 @@ def _with_zero_keys(rows: Tensor) -> Tensor:
 
 
 class LargeHead(Tiled):
-    def __init__(self, problem: Problem, device: Device, kernels: Kernels) -> None:
+    def __init__(self, problem: Problem, device: Device, programs: Mapping[KernelRole, Program]) -> None:
         super().__init__(problem, device)
-        self._softmax_kernels = kernels
-        self.launches: dict[tuple[Role, int, int], Launch] = {}
+        self._programs = programs
         self.method += ", and our Triton softmax"
+
+    def remade(self) -> Call:
+        return Call(LargeHead, (self.problem, self.device, self._programs))
 
     def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return like.new_empty((*shape[:-1], _padded(shape[-1])), dtype=dtype)[..., : shape[-1]]
@@ -71,14 +81,8 @@ class LargeHead(Tiled):
             super()._add_over_queries(matmul, total, weights, rows, factor)
 
     def _launch(self, role: Role, scores: Tensor, *others: Tensor) -> None:
-        rows, keys = scores.shape[:3].numel(), scores.shape[3]
-        tensors = {str(index): tensor for index, tensor in enumerate((scores, *others))}
-        launch = self.launches.get((role, rows, keys))
-        if launch is None:
-            launch = self._softmax_kernels[role].bind(rows, *map(Slot, tensors), RowLengths(keys, _padded(keys)))
-            if len(self.launches) < _MOST_LAUNCHES:
-                self.launches[role, rows, keys] = launch
-        launch(tensors)
+        keys = scores.shape[3]
+        self._programs[role].run((), scores.shape[:3].numel(), keys, _padded(keys), scores, *others)
 
     def _softmax(self, scores: Tensor, keep_statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         weights = self._new_block(scores, scores.shape, self.operand_dtype)
@@ -100,3 +104,11 @@ class LargeHead(Tiled):
         if saved.d_lse is not None:
             delta -= saved.d_lse
         return super().backward(saved._replace(statistics=torch.cat([saved.statistics, delta[None]])))
+
+
+def plan(problem: Problem, device: Device, kernels: Kernels) -> Plan:
+    programs = {}
+    for role, kernel in kernels.items():
+        step = Step(kernel, Value("rows"), (*map(Slot, _TENSORS[role]), RowLengths(Value("keys"), Value("padded"))))
+        programs[role] = Program(device, ("rows", "keys", "padded", *_TENSORS[role]), [step], None)
+    return LargeHead(problem, device, programs)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...._core import validate
 from ...._front.api import attention as _attention
-from ...._front.call_cache import autocast_dtype as _autocast_dtype
+from ...._front.arguments import autocast_dtype as _autocast_dtype
 from ...._masks.bands import Causal as _Causal
 from ...triton.utils import gpu_capabilities_older_than_70 as _has_old_card
 from ._sputnik_sparse import SparseCS
@@ -44,7 +44,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None, **options: An
 
 def _was_block_sparse(q: Tensor, k: Tensor, block_size: int) -> bool:
     """Whether xformers sent a causal call to its block-sparse kernel, whose result had the input's dtype."""
-    half = q.dtype == torch.float16 or _autocast_dtype(q.device.type) is not None
+    half = q.dtype == torch.float16 or _autocast_dtype(q) is not None
     return q.is_cuda and half and q.shape[-2] == k.shape[-2] and q.shape[-2] % block_size == 0 and not _has_old_card()
 
 

@@ -7,15 +7,13 @@ BMGHK  (batch, length, key heads, query heads for each, head size)
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
 from ...._compat.torch_internals import may_have_derivative
 from ...._core import validate
 from ...._front.api import attention
-from ...._front.call_cache import autocast_dtype
+from ...._front.arguments import autocast_dtype
 from ._bands import AttentionBias, Translation
 from ._blocks import _Blocks
 
@@ -24,8 +22,10 @@ _LAYOUTS = "(batch, length, [[groups,] heads,] head size)"
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
-    for name, operand in (("query", query), ("key", key), ("value", value)):
-        validate.same_device(name, validate.floats(name, operand), query.device)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+        if not dense or x.dtype not in validate.DTYPES or x.device != query.device:  # asked here to spare nine calls
+            validate.same_device(name, validate.floats(name, x), query.device)
     q, k, v = query.shape, key.shape, value.shape
     if not len(q) == len(k) == len(v) or not 3 <= len(q) <= 5:
         wanted = f"must all be {_LAYOUTS}"
@@ -97,17 +97,20 @@ def attend(
     As in xformers, autocast leaves the dtype alone. It decides only between dtypes that differ, which xformers refuses.
     """
     mask, bias, order = translate(query, key, value, attn_bias)
-    dropout, kind = validate.probability("p", p), query.device.type
+    dropout = p if type(p) is float and p == 0 else validate.probability("p", p)
     q, k, v = _heads_first(query, key, value)
     if order is not None:
         k, v = k.index_select(2, order), v.index_select(2, order)
-    cast = autocast_dtype(kind)
+    cast = autocast_dtype(query)
     if not q.dtype == k.dtype == v.dtype:
         dtype = cast or torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = {"mask": mask, "bias": None if bias is None else _bias_by_head(bias, query), "scale": scale}
-    with nullcontext() if cast in (None, q.dtype) else torch.autocast(kind, enabled=False):
+    if cast in (None, q.dtype):
         found = attention(q, k, v, dropout=dropout, return_lse=return_lse, **options)  # type: ignore[call-overload]
+    else:
+        with torch.autocast(query.device.type, enabled=False):
+            found = attention(q, k, v, dropout=dropout, return_lse=return_lse, **options)  # type: ignore[call-overload]
     output, lse = found if return_lse else (found, None)
     output = output.squeeze(1) if query.ndim == 3 else output.transpose(1, 2)
     if query.ndim == 5:

@@ -17,6 +17,8 @@ class Dropout(NamedTuple):
     """A call's dropout settings."""
 
     seed: tl.tensor  # points to two int32 words
+    low: tl.tensor  # these are added to those words, so that a seed on the host can be passed by value
+    high: tl.tensor
     head_stride: tl.tensor  # between seeds; 0 unless each head has its own
     threshold: tl.tensor  # a weight is kept if its hash is at least this
     gain: tl.tensor  # 1 / (1 - p)
@@ -47,7 +49,7 @@ def head_dropout(settings: Dropout, flat_head: tl.tensor, enabled: tl.constexpr)
     salt = origin
     if enabled:
         seed = settings.seed + flat_head * settings.head_stride
-        low, high = origin * _QUERY_STEP + tl.load(seed), tl.load(seed + 1)
+        low, high = origin * _QUERY_STEP + tl.load(seed) + settings.low, tl.load(seed + 1) + settings.high
         origin = _mix(low, high)
         salt = _mix(origin + high, low)
     return HeadDropout(origin, salt, settings.threshold, settings.gain)

@@ -1,0 +1,175 @@
+"""Turns a pass, which is a list of instructions, into one straight-line Python function that allocates and launches.
+
+A small call's time is the host's, and inside a model the host runs from cold caches, so each layer of Python shows.
+A program's sizes may be symbols. They become its first argument, so one function serves a whole family of lengths.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import torch_internals
+from ..._core import mask_cache, symbolic
+from ..._core.symbolic import Call, Symbol
+from ..._hardware.devices import Device
+from . import cuda_driver, operands
+from .arguments import QUEUE, Address, Slot, TmaSlot, Value
+from .kernel_set import BuiltKernel
+
+
+class Buffer(NamedTuple):
+    """A tensor that a step allocates."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: operands.Strides
+    dtype: torch.dtype
+
+
+def float32_buffer(name: str, *shape: int) -> Buffer:
+    return Buffer(name, shape, operands.dense_strides(shape), torch.float32)
+
+
+class Conform(NamedTuple):
+    """Copies an operand if the kernels cannot read it in place, and defines `arguments.strides_of` for it."""
+
+    name: str
+    dtype: torch.dtype
+    alignment: int
+
+
+class Let(NamedTuple):
+    """Gives a variable, or several with commas between them, the result of a function."""
+
+    names: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class Step(NamedTuple):
+    """One kernel's launch. It `drops` buffers that earlier steps are done with before it `makes` its own."""
+
+    kernel: BuiltKernel[Any]
+    ctas: Any
+    arguments: tuple[Any, ...]
+    makes: tuple[Buffer, ...] = ()
+    drops: tuple[str, ...] = ()
+
+
+class Derive(NamedTuple):
+    """Defines a variable by instructions whose result `mask_cache` keeps, if their source is a constant mask."""
+
+    name: str
+    source: Value
+    key: tuple[Any, ...]
+    instructions: tuple[Instruction, ...]
+
+
+Instruction = Conform | Let | Step | Derive
+
+
+def _empty(device: torch.device, shape: tuple[int, ...], strides: operands.Strides, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _on_device(device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.cuda.device(device):
+        return function(*arguments)
+
+
+class _Writer(symbolic.Source):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.needs_queue = device, False
+
+    def _varies(self, leaf: object) -> bool:
+        return isinstance(leaf, (Value, Slot, Address)) or super()._varies(leaf)
+
+    def expression(self, tree: Any) -> str:
+        match tree:
+            case Value(text):
+                self.needs_queue |= tree is QUEUE
+                return text
+            case Slot(name, offset):
+                return name if offset is None else f"{name}[{self.expression(offset)}:]"
+            case Address(Slot(name, offset)):
+                return f"{name}.data_ptr()" + ("" if offset is None else f" + 4 * {self.expression(offset)}")
+        return super().expression(tree)
+
+    def statements(self, instruction: Instruction) -> Iterator[str]:
+        text = self.expression
+        match instruction:
+            case Conform(name, dtype, alignment):
+                batch, head, row = (f"{name}_stride_{axis}" for axis in range(3))
+                read = f"{batch}, {head}, {row}, feature = {name}.stride()"
+                yield read
+                yield (  # as `operands.is_readable` has it
+                    f"if feature != 1 or ({batch} | {head} | {row}) % {alignment} or {row} >= {operands.MAX_ROW_STRIDE}"
+                    f" or {name}.data_ptr() % {alignment * dtype.itemsize}:"
+                )
+                yield f"    {name} = {name}.clone(memory_format={text(torch.contiguous_format)})"
+                yield f"    {read}"
+            case Let(names, function, arguments):
+                yield f"{names} = {text(Call(function, arguments))}"
+            case Step(kernel, ctas, arguments, makes, drops):
+                yield from (f"del {name}" for name in drops)
+                for name, shape, strides, dtype in makes:
+                    yield f"{name} = empty({text(tuple(shape))}, {text(strides)}, {text(dtype)})"
+                yield text(kernel.bind(ctas, *arguments))
+            case Derive(name, source, key, instructions):
+                yield "def make():"
+                yield from (f"    {line}" for inner in instructions for line in self.statements(inner))
+                yield f"    return {name}"
+                yield f"{name} = {text(Call(mask_cache.derived, (source, key, self.device, Value('make'))))}"
+
+    def prologue(self, parameters: Sequence[str]) -> Iterator[str]:
+        text, ordinal, plain = self.expression, self.device.index, functools.partial(_empty, self.device)
+        if ordinal is None:
+            yield f"empty = {text(plain)}"
+            return
+        again = Call(_on_device, (self.device, Value("run"), *map(Value, parameters)))
+        yield f"if {text(torch_internals.current_device)}() != {ordinal}: return {text(again)}"
+        # In deterministic mode PyTorch promises to fill new memory, which its quick allocator does not.
+        quick, fills = text(torch_internals.empty_on_current_gpu), text(torch_internals.fills_new_memory)
+        yield f"empty = {text(plain)} if {fills}() else {quick}"
+        if self.needs_queue:
+            yield f"{QUEUE.expression} = {text(cuda_driver.current_queue)}({ordinal})"
+
+
+def _sizes_in(tree: Any) -> Iterator[Symbol]:
+    if isinstance(tree, Symbol):
+        yield tree
+    elif isinstance(tree, (tuple, Slot, TmaSlot)):
+        for field in tree if isinstance(tree, tuple) else vars(tree).values():
+            yield from _sizes_in(field)
+
+
+class Program:
+    """A pass's instructions, and what it returns. Call `run(sizes, *parameters)` with the values of its `sizes`."""
+
+    def __init__(
+        self, device: Device, parameters: Sequence[str], instructions: Sequence[Instruction], result: Any
+    ) -> None:
+        self._device, self._parameters, self._instructions, self._result = device, parameters, instructions, result
+        self.sizes = symbolic.symbols_in(tuple(_sizes_in((*instructions, result))))
+
+    def sized(self) -> Sized:
+        return self, self.sizes
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
+        """The function, which is written at its first use: by then the kernels are loaded."""
+        ordinal, parameters = self._device.ordinal, ("sizes", *self._parameters)
+        writer = _Writer(torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal))
+        body = [line for instruction in self._instructions for line in writer.statements(instruction)]
+        unpacking = [f"{writer.expression(self.sizes)} = sizes"] if self.sizes else []
+        writer.lines = [*writer.prologue(parameters), *unpacking, *body, f"return {writer.expression(self._result)}"]
+        return writer.function("run", parameters)
+
+
+Sized = tuple[Program, tuple[Any, ...]]  # with its sizes, for which a plan that is remade has numbers

@@ -1,0 +1,51 @@
+"""A GPU that is not here, whose kernels record their launches and compute nothing. The host's work is all real."""
+
+import sys
+
+from snugattn import _dispatch
+from snugattn._backends.compiler import compile, toolchain
+from snugattn._backends.runtime.arguments import Slot, TmaSlot
+from snugattn._core.symbolic import Call, map_leaves
+from snugattn._hardware import devices
+
+
+def _described(leaf):
+    if isinstance(leaf, TmaSlot):
+        return Slot(leaf.name), tuple(leaf.shape), tuple(leaf.strides)
+    return leaf
+
+
+class _Kernel:
+    shared_bytes, digest, loaded = 0, "", True
+
+    def __init__(self, build, launches):
+        self.build, self._launches = build, launches
+
+    def excess(self):
+        return None
+
+    def bind(self, ctas, *arguments):
+        return Call(self._launches.append, ((self.build, ctas, map_leaves(arguments, _described)),))
+
+
+def record_launches(monkeypatch, card):
+    """Makes CPU tensors count as that card's. Returns a list that gains (build, CTAs, arguments) at each launch."""
+    launches, device = [], devices.named(card)
+    monkeypatch.setattr(devices, "describe", lambda _: device)
+    monkeypatch.setattr(toolchain, "interpreting", lambda: False)
+    monkeypatch.setattr(toolchain, "reasons", lambda *_: [])
+    monkeypatch.setattr(compile, "is_ready", lambda *_: True)
+    monkeypatch.setattr(compile, "kernel_for", lambda build, *_: _Kernel(build, launches))
+    monkeypatch.setattr(_dispatch, "families", {})
+    return launches
+
+
+def python_calls(call):
+    """The names of the Python functions that run in a call."""
+    names = []
+    sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
