@@ -97,7 +97,7 @@ def compile_ahead(kernel_set: KernelSet[B], compiler: Compiler, problem: Problem
 def plan(kernel_set: KernelSet[B], compiler: Compiler, problem: Problem, device: Device, to_run: bool) -> Plan:
     """Raises `Declined` if no kernels can be had. They are loaded and checked only if the plan is to run."""
     if to_run:
-        compile_ahead(kernel_set, compiler, problem, device)
+        compile_ahead(kernel_set, compiler, symbolic.present_values(problem), device)
     selection = _Selection(kernel_set, compiler, problem, device)
     kernels, faults = selection.fit()
     while to_run and not selection.load_and_check(kernels):
