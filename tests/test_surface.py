@@ -14,6 +14,7 @@ from snugattn._cli import app
 
 SOURCE = Path(snugattn.__file__).parent
 GUARDS = {
+    "_compat/functorch.py",
     "_compat/torch_internals.py",
     "_compat/tracing.py",
     "_integrations/internals.py",

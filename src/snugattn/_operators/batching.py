@@ -8,16 +8,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends import dropout
 from .._core.problem import Direction
-from .call import CallSpec, OperatorCall, differentiable_fields, picked
+from .fields import differentiable_fields, picked
+
+if TYPE_CHECKING:
+    from .call import CallSpec, OperatorCall
 
 Sizes = tuple[Any, ...]  # of (N, batch, head)
+
+
+def _permuted(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The tensor with its first three axes in this order."""
+    return tensor if order == (0, 1, 2) else tensor.permute(*order, *range(3, tensor.ndim))
 
 
 class _Fold(NamedTuple):
@@ -35,13 +43,13 @@ class _Fold(NamedTuple):
         if tensor is None:
             return None
         rest = tensor.shape[3:]
-        ordered = tensor.expand(*sizes, *rest).permute(*self.batch, *self.head, *range(3, tensor.ndim))
-        return ordered.reshape(*[math.prod(sizes[axis] for axis in axes) for axes in self], *rest)
+        ordered = _permuted(tensor.expand(*sizes, *rest), self.batch + self.head)
+        return ordered.reshape(*[math.prod(map(sizes.__getitem__, axes)) for axes in self], *rest)
 
     def unfold(self, tensor: Tensor, sizes: Sizes) -> Tensor:
-        order = [*self.batch, *self.head]
+        order = self.batch + self.head
         ordered = tensor.reshape(*[sizes[axis] for axis in order], *tensor.shape[2:])
-        return ordered.permute(*map(order.index, range(3)), *range(3, ordered.ndim))
+        return _permuted(ordered, tuple(map(order.index, range(3))))
 
 
 _FOLDS = (_Fold((0, 1), (2,)), _Fold((1,), (0, 2)), _Fold((0,), (1, 2)))
@@ -64,7 +72,9 @@ class _Mapped:
         biases = [x for x in (inputs.bias, *[direction.bias for direction in call.directions]) if x is not None]
         mapped = (call.d_output is not None and call.needs.bias) or any(bias.shape[0] != 1 for bias in biases)
         self.bias = (count if mapped else 1, *(biases[0].shape[1:3] if biases else (1, 1)))
-        self.fold = min(filter(self._suits, _FOLDS), key=self._elements)
+        self.fold = min(filter(self._suits, _FOLDS), key=self._elements) if biases or inputs.masks else _FOLDS[0]
+        own = {"key": self.keys, "value": self.keys, "bias": self.fold.widened(self.bias, self.rows)}
+        self.operand_sizes = [own.get(name, self.rows) for name in Direction._fields]
 
     def _suits(self, fold: _Fold) -> bool:
         """Whether all the heads of each folded batch have the same sequences, as the back ends require."""
@@ -79,15 +89,14 @@ class _Mapped:
 
     def _operands(self, tensors: Direction) -> Direction:
         """Folds the differentiable inputs, or their tangents."""
-        return Direction._make(map(self.fold.join, [_with_batches(x, 3) for x in tensors], self._operand_sizes()))
-
-    def _operand_sizes(self) -> list[Sizes]:
-        own = {"key": self.keys, "value": self.keys, "bias": self.fold.widened(self.bias, self.rows)}
-        return [own.get(name, self.rows) for name in Direction._fields]
+        pairs = zip(tensors, self.operand_sizes, strict=True)
+        return Direction._make([x if x is None else self.fold.join(_with_batches(x, 3), sizes) for x, sizes in pairs])
 
     def _per_batch(self, tensor: Any) -> Any:
+        if tensor is None:
+            return None
         sizes = tuple(size if axis in self.fold.batch else 1 for axis, size in enumerate(self.rows))
-        return None if tensor is None else self.fold.join(tensor, sizes).squeeze(1)
+        return self.fold.join(tensor, sizes).squeeze(1)
 
     def _seeds(self, seed: Any) -> Any:
         """A dropout seed for each head, which so keeps the pattern of its own call whichever way a pass is folded."""
@@ -120,9 +129,7 @@ class _Mapped:
         )
 
     def gradients(self, results: Sequence[Tensor]) -> list[Tensor]:
-        needed = picked(
-            zip(differentiable_fields(self.call.inputs), self._operand_sizes(), strict=True), self.call.needs
-        )
+        needed = picked(zip(differentiable_fields(self.call.inputs), self.operand_sizes, strict=True), self.call.needs)
         found = []
         for result, (tensor, sizes) in zip(results, needed, strict=True):
             shape = (self.rows[0], *_with_batches(tensor, result.ndim + 1).shape[1:])
@@ -134,9 +141,12 @@ class _Mapped:
         return found
 
 
-def run_mapped(spec: CallSpec, tensors: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
+def run_mapped(spec: CallSpec, slots: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
     """Returns the results, and the axis on which each is mapped. `axes` has None for a tensor that is shared."""
-    led = [x.unsqueeze(0) if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)]
+    led = [
+        x if x is None or axis == 0 else x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(slots, axes, strict=True)
+    ]
     mapped = _Mapped(spec.unflatten(led), count)
     results = mapped.folded().run()
     if mapped.call.d_output is not None:

@@ -15,15 +15,17 @@ Each schema starts with the fields of `Inputs` and of `Options`, under their nam
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._compat import torch_internals
 from .._core.problem import Direction, Gradients, Inputs, Needs, Options
 from .._core.visibility import Band
+from . import levels
+from .fields import ALIBI, PER_DIRECTION, picked, spread
 
 _INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? lengths, "
@@ -41,40 +43,19 @@ SCHEMAS = {
     "backward": f"({_INPUTS}, {_SETTINGS}, {_POINT}, Tensor d_output, Tensor? d_lse) -> Tensor[]",
 }
 
-_PER_DIRECTION = len(Direction._fields)
 _SINGLES = len(Inputs._fields) - 1  # the inputs before the list of masks
-_SAVED = 4  # output, statistics, d_output and d_lse
 _FIRST_OPTION = len(Inputs._fields)
 _AFTER_OPTIONS = _FIRST_OPTION + len(Options._fields)
-_FORWARD_ARGUMENTS = _AFTER_OPTIONS + 2
-_FLOAT_INPUTS = [Inputs._fields.index(name) for name in (*Direction._fields, "alibi")]
+
+# A call's slots are its single inputs; output, statistics, d_output and d_lse; each direction; and the masks.
+_OUTPUT, _INCOMING, _FIRST_TANGENT = _SINGLES, _SINGLES + 2, _SINGLES + 4
+
+_run_eagerly = torch_internals.never_compiled(levels.run)
 
 
 def _directions(tangents: Sequence[Any]) -> tuple[Direction, ...]:
-    firsts = range(0, len(tangents), _PER_DIRECTION)
-    return tuple(Direction(*tangents[first : first + _PER_DIRECTION]) for first in firsts)
-
-
-def picked(tensors: Iterable[Any], wanted: Iterable[bool]) -> list[Any]:
-    """The tensors whose flag is true."""
-    return [tensor for tensor, flag in zip(tensors, wanted, strict=False) if flag]
-
-
-def spread(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    """Undoes `picked`, with None wherever the flag is false."""
-    found = iter(tensors)
-    return [next(found) if flag else None for flag in wanted]
-
-
-def differentiable_fields(inputs: Inputs) -> Direction:
-    """The fields of the inputs that can have a gradient or a tangent."""
-    return Direction._make(getattr(inputs, name) for name in Direction._fields)
-
-
-def float_arguments(arguments: Sequence[Any]) -> list[Tensor]:
-    """An operator's arguments that may arrive with a derivative. This is quicker than `OperatorCall.of`."""
-    _output, _statistics, tangents, _moves, *incoming = arguments[_FORWARD_ARGUMENTS:] or (None, None, (), ())
-    return [x for x in (*map(arguments.__getitem__, _FLOAT_INPUTS), *tangents, *incoming) if x is not None]
+    firsts = range(0, len(tangents), PER_DIRECTION)
+    return tuple([Direction._make(tangents[first : first + PER_DIRECTION]) for first in firsts])
 
 
 class OperatorCall(NamedTuple):
@@ -93,19 +74,22 @@ class OperatorCall(NamedTuple):
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> OperatorCall:
         """The call that has these operator arguments."""
-        inputs = Inputs.of((*arguments[:_SINGLES], *arguments[_SINGLES]))
-        listed = Options._make(arguments[_FIRST_OPTION:_AFTER_OPTIONS])
-        options = listed._replace(band=Band(*listed.band), blocks=tuple(listed.blocks))
+        inputs = Inputs._make((*arguments[:_SINGLES], tuple(arguments[_SINGLES])))
+        *numbers, band, blocks = arguments[_FIRST_OPTION:_AFTER_OPTIONS]
+        options = Options._make((*numbers, Band(*band), tuple(blocks)))
         needs, backend, *rest = arguments[_AFTER_OPTIONS:]
         if not rest:
             return cls(inputs, options, Needs(*needs), backend)
         output, statistics, tangents, has_tangent, *incoming = rest
         d_output, d_lse = incoming or (None, None)
-        directions = _directions(spread(tangents, has_tangent))
+        directions = _directions(spread(tangents, has_tangent)) if has_tangent else ()
         return cls(inputs, options, Needs(*needs), backend, output, statistics, d_output, d_lse, directions)
 
     def run(self) -> Any:
-        """Calls the operator, and returns what it returns."""
+        """Returns what the operator returns. The dispatcher is left out when nothing in it needs to see the call."""
+        return self.call_operator() if torch.compiler.is_compiling() else _run_eagerly(self)
+
+    def call_operator(self) -> Any:
         fields = (*self.inputs, *self.options, self.needs, self.backend)
         arguments: list[Any] = [list(field) if isinstance(field, tuple) else field for field in fields]
         if self.output is None:
@@ -120,33 +104,43 @@ class OperatorCall(NamedTuple):
     def gradients(self) -> Gradients:
         return Gradients(*spread(self.run(), self.needs))
 
-    def slots(self) -> tuple[Any, ...]:
-        """Every tensor that the call could have, with None for those that it lacks."""
-        tangents = [tangent for direction in self.directions for tangent in direction]
-        saved = self.output, self.statistics, self.d_output, self.d_lse
-        return *self.inputs[:_SINGLES], *saved, *tangents, *self.inputs.masks
-
-    def flatten(self) -> tuple[CallSpec, list[Any]]:
-        """Splits the call into a spec and its tensors. Nones are left out: torch.func spends time on every argument."""
-        slots = self.slots()
-        given = tuple(tensor is not None for tensor in slots)
-        return CallSpec(self.options, self.needs, self.backend, len(self.directions), given), picked(slots, given)
+    def flatten(self) -> tuple[CallSpec, tuple[Any, ...]]:
+        """Splits the call into a spec and its slots: every tensor that it could have, or None for one that it lacks."""
+        inputs, options, needs, backend, *saved, directions = self
+        spec = CallSpec(options, needs, backend, saved[0] is None, _FIRST_TANGENT + len(directions) * PER_DIRECTION)
+        return spec, (*inputs[:_SINGLES], *saved, *sum(directions, ()), *inputs.masks)
 
 
-@dataclass(frozen=True)  # not a tuple, which torch.func would take apart
-class CallSpec:
+class CallSpec(NamedTuple):
     """An `OperatorCall` without its tensors."""
 
     options: Options
     needs: Needs
     backend: str | None
-    order: int  # the number of directions
-    given: tuple[bool, ...]  # which slots hold a tensor
+    is_forward: bool
+    first_mask: int  # its place among the slots
 
-    def unflatten(self, tensors: Sequence[Any]) -> OperatorCall:
-        """Rebuilds the call around one value for each tensor: itself, its tangent, or whether it needs a gradient."""
-        slots, first_tangent = spread(tensors, self.given), _SINGLES + _SAVED
-        first_mask = first_tangent + self.order * _PER_DIRECTION
-        inputs = Inputs.of((*slots[:_SINGLES], *slots[first_mask:]))
-        call = OperatorCall(inputs, self.options, self.needs, self.backend, *slots[_SINGLES:first_tangent])
-        return call._replace(directions=_directions(slots[first_tangent:first_mask]))
+    def unflatten(self, slots: Sequence[Any]) -> OperatorCall:
+        """Rebuilds the call around one value for each slot: its tensor, its tangent, or whether it needs a gradient."""
+        options, needs, backend, _, first_mask = self
+        inputs = Inputs._make((*slots[:_SINGLES], tuple(slots[first_mask:])))
+        directions = _directions(slots[_FIRST_TANGENT:first_mask]) if first_mask > _FIRST_TANGENT else ()
+        return OperatorCall._make((inputs, options, needs, backend, *slots[_OUTPUT:_FIRST_TANGENT], directions))
+
+    def with_derivatives(self, slots: Sequence[Any]) -> list[Tensor]:
+        """The tensors that may arrive with a derivative."""
+        return [x for x in (*slots[: ALIBI + 1], *slots[_INCOMING : self.first_mask]) if x is not None]
+
+    @staticmethod
+    def with_saved(slots: Sequence[Any], output: Tensor, statistics: Tensor) -> tuple[Any, ...]:
+        return *slots[:_OUTPUT], output, statistics, *slots[_INCOMING:]
+
+    def along(self, saved: Sequence[Any], tangents: Sequence[Any]) -> tuple[CallSpec, tuple[Any, ...]]:
+        """The call of `tangent` that is forward's derivative, given forward's saved slots and their tangents."""
+        spec = CallSpec._make((*self[:3], False, _FIRST_TANGENT + PER_DIRECTION))
+        point = *saved[:_OUTPUT], saved[_OUTPUT].detach(), *saved[_OUTPUT + 1 : _FIRST_TANGENT]
+        return spec, (*point, *tangents[:PER_DIRECTION], *saved[_FIRST_TANGENT:])
+
+    def saved(self, slots: Sequence[Any]) -> OperatorCall:
+        """The call that a derivative starts from. No derivative flows through its output."""
+        return self.unflatten((*slots[:_OUTPUT], slots[_OUTPUT].detach(), *slots[_OUTPUT + 1 :]))

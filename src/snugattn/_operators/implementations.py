@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from .. import _serve
 from .._backends.base import Point, Saved
 from .._core import memory_order
 from .._core.problem import Direction, statistics_dtype
-from .call import OperatorCall, differentiable_fields, picked
+from .fields import differentiable_fields, picked
+
+if TYPE_CHECKING:
+    from .call import OperatorCall
 
 
-def _like(tangent: Any, tensor: Any) -> Any:
-    """Casts a tangent to its tensor's dtype, which PyTorch does not. A cast in `jvp` would drop an outer tangent."""
-    return tangent if tangent is None or tangent.dtype == tensor.dtype else tangent.to(tensor.dtype)
+def _cast(tangents: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    """Casts tangents to their tensors' dtypes, which PyTorch does not. A cast in `jvp` would drop an outer tangent."""
+    return [t if t is None or t.dtype == x.dtype else t.to(x.dtype) for t, x in zip(tangents, tensors, strict=False)]
+
+
+@functools.lru_cache(maxsize=256)
+def _gradient_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    return memory_order.strides_like(shape, shape, strides)
 
 
 def real(call: OperatorCall) -> Any:
@@ -22,20 +32,17 @@ def real(call: OperatorCall) -> Any:
     if output is None:
         output, statistics = _serve.forward(_serve.route(inputs, options, needs, backend), inputs, True)
         assert statistics is not None
-        output = (
-            output.detach()
-        )  # that of PyTorch's own kernel may count as a view here, which could not be changed in place
-        return output, _serve.lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
-    primals = differentiable_fields(inputs)
-    directions = tuple(Direction._make(map(_like, direction, primals)) for direction in directions)
-    d_output, d_lse = _like(d_output, output), _like(d_lse, statistics)
+        # The output of PyTorch's own kernel may count as a view here, which could not be changed in place.
+        return output.detach(), _serve.lse(statistics) if options.return_lse else statistics.new_empty(0), statistics
+    directions = tuple([Direction._make(_cast(direction, inputs)) for direction in directions])
     if d_output is None:
         output, lse = _serve.tangent(Point(inputs, output, statistics, directions), options, backend)
         return output, lse if options.return_lse else lse.new_empty(0)
+    d_output, d_lse = _cast((d_output, d_lse), (output, statistics))
     gradients = _serve.backward(Saved(inputs, output, statistics, d_output, d_lse, directions), options, needs, backend)
     return [
-        memory_order.with_strides(gradient, memory_order.strides_like(tensor.shape, tensor.shape, tensor.stride()))
-        for gradient, tensor in zip(picked(gradients, needs), picked(primals, needs), strict=True)
+        memory_order.with_strides(gradient, _gradient_strides(tensor.shape, tensor.stride()))
+        for gradient, tensor in zip(picked(gradients, needs), picked(inputs, needs), strict=True)
     ]
 
 

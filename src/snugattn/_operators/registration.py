@@ -1,53 +1,36 @@
 """Registers the operators with PyTorch's dispatcher and its FLOP counter.
 
 They are not `torch.library.custom_op`s, which drop forward-mode tangents without a word and cannot be used under
-`torch.func.grad`. Instead each hands itself to an autograd function that has every rule, both at the autograd key and
+`torch.func.grad`. Instead each hands itself to `levels`, which has every rule, both at the autograd key and
 at the key where torch.func first sees a call. So compiled and exported graphs have every transform too.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._compat import torch_internals
-from . import batching, implementations
-from .call import SCHEMAS, OperatorCall, float_arguments
-from .derivatives import OperatorFunction
+from . import batching, implementations, levels
+from .call import SCHEMAS, OperatorCall
+from .fields import picked, spread
 
 _library = torch.library.Library("snugattn", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _as_declared(call: OperatorCall, found: Any) -> Any:
-    return tuple(found) if call.d_output is None else list(found)
-
-
-def _differentiated(call: OperatorCall) -> Any:
-    spec, tensors = call.flatten()
-    return _as_declared(call, OperatorFunction.apply(spec, *tensors))  # type: ignore[no-untyped-call]
-
-
-def _under_autograd(operator: Any, *arguments: Any) -> Any:
-    """The kernel at the autograd key. It is quick if there is no derivative to record, as in any compiled graph."""
-    tensors = float_arguments(arguments)
-    recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if recorded or torch_internals.have_tangents(tensors):
-        return _differentiated(OperatorCall.of(arguments))
-    with torch_internals.below_autograd():
-        return operator(*arguments)
-
-
 def _under_legacy_vmap(call: OperatorCall) -> Any:
-    spec, tensors = call.flatten()
-    found = torch_internals.over_legacy_batch(tensors, lambda *mapped: batching.run_mapped(spec, *mapped))
-    return _as_declared(call, found)
+    spec, slots = call.flatten()
+    given = [x is not None for x in slots]
+    return torch_internals.over_legacy_batch(
+        picked(slots, given),
+        lambda tensors, axes, count: batching.run_mapped(spec, spread(tensors, given), spread(axes, given), count),
+    )
 
 
-def _kernel(serve: Callable[[OperatorCall], Any]) -> Callable[..., Any]:
-    return torch_internals.never_compiled(lambda *arguments: serve(OperatorCall.of(arguments)))
+def _kernel(serve: Callable[[OperatorCall], Any], declared: Callable[[Any], Any]) -> Callable[..., Any]:
+    return torch_internals.never_compiled(lambda *arguments: declared(serve(OperatorCall.of(arguments))))
 
 
 for _name, _schema in SCHEMAS.items():
@@ -55,14 +38,13 @@ for _name, _schema in SCHEMAS.items():
     torch.library.register_fake(
         f"snugattn::{_name}", lambda *given: implementations.fake(OperatorCall.of(given)), lib=_library
     )
-    _operator = getattr(torch.ops.snugattn, _name).default
-    _library.impl(_name, torch_internals.never_compiled(functools.partial(_under_autograd, _operator)), "Autograd")  # type: ignore[no-untyped-call]
     for _key, _serve in (
-        ("CompositeExplicitAutograd", implementations.real),
-        (torch_internals.FUNCTORCH_KEY, _differentiated),
+        (torch_internals.FUNCTORCH_KEY, levels.run),
         (torch_internals.LEGACY_VMAP_KEY, _under_legacy_vmap),
+        ("Autograd", levels.from_autograd_key),
+        ("CompositeExplicitAutograd", implementations.real),
     ):
-        _library.impl(_name, _kernel(_serve), _key)  # type: ignore[no-untyped-call]
+        _library.impl(_name, _kernel(_serve, list if _name == "backward" else tuple), _key)  # type: ignore[no-untyped-call]
 
 
 def join_flop_counter() -> None:
