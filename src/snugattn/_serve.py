@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from . import _counts, _dispatch
 from ._backends.base import Point, Saved
+from ._compat import torch_internals
 from ._core import memory_order
-from ._core.problem import Gradients, Inputs, Needs, Options, Problem
+from ._core.problem import Direction, Gradients, Inputs, Needs, Options, Problem
+
+_NO_NEEDS = Needs()
 
 
-def route(inputs: Inputs, options: Options, needs: Needs, backend: str | None) -> _dispatch.Route:
-    return _dispatch.route(Problem.of(inputs, options, needs), inputs.query.device, backend)
+def route(
+    inputs: Inputs, options: Options, needs: Needs, backend: str | None, directions: Sequence[Direction] = ()
+) -> _dispatch.Route:
+    """The call's route. One with nothing but a query, key and value is found again without describing its problem."""
+    query, key, value, bias, sinks, alibi, lengths, packing, seed, masks = inputs
+    if masks or not bias is sinks is alibi is lengths is packing is seed is None:
+        return _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
+    moves = [tangent is None for direction in directions for tangent in direction]
+    tf32 = query.dtype is torch.float32 and torch_internals.allows_tf32()
+    kind = options, needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *moves
+    geometry = query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
+    family = _dispatch.families.get(kind) or _dispatch.add_family(kind)
+    found: _dispatch.Route | None = family.known.get(geometry)
+    if found is None:
+        found = _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
+        if found.lasting:
+            family.remember(geometry, found)
+    return found
 
 
 def forward(found: _dispatch.Route, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
@@ -23,13 +45,11 @@ def forward(found: _dispatch.Route, inputs: Inputs, keep_statistics: bool) -> tu
 
 
 def backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> Gradients:
-    problem = Problem.of(saved.inputs, options, needs).along(saved.directions)
-    return _dispatch.route(problem, saved.output.device, backend).plan.backward(saved)
+    return route(saved.inputs, options, needs, backend, saved.directions).plan.backward(saved)
 
 
 def tangent(point: Point, options: Options, backend: str | None) -> tuple[Tensor, Tensor]:
-    problem = Problem.of(point.inputs, options, Needs()).along(point.directions)
-    found = _dispatch.route(problem, point.output.device, backend)
+    found = route(point.inputs, options, _NO_NEEDS, backend, point.directions)
     output, lse = found.plan.tangent(point)
     return memory_order.with_strides(output, found.output_strides), lse
 
