@@ -19,6 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("support")
 
 from snugattn._compat import torch_internals  # noqa: E402
+from snugattn._front import native  # noqa: E402
 
 from support.sites import SITES  # noqa: E402
 from support.versions import HAS_KERNELS  # noqa: E402
@@ -86,6 +87,13 @@ def quicker_interpreter():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def native_module_from_the_start():
+    """On a GPU the C++ module serves all that it can from the first test on, unless its variable turns it off."""
+    if HAS_GPU and os.environ.get(native.SWITCH_VARIABLE) != "0":
+        native.load(native.build.path())
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned(monkeypatch):
     """In deterministic mode torch fills every fresh buffer with NaN, so an element that nobody wrote shows.
@@ -99,6 +107,8 @@ def seeded_and_poisoned(monkeypatch):
         lambda: enabled() and not torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     monkeypatch.delenv("SNUGATTN_BACKEND", raising=False)
+    if native.module is not None:
+        native.module.forget()  # the last test may have left it plans of its own
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield

@@ -9,6 +9,7 @@ from snugattn._backends import registry
 from snugattn._core.problem import Inputs, Needs, Options, Problem
 from snugattn._hardware import cards, devices
 
+from support.caches import forget_plans
 from support.new_fields import widened
 from support.sites import operands, served
 
@@ -113,7 +114,7 @@ def test_stats_is_a_copy():
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
-    monkeypatch.setattr(_dispatch, "families", {})
+    forget_plans(monkeypatch)
     monkeypatch.setattr(_dispatch, "_MOST_FAMILIES", 3)
     monkeypatch.setattr(_dispatch, "_MOST_GEOMETRIES", 5)
     for heads in range(1, 6):

@@ -53,7 +53,7 @@ RELEASED_OPTIONS = {
     "--causal --mask --bias --dropout --backend --json",
     "bench": "--turns --chart --json --way --no-jobs",
     "gpus": "--json",
-    "run": "",
+    "run": "--compare",
 }
 
 

@@ -8,6 +8,7 @@ from snugattn import _dispatch, masks
 from snugattn._core.problem import Inputs, Needs, Options, Problem
 from snugattn._hardware import devices
 
+from support.caches import forget_plans
 from support.memory import peak_bytes
 from support.sites import Site, leaves, operands, served, tokens
 
@@ -58,7 +59,7 @@ def test_cards_without_tensor_core_code(monkeypatch, card, size, dtype):
 def test_an_architecture_newer_than_any_known(monkeypatch, device):
     future = devices.Device("a future card", "sm_990", 1 << 20, 200)
     monkeypatch.setattr(devices, "describe", lambda _: future)
-    monkeypatch.setattr(_dispatch, "families", {})
+    forget_plans(monkeypatch)
     monkeypatch.setattr(_dispatch, "_warned", set())
     with torch.device(device), served() as calls, pytest.warns(RuntimeWarning, match="does not know sm_990"):
         Site(device, None).check(*operands(1, 2, 128, 128, 64, torch.float16))

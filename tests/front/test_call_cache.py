@@ -5,9 +5,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snugattn
-from snugattn import _dispatch, masks
+from snugattn import masks
 from snugattn._front import call_cache
 
+from support.caches import forget_plans
 from support.sites import SITES, Site, leaves, operands, served
 
 HALF = torch.float16
@@ -90,7 +91,7 @@ def shifted(tensor):
 def test_a_repeated_call_gives_what_the_first_gave(monkeypatch, fused, shape):
     """The shapes bring split-KV, split queries and accumulation of dQ."""
     inputs = operands(*shape, 40, HALF)
-    monkeypatch.setattr(_dispatch, "families", {})
+    forget_plans(monkeypatch)
     for needs in ([], ["query"], ["query", "key", "value"]):
         d_output = torch.randn_like(inputs[0])
         first, again = (fused.check(*inputs, needs=needs, d_output=d_output) for _ in range(2))

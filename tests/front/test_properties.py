@@ -5,9 +5,9 @@ import torch
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from snugattn import _dispatch
 from snugattn._backends.tiled import blocks
 
+from support.caches import forget_plans
 from support.draws import Draws, random_derivatives, random_operands, random_options, random_pattern, sometimes
 from support.sites import Site
 
@@ -65,7 +65,7 @@ def test_tiled_with_any_block_size(monkeypatch, block, readable):
     monkeypatch.setattr(blocks, "_CPU_BLOCK", block)
     monkeypatch.setattr(blocks, "_FEWEST_CPU_QUERIES", 8)
     monkeypatch.setattr(blocks, "on_host", lambda tensor: readable or tensor.is_floating_point())
-    monkeypatch.setattr(_dispatch, "families", {})
+    forget_plans(monkeypatch)
 
     @settings(max_examples=30)
     @given(st.randoms())

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import _dispatch, masks
+from snugattn import masks
 
+from support.caches import forget_plans
 from support.patterns import Pattern, causal, random_layout
 from support.sites import SITES, Site, leaves, operands
 
@@ -122,7 +123,7 @@ def test_a_layout_is_prepared_once(monkeypatch, place):
 
     inputs = leaves(*[x.to(place.device) for x in operands(1, 1, 64, 64, 16, HALF)])
     layout, dtypes, empty = torch.eye(2, dtype=torch.bool), [], program._empty
-    monkeypatch.setattr(_dispatch, "families", {})
+    forget_plans(monkeypatch)
     monkeypatch.setattr(program, "_empty", lambda *arguments: dtypes.append(arguments[-1]) or empty(*arguments))
     place.run(*inputs, mask=masks.BlockSparse(layout, 32))
     mask = masks.BlockSparse(layout, 32)

@@ -6,6 +6,7 @@ import torch
 from snugattn import masks
 from snugattn._backends.tiled import blocks
 
+from support.caches import forget_plans
 from support.patterns import Pattern, causal, random_layout
 from support.sites import SITES, leaves, operands, tokens
 from support.values import assert_values, column
@@ -198,7 +199,7 @@ def test_huge_scores_keep_their_gradient(site, mask):
 @pytest.mark.parametrize("site", [site for site in SITES if site.id in ("interpreter", "gpu-triton")], indirect=True)
 def test_long_bool_masks_share_lists_between_tiles(monkeypatch, site):
     monkeypatch.setattr("snugattn._backends.triton.passes.block_lists._MOST_LISTS", 2)
-    monkeypatch.setattr("snugattn._dispatch.families", {})
+    forget_plans(monkeypatch)
     visible = torch.ones(5, 5, dtype=torch.bool).tril().triu(-1).repeat_interleave(64, 0).repeat_interleave(64, 1)
     site.check(*operands(1, 1, 300, 290, 16, HALF), mask=visible[:300, :290])
 

@@ -2,11 +2,13 @@
 
 import sys
 
-from snugattn import _dispatch
 from snugattn._backends.compiler import compile, toolchain
 from snugattn._backends.runtime.arguments import Slot, TmaSlot
 from snugattn._core.symbolic import Call, map_leaves
+from snugattn._front import native
 from snugattn._hardware import devices
+
+from .caches import forget_plans
 
 
 def _described(leaf):
@@ -15,10 +17,10 @@ def _described(leaf):
     return leaf
 
 
-class _Kernel:
+class RecordingKernel:
     shared_bytes, digest, loaded = 0, "", True
 
-    def __init__(self, build, launches):
+    def __init__(self, build, launches, *_):
         self.build, self._launches = build, launches
 
     def excess(self):
@@ -28,15 +30,16 @@ class _Kernel:
         return Call(self._launches.append, ((self.build, ctas, map_leaves(arguments, _described)),))
 
 
-def record_launches(monkeypatch, card):
+def record_launches(monkeypatch, card, kernel_class=RecordingKernel):
     """Makes CPU tensors count as that card's. Returns a list that gains (build, CTAs, arguments) at each launch."""
     launches, device = [], devices.named(card)
     monkeypatch.setattr(devices, "describe", lambda _: device)
     monkeypatch.setattr(toolchain, "interpreting", lambda: False)
     monkeypatch.setattr(toolchain, "reasons", lambda *_: [])
     monkeypatch.setattr(compile, "is_ready", lambda *_: True)
-    monkeypatch.setattr(compile, "kernel_for", lambda build, *_: _Kernel(build, launches))
-    monkeypatch.setattr(_dispatch, "families", {})
+    monkeypatch.setattr(compile, "kernel_for", lambda build, recipe, _: kernel_class(build, launches, recipe, device))
+    monkeypatch.setattr(native, "module", None)
+    forget_plans(monkeypatch)
     return launches
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -63,6 +63,7 @@ class Plan(ABC):
     method: str  # in words
     kernels: tuple[Kernel, ...] = ()
     notices: tuple[Reason, ...] = ()  # trouble that was worked around
+    output_strides: tuple[int, ...] | None = None  # with which it writes the output, if those are known
     takes_host_seed = False  # dropout's seed may be on the host, which spares the launch that draws it
 
     @abstractmethod
@@ -87,6 +88,10 @@ class Plan(ABC):
     def tangent(self, point: Point) -> tuple[torch.Tensor, torch.Tensor]:
         """The derivative of (output, log-sum-exp) along each direction in turn. Only for a problem that has some."""
         raise NotImplementedError
+
+    def scripts(self) -> tuple[Any, Any, int] | None:
+        """Its forward, any backward, and their CUDA context, for the C++ module. None if the passes need Python."""
+        return None
 
 
 class Backend(Protocol):

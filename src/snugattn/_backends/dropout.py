@@ -11,6 +11,8 @@ A head's number is only ever added to the seed's first word. So with a seed for 
 number and keep its pattern.
 """
 
+import functools
+
 import torch
 
 
@@ -29,6 +31,19 @@ KEY_STEP = _signed(0x91E10DA5)
 def draw_seed(device: torch.device) -> torch.Tensor:
     """Draws a seed by an ordinary operator, so that `manual_seed`, checkpointing and CUDA graphs work as usual."""
     return torch.randint(-(1 << 31), (1 << 31) - 1, (2,), dtype=torch.int32, device=device)
+
+
+@functools.cache
+def zero_seed(device: torch.device) -> torch.Tensor:
+    """The seed to which kernels add one that is passed by value. It is copied there, so it is ready for any stream."""
+    return torch.zeros(2, dtype=torch.int32, device="cpu").to(device)
+
+
+def kernel_arguments(seed: torch.Tensor, query: torch.Tensor) -> tuple[torch.Tensor, int, int]:
+    """The tensor that the kernels read, and the two words that they add to it."""
+    if seed.is_cpu and seed.ndim == 1:
+        return zero_seed(query.device), *seed.tolist()  # type: ignore[return-value]
+    return seed.contiguous(), 0, 0
 
 
 def renumbered(seeds: torch.Tensor, old_numbers: torch.Tensor) -> torch.Tensor:

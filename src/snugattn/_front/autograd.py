@@ -88,20 +88,35 @@ def _table_layouts(bias: Tensor | None, masks: Sequence[Tensor]) -> list[object]
     return [(table.stride(), table.data_ptr() % 16 == 0) for table in (bias, *masks) if table is not None]
 
 
-def _replanned_gradients(planned: PlannedCall, saved: Saved, by_operators: bool) -> Gradients:
+def _needs_operators(tensors: Sequence[Tensor | None], d_output: Tensor, d_lse: Tensor | None) -> bool:
+    """Whether backward must go through the operators. A hook may have put a subclass in a saved tensor's place."""
+    return (
+        torch.is_grad_enabled()
+        or tracing.needs_operators(*tensors, d_output, d_lse)
+        or torch_internals.is_legacy_batched(d_output, d_lse)
+    )
+
+
+def replanned_gradients(
+    planned: PlannedCall, inputs: Inputs, output: Tensor, statistics: Tensor, d_output: Tensor, d_lse: Tensor | None
+) -> Gradients:
+    """The gradients of a backward that forward's plan may not suit."""
     _, options, needs, backend = planned
-    inputs = mask_snapshots.restore(saved.inputs, as_bits=not by_operators)
+    by_operators = _needs_operators((*inputs.flat(), output, statistics), d_output, d_lse)
+    inputs = mask_snapshots.restore(inputs, as_bits=not by_operators)
     if inputs.seed is not None:
         inputs = inputs._replace(seed=mask_cache.placed(inputs.seed, inputs.query.device))
     if by_operators:
-        return _operators.OperatorCall(inputs, options, needs, backend, saved.output.detach(), *saved[2:5]).gradients()
-    return _serve.backward(saved._replace(inputs=inputs), options, needs, backend)
+        results = output.detach(), statistics, d_output, d_lse
+        return _operators.OperatorCall(inputs, options, needs, backend, *results).gradients()
+    return _serve.backward(Saved(inputs, output, statistics, d_output, d_lse), options, needs, backend)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, planned: PlannedCall, inputs: Inputs, *_differentiable: Tensor | None) -> Result:
         output, statistics = _serve.forward(planned.route, inputs, True)
+        # The C++ module saves these in the same order, since checkpointing may repeat a call by the other of the two.
         ctx.save_for_backward(output, statistics, *inputs[:_MASKS], *inputs.masks)
         has_tables = inputs.bias is not None or inputs.masks
         ctx.call = planned, has_tables and _table_layouts(inputs.bias, inputs.masks)
@@ -111,19 +126,13 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (planned, tables), tensors = ctx.call, ctx.saved_tensors
         inputs = _new(Inputs, (*tensors[2 : 2 + _MASKS], tensors[2 + _MASKS :]))
-        saved = _new(Saved, (inputs, *tensors[:2], d_output, d_lse, (), False))
-        by_operators = (  # a hook may have put a subclass in a saved tensor's place
-            torch.is_grad_enabled()
-            or tracing.needs_operators(*tensors, d_output, d_lse)
-            or torch_internals.is_legacy_batched(d_output, d_lse)
-        )
         if (
-            by_operators
+            _needs_operators(tensors, d_output, d_lse)
             or planned.route.environment != _dispatch.environment()
             or (tables and tables != _table_layouts(inputs.bias, inputs.masks))
         ):
-            return None, None, *_replanned_gradients(planned, saved, by_operators)
-        return None, None, *planned.route.plan.backward(saved)
+            return None, None, *replanned_gradients(planned, inputs, tensors[0], tensors[1], d_output, d_lse)
+        return None, None, *planned.route.plan.backward(_new(Saved, (inputs, *tensors[:2], d_output, d_lse, (), False)))
 
 
 _apply = torch_internals.bare_apply(_Attention)

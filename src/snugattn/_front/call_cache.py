@@ -18,8 +18,8 @@ from .._core import memory_order, validate
 from .._core.problem import Geometry, Inputs, Needs, Options, Problem
 from .._core.visibility import EVERYTHING
 from .._masks.bands import Causal, Window
-from .._masks.base import Mask, for_eager_call
-from . import mask_snapshots, stock_kernel
+from .._masks.base import Mask, band_and_tensor, for_eager_call
+from . import mask_snapshots, native, stock_kernel
 from .arguments import autocast, autocast_dtype, normalise
 from .autograd import PlannedCall, Result
 from .stock_kernel import StockKernel
@@ -102,6 +102,13 @@ def attend(
     It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, or has
     a bad argument. The caller then validates it, which names the cause.
     """
+    for_native = None
+    if native.module is not None and sinks is alibi is None:
+        band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
+        if type(band) in _BANDS:
+            for_native = query, key, value, table, bias, (band, settings, stock and stock[2], _dispatch.environment())
+            if (output := native.module.attend(*for_native)) is not None:
+                return output  # type: ignore[no-any-return]
     if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):
         return None
     try:
@@ -141,6 +148,8 @@ def attend(
             family = family or _dispatch.add_family(kind, (options, Needs(*needs), settings[4]))
             problem = Problem.of(inputs, *family.shared[:2])
             route = _dispatch.new_route(family, problem, geometry, query.device, settings[4])
+            if query.is_cuda and route.plan.output_strides:
+                native.start()
         kernel = None
         if stock is not None:
             dropout = family.shared[0].dropout
@@ -151,6 +160,8 @@ def attend(
         if route.lasting:
             family.remember(exact, entry)
     planned, kernel = entry
+    if for_native is not None and (output := native.learn(for_native, inputs, planned, kernel)) is not None:
+        return output  # type: ignore[no-any-return]
     if kernel is None:
         return planned.run(inputs)
     if training and kernel is StockKernel.COPYING:

@@ -123,6 +123,13 @@ class _All(Mask):
         return " & ".join(describe(term) if isinstance(term, Tensor) else repr(term) for term in self._all)
 
 
+def band_and_tensor(mask: object) -> tuple[object, Tensor | None]:
+    """Takes the bool tensor out of `mask & tensor`, or of a mask that is just that."""
+    if type(mask) is _All and len(mask._all) == 2 and isinstance(mask._all[1], Tensor):
+        return mask._all  # type: ignore[return-value]
+    return (None, mask) if isinstance(mask, Tensor) else (mask, None)
+
+
 def _extent_of(term: Mask | Tensor) -> Extent:
     if isinstance(term, Mask):
         return term._extent()

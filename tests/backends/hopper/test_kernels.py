@@ -150,7 +150,7 @@ def test_a_tensor_map_that_failed_is_made_again(monkeypatch):
     inputs = operands(2, 3, 311, 322, 64, HALF)
     HOPPER.attention(*operands(2, 3, 311, 323, 64, HALF))  # so that the kernel has had its check
     with monkeypatch.context() as patch:
-        patch.setattr(cuda_driver, "_PROMOTE_128_BYTES", 99)
+        patch.setattr(cuda_driver, "PROMOTE_128_BYTES", 99)
         with pytest.raises(cuda_driver.DriverError):
             HOPPER.attention(*inputs)
     torch.testing.assert_close(HOPPER.attention(*inputs), scaled_dot_product_attention(*inputs), atol=2e-3, rtol=0)

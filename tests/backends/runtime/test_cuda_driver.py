@@ -9,7 +9,8 @@ import torch
 
 from snugattn._backends.runtime import cuda_driver
 from snugattn._backends.runtime.arguments import Slot, TmaSlot, strides_of
-from snugattn._backends.runtime.program import Conform, Program, Step
+from snugattn._backends.runtime.instructions import Conform, Step
+from snugattn._backends.runtime.program import Program
 from snugattn._core import symbolic
 from snugattn._hardware import devices
 
@@ -35,20 +36,21 @@ def test_each_launch_has_its_own_addresses_and_sizes(monkeypatch):
         cuLaunchKernelEx=launch, cuTensorMapEncodeTiled=encode, cuTensorMapReplaceAddress=Mock(return_value=0)
     )
     monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
+    monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (0, 1234))
     form = {"block_size": [1, 1, 64, 8], "elem_size": 2, "swizzle": 0}
-    metadata = SimpleNamespace(num_warps=4, shared=99, tensordesc_meta=[form])
-    function = SimpleNamespace(metadata=metadata, types=TYPES, handle=None, handles={})
+    metadata = SimpleNamespace(shared=99, tensordesc_meta=[form])
+    function = SimpleNamespace(metadata=metadata, types=TYPES, threads=128, attributes=(0, 0), handle=None, handles={})
     kernel = SimpleNamespace(bind=lambda ctas, *arguments: cuda_driver.bind(function, ctas, arguments))
     trace = symbolic.Trace([(5,)])
     ((rows,),) = trace.inputs
     arguments = TmaSlot("query", (1, 2, rows, 8), strides_of("query")), Slot("sums", rows), rows * 3, 1e99, 7
     instructions = [Conform("query", torch.float16, 8), Step(kernel, rows + 1, arguments)]
-    program = Program(devices.describe(torch.device("cpu")), ("query", "sums", "queue"), instructions, None)
+    program = Program(devices.describe(torch.device("cpu")), ("query", "sums"), instructions, None)
     sizes, sums = trace.function(program.sizes), torch.empty(99)
     queries = [torch.empty(1, rows, 2, 8, dtype=torch.float16).transpose(1, 2) for rows in (5, 9, 9)]
     for query in queries:
         rows = query.shape[2]
-        program.run(sizes([(rows,)]), query, sums, (0, 1234))
+        program.run(sizes([(rows,)]), query, sums)
         config = rows + 1, 1, 1, 128, 1, 1, 99, 1234
         assert launches[-1] == (config, *query.shape, *query.stride(), sums[rows:].data_ptr(), rows * 3, torch.inf, 7)
     assert encoded == [

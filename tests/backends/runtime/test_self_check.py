@@ -18,6 +18,7 @@ from snugattn._core.problem import Inputs, Needs, Options, Problem
 from snugattn._core.visibility import Band
 from snugattn._hardware import devices
 
+from support.caches import forget_plans
 from support.sites import Site, needs_hopper, needs_interpreter, operands, served
 
 HALF = torch.float16
@@ -63,7 +64,7 @@ def no_verdicts(monkeypatch, tmp_path):
 
     def restart():
         monkeypatch.setattr(verdicts, "_known", {})
-        monkeypatch.setattr(_dispatch, "families", {})
+        forget_plans(monkeypatch)
         monkeypatch.setattr(_dispatch, "_warned", set())
 
     monkeypatch.setattr(verdicts.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)

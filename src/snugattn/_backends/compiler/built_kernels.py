@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import Any, Generic
 
 import torch
@@ -16,7 +15,7 @@ from ..runtime import cuda_driver
 from ..runtime.arguments import Launch, Slot
 from ..runtime.kernel_set import B
 from . import toolchain
-from .cache import compile_kernel, digest_of
+from .cache import Request, compile_kernel, digest_of
 from .recipe import Recipe
 
 _TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103
@@ -50,6 +49,16 @@ def _lowering(device: Device) -> dict[str, str]:
     return {"arch": f"sm{device.capability if runs else 80}"}
 
 
+def request_for(recipe: Recipe, device: Device) -> Request:
+    options = {
+        "enable_fp_fusion": True,
+        "sanitize_overflow": False,  # its checks are dropped again unless debugging, and slow each compile
+        **recipe.options,
+        **_lowering(device),
+    }
+    return Request(recipe.source(), _target(device.host or device), options)
+
+
 def _through_triton(kernel: Any, constants: tuple[Any, ...], ctas: int, *arguments: Any) -> None:
     kernel[(ctas, 1, 1)](*arguments, *constants)
 
@@ -72,13 +81,7 @@ class Interpreted(Generic[B]):
 class Compiled(Generic[B]):
     def __init__(self, build: B, recipe: Recipe, device: Device) -> None:
         self.build, self._recipe, self._device = build, recipe, device
-        options: Mapping[str, Any] = {
-            "enable_fp_fusion": True,
-            "sanitize_overflow": False,  # its checks are dropped again unless debugging, and slow each compile
-            **recipe.options,
-            **_lowering(device),
-        }
-        self._kernel = compile_kernel(recipe.source(), _target(device.host or device), dict(options))
+        self._kernel = compile_kernel(*request_for(recipe, device))
         self._function: cuda_driver.Function | None = None
         self._absent: torch.Tensor | None = None  # once it is loaded
         self.shared_bytes: int = self._kernel.metadata.shared

@@ -17,7 +17,7 @@ from ..._hardware.devices import Device
 from ..base import PLEASE_REPORT, Declined, Reason
 from ..runtime.kernel_set import AnyBuild, B, BuiltKernel
 from . import background, cache, cache_folder, toolchain, worker
-from .built_kernels import Compiled, Interpreted, _lowering, _target
+from .built_kernels import Compiled, Interpreted, request_for
 from .recipe import Recipe, keyed_functions
 
 _compiled: dict[tuple[AnyBuild, Device], Compiled[Any] | Reason] = {}
@@ -46,17 +46,11 @@ def is_ready(build: AnyBuild, device: Device) -> bool:
     return (build, device) in _compiled or toolchain.interpreting()
 
 
-def _request(recipe: Recipe, device: Device) -> cache.Request:
-    """What `Compiled` asks of the cache."""
-    options = {"enable_fp_fusion": True, "sanitize_overflow": False, **recipe.options, **_lowering(device)}
-    return cache.Request(recipe.source(), _target(device.host or device), options)
-
-
 def compile_ahead(build: B, recipe_of: Callable[[B, Device | None], Recipe], device: Device) -> None:
     if is_ready(build, device):
         return
     with contextlib.suppress(Exception):  # `kernel_for` reports any trouble, if the kernel is ever needed
-        request = _request(recipe_of(build, device), device)
+        request = request_for(recipe_of(build, device), device)
         if cache.awaits(request):
             _workers.submit((build, device), worker.message(request, keyed_functions))
 

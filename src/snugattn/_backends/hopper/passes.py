@@ -6,7 +6,8 @@ from typing import Any
 
 from ..._core.problem import Gradients, Problem
 from ..runtime.arguments import Slot, TmaSlot, strides_of
-from ..runtime.program import Sized, Step, float32_buffer
+from ..runtime.instructions import Step, float32_buffer
+from ..runtime.program import Sized
 from ..triton.heuristics.sizes import cdiv
 from ..triton.passes import backward as portable
 from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import addressof, byref, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ _OUT_OF_MEMORY = 2
 _OF_ANOTHER_CONTEXT = (201, 400)  # an invalid context, and an invalid handle
 _DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_LAUNCH = 6  # the attribute for programmatic dependent launch (PDL)
-_PROMOTE_128_BYTES = 2
+PROMOTE_128_BYTES = 2
 _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
 _MAP_BYTES = 128
 _CONFIG = "I28sQ16s"  # a CUlaunchConfig: the CTAs, the other dimensions and shared memory, the stream, the attributes
@@ -50,6 +51,13 @@ def _check(status: int) -> None:
         text = ctypes.c_char_p()
         devices.cuda_driver().cuGetErrorString(status, byref(text))
         raise DriverError(f"CUDA error: {(text.value or b'unknown error').decode()}")
+
+
+def after_failure(status: int, may_retry: bool) -> None:
+    """Raises the error of a launch, unless it has freed memory for another try."""
+    if status != _OUT_OF_MEMORY or not may_retry or torch.cuda.is_current_stream_capturing():
+        _check(status)
+    torch.cuda.empty_cache()  # a launch may need room for registers that spill, and PyTorch's cache has it all
 
 
 @functools.cache
@@ -88,6 +96,8 @@ class Function:
     def __init__(self, code: bytes, metadata: Any, types: Sequence[str], ordinal: int) -> None:
         """`types` are those of the parameters, flattened, in Triton's words."""
         self.metadata, self.types, self._code = metadata, types, code
+        self.threads = 32 * metadata.num_warps
+        self.attributes = addressof(_ATTRIBUTE), int(bool(getattr(metadata, "launch_pdl", False)))  # and their count
         self.context = _context(ordinal)
         with _inside(self.context):
             self.handle = self._load()
@@ -108,8 +118,8 @@ class Function:
 class _TensorMap:
     """A TMA descriptor in host memory. While the shape and strides stay, it is only pointed at each call's tensor."""
 
-    def __init__(self, kind: str, form: Mapping[str, Any]) -> None:
-        self._dtype, self._form = _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]], form
+    def __init__(self, slot: TmaSlot, kind: str, form: Mapping[str, Any]) -> None:
+        self.slot, self.dtype, self.form = slot, _MAP_TYPES[kind[kind.index("<") + 1 : kind.index("[")]], form
         self._rank = rank = len(form["block_size"])
         self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * (rank - 1))()
         self._box, self._steps = (c_uint32 * rank)(*reversed(form["block_size"])), (c_uint32 * rank)(*[1] * rank)
@@ -123,11 +133,11 @@ class _TensorMap:
         self.layout = None  # so that the next call starts afresh if this one fails
         shape, strides = layout
         self._shape[:] = list(shape[::-1])
-        self._strides[:] = list(map(self._form["elem_size"].__mul__, strides[-2::-1]))
+        self._strides[:] = list(map(self.form["elem_size"].__mul__, strides[-2::-1]))
         arrays = self._shape, self._strides, self._box, self._steps
-        manner = 0, self._form["swizzle"], _PROMOTE_128_BYTES, 0
+        manner = 0, self.form["swizzle"], PROMOTE_128_BYTES, 0
         encode = devices.cuda_driver().cuTensorMapEncodeTiled
-        _check(encode(self.place, self._dtype, self._rank, c_void_p(address), *arrays, *manner))
+        _check(encode(self.place, self.dtype, self._rank, c_void_p(address), *arrays, *manner))
         self.address, self.layout = address, layout
 
 
@@ -142,9 +152,8 @@ class _Launcher:
     def __init__(self, function: Function, parameters: Sequence[tuple[str, Any]]) -> None:
         """Each parameter is a `struct` format and its argument, or no format and a tensor map."""
         self._function, self._lock, self._library = function, threading.Lock(), devices.cuda_driver()
-        metadata = function.metadata
-        self._dimensions = struct.pack("6I4x", 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared)
-        self._attributes = struct.pack("QI4x", addressof(_ATTRIBUTE), bool(getattr(metadata, "launch_pdl", False)))
+        self._dimensions = struct.pack("6I4x", 1, 1, function.threads, 1, 1, function.metadata.shared)
+        self._attributes = struct.pack("QI4x", *function.attributes)
         self._maps = [argument for form, argument in parameters if not form]
         changing = [i for i, (_, argument) in enumerate(parameters) if isinstance(argument, (Address, Symbol, Value))]
         constant = [i for i, (form, _) in enumerate(parameters) if form and i not in changing]
@@ -162,10 +171,8 @@ class _Launcher:
     def _after_failure(self, status: int, handle: c_void_p, context: int) -> None:
         if status in _OF_ANOTHER_CONTEXT and context != self._function.context.value:
             handle = self._function.load_into(context)
-        elif status == _OUT_OF_MEMORY and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.empty_cache()  # a launch may need room for registers that spill, and PyTorch's cache has it all
         else:
-            _check(status)
+            after_failure(status, may_retry=True)
         _check(self._library.cuLaunchKernelEx(self._memory, handle, self._parameters, None))
 
     def launch(self, queue: tuple[int, int], ctas: int, mapped: Sequence[tuple[int, Any]], *changing: int) -> None:
@@ -185,7 +192,16 @@ class _Launcher:
                 self._after_failure(status, handle, context)
 
 
-def bind(function: Function, ctas: Any, arguments: Sequence[Any]) -> Launch:
+@dataclass(frozen=True, eq=False)
+class DirectLaunch(Launch):
+    """A launch through the driver, with what a script needs to make the same one."""
+
+    kernel: Function
+    ctas: Any
+    parameters: Sequence[tuple[str, Any]]  # as `_Launcher` takes them
+
+
+def bind(function: Function, ctas: Any, arguments: Sequence[Any]) -> DirectLaunch:
     """The launch of a kernel with these arguments, one for each of its `types`."""
     forms = iter(getattr(function.metadata, "tensordesc_meta", None) or ())
     parameters: list[tuple[str, Any]] = []
@@ -193,12 +209,13 @@ def bind(function: Function, ctas: Any, arguments: Sequence[Any]) -> Launch:
     for kind, argument in zip(function.types, arguments, strict=True):
         if isinstance(argument, TmaSlot):  # Triton passes its shape and its strides after it
             mapped.append((Address(Slot(argument.name)), (tuple(argument.shape), tuple(argument.strides))))
-            parameters.append(("", _TensorMap(kind, next(forms))))
+            parameters.append(("", _TensorMap(argument, kind, next(forms))))
             parameters += [(_FORMATS["i32"], size) for size in argument.shape]
             parameters += [(_FORMATS["i64"], stride) for stride in argument.strides]
         elif isinstance(argument, (Slot, Tensor)):
             parameters.append(("Q", Address(argument) if isinstance(argument, Slot) else argument.data_ptr()))
         else:
             parameters.append((_FORMATS[kind], _as_float32(argument) if kind == "fp32" else argument))
-    launcher = _Launcher(function, parameters + [("Q", 0)] * _SCRATCH_POINTERS)
-    return Launch(launcher.launch, (QUEUE, ctas, tuple(mapped), *launcher.changing))
+    parameters += [("Q", 0)] * _SCRATCH_POINTERS
+    launcher = _Launcher(function, parameters)
+    return DirectLaunch(launcher.launch, (QUEUE, ctas, tuple(mapped), *launcher.changing), function, ctas, parameters)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,58 +19,8 @@ from ..._core.symbolic import Call, Symbol
 from ..._hardware.devices import Device
 from . import cuda_driver, operands
 from .arguments import QUEUE, Address, Slot, TmaSlot, Value
-from .kernel_set import BuiltKernel
-
-
-class Buffer(NamedTuple):
-    """A tensor that a step allocates."""
-
-    name: str
-    shape: tuple[int, ...]
-    strides: operands.Strides
-    dtype: torch.dtype
-
-
-def float32_buffer(name: str, *shape: int) -> Buffer:
-    return Buffer(name, shape, operands.dense_strides(shape), torch.float32)
-
-
-class Conform(NamedTuple):
-    """Copies an operand if the kernels cannot read it in place, and defines `arguments.strides_of` for it."""
-
-    name: str
-    dtype: torch.dtype
-    alignment: int
-
-
-class Let(NamedTuple):
-    """Gives a variable, or several with commas between them, the result of a function."""
-
-    names: str
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-
-
-class Step(NamedTuple):
-    """One kernel's launch. It `drops` buffers that earlier steps are done with before it `makes` its own."""
-
-    kernel: BuiltKernel[Any]
-    ctas: Any
-    arguments: tuple[Any, ...]
-    makes: tuple[Buffer, ...] = ()
-    drops: tuple[str, ...] = ()
-
-
-class Derive(NamedTuple):
-    """Defines a variable by instructions whose result `mask_cache` keeps, if their source is a constant mask."""
-
-    name: str
-    source: Value
-    key: tuple[Any, ...]
-    instructions: tuple[Instruction, ...]
-
-
-Instruction = Conform | Let | Step | Derive
+from .instructions import Conform, Derive, Instruction, Let, Step
+from .script import Script, script_of
 
 
 def _empty(device: torch.device, shape: tuple[int, ...], strides: operands.Strides, dtype: torch.dtype) -> Tensor:
@@ -131,14 +81,18 @@ class _Writer(symbolic.Source):
         text, ordinal, plain = self.expression, self.device.index, functools.partial(_empty, self.device)
         if ordinal is None:
             yield f"empty = {text(plain)}"
-            return
+        else:
+            yield from self._on_a_gpu(parameters, plain)
+        if self.needs_queue:
+            yield f"{QUEUE.expression} = {text(cuda_driver.current_queue)}({ordinal})"
+
+    def _on_a_gpu(self, parameters: Sequence[str], plain: Callable[..., Tensor]) -> Iterator[str]:
+        text, ordinal = self.expression, self.device.index
         again = Call(_on_device, (self.device, Value("run"), *map(Value, parameters)))
         yield f"if {text(torch_internals.current_device)}() != {ordinal}: return {text(again)}"
         # In deterministic mode PyTorch promises to fill new memory, which its quick allocator does not.
         quick, fills = text(torch_internals.empty_on_current_gpu), text(torch_internals.fills_new_memory)
         yield f"empty = {text(plain)} if {fills}() else {quick}"
-        if self.needs_queue:
-            yield f"{QUEUE.expression} = {text(cuda_driver.current_queue)}({ordinal})"
 
 
 def _sizes_in(tree: Any) -> Iterator[Symbol]:
@@ -155,7 +109,8 @@ class Program:
     def __init__(
         self, device: Device, parameters: Sequence[str], instructions: Sequence[Instruction], result: Any
     ) -> None:
-        self._device, self._parameters, self._instructions, self._result = device, parameters, instructions, result
+        self._device = torch.device("cpu") if device.ordinal is None else torch.device("cuda", device.ordinal)
+        self._parameters, self._instructions, self._result = parameters, instructions, result
         self.sizes = symbolic.symbols_in(tuple(_sizes_in((*instructions, result))))
 
     def sized(self) -> Sized:
@@ -164,12 +119,16 @@ class Program:
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
         """The function, which is written at its first use: by then the kernels are loaded."""
-        ordinal, parameters = self._device.ordinal, ("sizes", *self._parameters)
-        writer = _Writer(torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal))
+        writer, parameters = _Writer(self._device), ("sizes", *self._parameters)
         body = [line for instruction in self._instructions for line in writer.statements(instruction)]
         unpacking = [f"{writer.expression(self.sizes)} = sizes"] if self.sizes else []
         writer.lines = [*writer.prologue(parameters), *unpacking, *body, f"return {writer.expression(self._result)}"]
         return writer.function("run", parameters)
+
+    @functools.cached_property
+    def script(self) -> Script | None:
+        """The same instructions for the C++ module, if it can run them."""
+        return script_of(self._instructions, self.sizes, self._device)
 
 
 Sized = tuple[Program, tuple[Any, ...]]  # with its sizes, for which a plan that is remade has numbers

@@ -93,7 +93,7 @@ class PortableKernels(KernelSet[Build]):
             return derivatives.plan(context, kernels)
         forward = self._forward(context, kernels)
         backward = self._backward(context, kernels) if problem.training else None
-        return Fused(self.method, (forward.program(False), forward.program(True)), backward)
+        return Fused(self.method, forward.results[0].strides, (forward.program(False), forward.program(True)), backward)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         if Role.DECODE in kernels:

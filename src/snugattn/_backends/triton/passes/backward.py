@@ -12,7 +12,8 @@ from ... import sinks
 from ...base import Saved
 from ...runtime import operands
 from ...runtime.arguments import Slot
-from ...runtime.program import Buffer, Instruction, Let, Sized, Step, float32_buffer
+from ...runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
+from ...runtime.program import Sized
 from ..heuristics.sizes import cdiv
 from ..kernels.backward_dbias import BiasGradient
 from ..kernels.backward_dkdv import KeyGradients

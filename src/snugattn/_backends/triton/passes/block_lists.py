@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.arguments import Slot, Value
+from ...runtime.instructions import Buffer, Derive, Instruction, Let, Step
 from ...runtime.operands import dense_strides
-from ...runtime.program import Buffer, Derive, Instruction, Let, Step
 from ..heuristics.sizes import cdiv
 from ..kernels.build_block_lists import BlockListBuilder
 from ..kernels.common.block_lists import BlockLists

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +14,10 @@ from ...._core.problem import Inputs, Problem, TableLayout
 from ...._hardware.devices import Device
 from ... import dropout
 from ...runtime.arguments import Slot, Value, strides_of
+from ...runtime.instructions import Conform, Instruction, Let
 from ...runtime.kernel_set import BuiltKernel, KernelRole
 from ...runtime.operands import Strides
-from ...runtime.program import Conform, Instruction, Let, Program, Sized
+from ...runtime.program import Program, Sized
 from ..heuristics.sizes import cdiv
 from ..heuristics.splits import Splits
 from ..kernels.common.dropout import Dropout
@@ -59,18 +59,6 @@ def _scoring(p: Problem) -> Scoring:
     )
 
 
-@functools.cache
-def _zero_seed(device: torch.device) -> Tensor:
-    return torch.zeros(2, dtype=torch.int32, device=device)
-
-
-def _seed_arguments(seed: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
-    """The tensor that the kernels read, and the two words that they add to it."""
-    if seed.is_cpu and seed.ndim == 1:
-        return _zero_seed(query.device), *seed.tolist()  # type: ignore[return-value]
-    return seed.contiguous(), 0, 0
-
-
 def _slopes(alibi: Tensor, batches: int) -> Tensor:
     return alibi.to(torch.float32).expand(batches, -1).contiguous()
 
@@ -102,7 +90,7 @@ class LaunchContext:
         if p.alibi:
             found.append(Let("alibi", _slopes, (Slot("alibi"), p.batches)))
         if p.options.dropout:
-            found.append(Let("seed, seed_low, seed_high", _seed_arguments, (Slot("seed"), query)))
+            found.append(Let("seed, seed_low, seed_high", dropout.kernel_arguments, (Slot("seed"), query)))
         if p.ragged:
             found.append(Let("sequences", _beside, (Slot("packing" if p.packed else "lengths"), query)))
         return found

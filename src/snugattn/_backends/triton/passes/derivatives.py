@@ -12,7 +12,8 @@ from ... import sinks
 from ...base import Plan, Point, Saved
 from ...runtime import operands
 from ...runtime.arguments import Slot
-from ...runtime.program import Buffer, Instruction, Let, Sized, Step, float32_buffer
+from ...runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
+from ...runtime.program import Sized
 from ...tiled.passes import Tiled
 from ..kernels.common.tangents import Tangents
 from ..variant import Role

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...runtime import operands
 from ...runtime.arguments import Slot
-from ...runtime.program import Buffer, Let, Sized, Step, float32_buffer
+from ...runtime.instructions import Buffer, Let, Step, float32_buffer
+from ...runtime.program import Sized
 from ..heuristics.sizes import cdiv
 from ..kernels.decode import SplitKV
 from ..variant import Role

@@ -16,8 +16,9 @@ from ...._core.symbolic import Call
 from ...._hardware.devices import Device
 from ...base import Plan, Saved
 from ...runtime.arguments import Slot, Value
+from ...runtime.instructions import Step
 from ...runtime.kernel_set import KernelRole
-from ...runtime.program import Program, Step
+from ...runtime.program import Program
 from ...tiled.blocks import Block
 from ...tiled.passes import Matmul, Scratch, Tiled
 from ...tiled.products import multiply

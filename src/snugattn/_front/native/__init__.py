@@ -1,0 +1,91 @@
+"""An optional C++ module that repeats the commonest eager calls, with PyTorch's own kind of autograd node.
+
+Inside a model the host runs from cold caches, and there even a short Python path costs more than PyTorch's attention
+does. The module makes the very launches that Python would, so results never depend on whether it has been built yet.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import struct
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _counts
+from ..._backends.runtime import cuda_driver
+from ..._compat import torch_internals
+from ..._core import mask_cache, memory_order
+from ..._core.problem import Inputs
+from ..._hardware import devices
+from .. import autograd
+from ..stock_kernel import StockKernel
+from . import build
+
+SWITCH_VARIABLE = "SNUGATTN_NATIVE"
+_DRIVER = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuStreamIsCapturing")
+
+module: Any = None  # once it is loaded
+_started = threading.Lock()
+
+
+def driver_functions() -> list[Any]:
+    """The functions of `Driver`, in script.h."""
+    of_torch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+    return [*(getattr(devices.cuda_driver(), name) for name in _DRIVER), of_torch.aoti_torch_get_current_cuda_stream]
+
+
+def _gradients(planned: autograd.PlannedCall, saved: list[Tensor | None], d_output: Tensor) -> tuple[Any, ...]:
+    """Serves a backward that the module leaves to Python. `saved` is in the order of script.h's `Place`."""
+    output, statistics, query, key, value, bias, seed, mask = saved
+    inputs = Inputs(query, key, value, bias, seed=seed, masks=() if mask is None else (mask,))  # type: ignore[arg-type]
+    return autograd.replanned_gradients(planned, inputs, output, statistics, d_output, None)[:3]  # type: ignore[arg-type]
+
+
+def load(target: Path) -> None:
+    """Builds the module if need be, and switches it on. Without it all works as well, so a failure says nothing."""
+    global module
+    with contextlib.suppress(OSError, ImportError, AttributeError):
+        if not target.exists():
+            build.build(target)
+        loaded = build.load(target)
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in driver_functions()]
+        callbacks = _counts.count, torch_internals.allows_tf32, cuda_driver.after_failure, _gradients
+        loaded.configure(struct.pack(f"{len(addresses)}P", *addresses), *callbacks)
+        module = loaded
+
+
+def start() -> None:
+    """Has the module loaded in the background, the first time that it is called."""
+    if _started.acquire(blocking=False) and os.environ.get(SWITCH_VARIABLE) != "0" and not torch.version.hip:
+        threading.Thread(target=lambda: load(build.path()), name="snugattn native module", daemon=True).start()
+
+
+def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall, kernel: StockKernel | None) -> Any:
+    """Has the module serve a call now and from now on. It returns None if the call needs Python.
+
+    `given` are the arguments of the module's `attend`, and `inputs` are what Python has made of them.
+    """
+    (route, options, needs, _), (query, _, value, bias, *_) = planned, inputs
+    mask, draws_seed = inputs.masks[0] if inputs.masks else None, options.dropout > 0
+    if (
+        not route.lasting
+        or route.plan.output_strides != route.output_strides
+        or options.return_lse
+        or kernel is StockKernel.COPYING
+        or (mask is not None and mask.dtype != torch.bool)  # it has been packed into bits
+        or (draws_seed and mask_cache.capturing(query.device))
+        or (scripts := route.plan.scripts()) is None
+    ):
+        return None
+    forward, backward, context = scripts
+    copies = False, False, False, True in needs, bias is not None and bias.data_ptr() != given[4].data_ptr()
+    stock_strides = () if kernel is None else memory_order.token_major_strides((*query.shape[:3], value.shape[3]))
+    used = *inputs[:3], mask, bias
+    module.remember(*given, used, copies, forward, backward, stock_strides, context, draws_seed, planned, route.backend)
+    return module.attend(*given)

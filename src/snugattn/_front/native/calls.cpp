@@ -1,0 +1,337 @@
+// Repeats an eager call that Python has served before, with no Python in its look-up, its launches or its backward.
+//
+// It decides nothing. A call is found by a fingerprint of its arguments and of PyTorch's settings, and then does what
+// `remember` was told that Python did. Whatever is not found, or is out of the ordinary in backward, goes to Python.
+#include <Python.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <unordered_map>
+
+#include "script.h"
+
+namespace snugattn {
+
+using Object = pybind11::object;
+using Fingerprint = c10::SmallVector<int64_t, 80>;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+constexpr size_t MOST_ENTRIES = 4096;
+constexpr int GIVEN = 5;  // a call's tensors: the query, key, value, mask and bias
+constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY, KEY, VALUE, MASK, BIAS};
+
+// What Python made of one of the given tensors: a view of it with four axes, or a copy of that view.
+struct Preparation {
+  bool is_view = false, is_copy = false;
+  std::vector<int64_t> shape, view_strides, strides;
+  at::ScalarType dtype;
+};
+
+struct Entry {
+  const Entry* self = this;
+  Fingerprint fingerprint;
+  Object settings, planned, backend;
+  std::array<Preparation, GIVEN> preparations;
+  Script forward, backward;
+  std::vector<int64_t> stock_strides;  // of PyTorch's output, if the drop-in function must copy ours
+  void* context;                       // the GPU's primary context, in which the kernels are loaded
+  bool trains, draws_seed;
+  int64_t determinism;
+};
+
+// An entry is owned by a tensor that holds its address, since compiled autograd accepts no other object in a node.
+const Entry& entry_in(const at::Tensor& owner) { return **static_cast<const Entry* const*>(owner.const_data_ptr()); }
+
+// These are never destroyed, since Python may have shut down by then.
+auto& entries = *new std::unordered_map<size_t, at::Tensor>;
+struct Callbacks { Object count, allows_tf32, after_failure, gradients; }& python = *new Callbacks;
+
+// Calls into Python from any thread, and turns its error into the one that PyTorch carries between threads.
+template <typename Call>
+auto in_python(Call call) {
+  pybind11::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (pybind11::error_already_set& raised) {
+    raised.restore();
+    python_error error;
+    error.persist();
+    throw error;
+  }
+}
+
+void after_failure(int status, bool may_retry) {
+  in_python([&] { python.after_failure(status, may_retry); });
+}
+
+int64_t determinism() {
+  return at::globalContext().deterministicAlgorithms() + 2 * at::globalContext().deterministicAlgorithmsWarnOnly();
+}
+
+// Finds the current stream. False under a green context, whose kernels Python loads.
+bool find_stream(const Entry& entry, const at::Tensor& query, void** stream) {
+  void* context = nullptr;
+  driver.get_context(&context);
+  if (!context && !driver.set_context(entry.context)) context = entry.context;  // as in autograd's threads
+  return context == entry.context && !driver.current_stream(query.device().index(), stream);
+}
+
+// The seed that `seeds.draw_on_host` would give.
+at::Tensor draw_seed(at::Device device) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  std::unique_lock lock(generator.mutex());
+  const uint64_t key = generator.current_seed(), counter = generator.get_offset() / 4;
+  generator.set_offset(4 * counter + 4);
+  lock.unlock();
+  at::Tensor seed = at::detail::empty_cpu({2}, at::kInt);
+  for (uint32_t thread : {0, 1}) {
+    uint32_t a = counter, b = counter >> 32, c = thread, d = 0, low = key, high = key >> 32;
+    for (int turn = 0; turn < 10; ++turn, low += 0x9E3779B9, high += 0xBB67AE85) {
+      const uint64_t of_a = uint64_t{0xD2511F53} * a, of_c = uint64_t{0xCD9E8D57} * c;
+      a = of_c >> 32 ^ b ^ low, b = of_c, c = of_a >> 32 ^ d ^ high, d = of_a;
+    }
+    seed.mutable_data_ptr<int32_t>()[thread] = (uint64_t{a} << 32 | b) % UINT32_MAX + INT32_MIN;
+  }
+  return seed;
+}
+
+// Whether a tensor's memory is its value, with no tangent beside it. A hook or a transform may have made it otherwise.
+bool is_plain(const at::Tensor& tensor, at::Device device) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU,
+      DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView});
+  return usual.isSupersetOf(tensor.key_set()) && tensor.device() == device && !tensor._fw_grad(0).defined();
+}
+
+// Whether backward is an ordinary one, whose masks have come back as the script expects them.
+bool suits_script(const Entry& entry, const Tensors& tensors) {
+  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (at::GradMode::is_enabled() || !c10::default_included_set.isSupersetOf(included)) return false;
+  for (int place = 0; place <= D_OUTPUT; ++place) {
+    const at::Device device = place == SEED ? at::Device(at::kCPU) : tensors[D_OUTPUT].device();
+    if (tensors[place].defined() && !is_plain(tensors[place], device)) return false;
+  }
+  for (int index : {3, 4}) {
+    const at::Tensor& table = tensors[PLACE_OF_GIVEN[index]];
+    if (table.defined() && (table.strides() != at::IntArrayRef(entry.preparations[index].strides) ||
+                            reinterpret_cast<intptr_t>(table.const_data_ptr()) % 16)) return false;
+  }
+  return determinism() == entry.determinism && (!tensors[SEED].defined() || tensors[SEED].is_contiguous());
+}
+
+struct Forward {
+  const at::Tensor& owner;
+  Tensors& tensors;
+  void* stream;
+};
+
+struct Attention : torch::autograd::Function<Attention> {
+  static at::Tensor forward(AutogradContext* ctx, const at::Tensor&, const at::Tensor&, const at::Tensor&, Forward* call) {
+    Tensors tensors = call->tensors;  // the script may put copies in the operands' places
+    entry_in(call->owner).forward.run(tensors, call->stream);
+    variable_list saved(call->tensors.begin(), call->tensors.begin() + SAVED);
+    saved[OUTPUT] = tensors[OUTPUT], saved[STATISTICS] = tensors[STATISTICS];
+    ctx->save_for_backward(std::move(saved));
+    ctx->saved_data["entry"] = call->owner;
+    return tensors[OUTPUT];
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list incoming) {
+    const Entry& entry = entry_in(ctx->saved_data["entry"].toTensor());
+    variable_list saved = ctx->get_saved_variables();
+    Tensors tensors;
+    std::copy(saved.begin(), saved.end(), tensors.begin());
+    tensors[D_OUTPUT] = incoming[0];
+    if (suits_script(entry, tensors)) {
+      c10::DeviceGuard guard(incoming[0].device());
+      if (void* stream; find_stream(entry, incoming[0], &stream)) {
+        entry.backward.run(tensors, stream);
+        return {std::move(tensors[D_QUERY]), std::move(tensors[D_KEY]), std::move(tensors[D_VALUE]), {}};
+      }
+    }
+    return in_python([&] {
+      variable_list gradients;
+      for (auto gradient : python.gradients(entry.planned, saved, incoming[0])) {
+        gradients.push_back(gradient.is_none() ? at::Tensor() : THPVariable_Unpack(gradient.ptr()));
+      }
+      gradients.emplace_back();
+      return gradients;
+    });
+  }
+};
+
+// Reads a call's arguments: the given tensors, or None for each, and then any hashable settings.
+struct Call {
+  const at::Tensor* given[GIVEN] = {};
+  PyObject* settings;
+  Fingerprint fingerprint;
+  size_t hash;
+
+  // False if it is no call that could be remembered.
+  bool read(PyObject* const* arguments) {
+    for (int index = 0; index < GIVEN; ++index) {
+      if (arguments[index] == Py_None && index >= 3) {
+        fingerprint.push_back(-1);
+        continue;
+      }
+      if (!THPVariable_CheckExact(arguments[index])) return false;
+      const at::Tensor& x = *(given[index] = &THPVariable_Unpack(arguments[index]));
+      if (!is_plain(x, given[0]->device()) || !x.has_storage()) return false;
+      const bool aligned = reinterpret_cast<intptr_t>(x.const_data_ptr()) % 16 == 0;
+      fingerprint.append({x.dim(), static_cast<int64_t>(x.scalar_type()), x.requires_grad() + 2 * aligned});
+      fingerprint.append(x.sizes().begin(), x.sizes().end());
+      fingerprint.append(x.strides().begin(), x.strides().end());
+    }
+    // These sets of dispatch keys show autocast, inference mode, dispatch modes, tracers and transforms.
+    auto keys = c10::impl::tls_local_dispatch_key_set();
+    const at::Device device = given[0]->device();
+    auto& context = at::globalContext();
+    int64_t switches = context.userEnabledFlashSDP() + 2 * context.userEnabledMemEfficientSDP() +
+                       4 * context.userEnabledCuDNNSDP() + 8 * context.userEnabledMathSDP();
+    for (auto backend : context.sDPPriorityOrder()) switches = 8 * switches + static_cast<int64_t>(backend);
+    const bool tf32 = given[0]->scalar_type() == at::kFloat && python.allows_tf32().is(pybind11::handle(Py_True));
+    const Py_hash_t of_settings = PyObject_Hash(settings = arguments[GIVEN]);
+    if (of_settings == -1) return PyErr_Clear(), false;
+    fingerprint.append({static_cast<int64_t>(keys.included_.raw_repr()), static_cast<int64_t>(keys.excluded_.raw_repr()),
+                        static_cast<int64_t>(at::autocast::get_autocast_dtype(device.type())), device.index(),
+                        at::GradMode::is_enabled(), determinism(), switches, tf32, of_settings});
+    hash = 0;
+    for (int64_t number : fingerprint) hash = (hash ^ number) * 0x9E3779B97F4A7C15, hash ^= hash >> 32;
+    return true;
+  }
+};
+
+at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_operand) {
+  if (is_operand) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
+  const at::Tensor view = how.is_view ? given.detach().as_strided(how.shape, how.view_strides) : given;
+  return how.is_copy ? Script::allocate(how.shape, how.strides, how.dtype, given).copy_(view) : view;
+}
+
+// The output, or no tensor if Python must serve this call after all.
+at::Tensor serve(const at::Tensor& owner, const Call& call) {
+  const Entry& entry = entry_in(owner);
+  pybind11::gil_scoped_release no_gil;
+  const at::Tensor& query = *call.given[0];
+  c10::DeviceGuard guard(query.device());
+  void* stream;
+  int capturing = 0;  // a captured graph draws its seeds on the GPU
+  if (!find_stream(entry, query, &stream) || (entry.draws_seed && (driver.is_capturing(stream, &capturing) || capturing))) {
+    return {};
+  }
+  Tensors tensors;
+  for (int index = 0; index < GIVEN; ++index) {
+    if (call.given[index]) tensors[PLACE_OF_GIVEN[index]] = prepared(*call.given[index], entry.preparations[index], index < 3);
+  }
+  if (entry.draws_seed) tensors[SEED] = draw_seed(query.device());
+  at::Tensor output;
+  if (entry.trains) {
+    Forward forward{owner, tensors, stream};
+    output = Attention::apply(tensors[QUERY], tensors[KEY], tensors[VALUE], &forward);
+  } else {
+    entry.forward.run(tensors, stream);
+    output = std::move(tensors[OUTPUT]);
+  }
+  if (entry.stock_strides.empty()) return output;
+  return Script::allocate(output.sizes(), entry.stock_strides, output.scalar_type(), output).copy_(output);
+}
+
+// attend(query, key, value, mask, bias, settings) returns the output, or None.
+PyObject* attend(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+  HANDLE_TH_ERRORS
+  Call call;
+  if (!call.read(arguments)) Py_RETURN_NONE;
+  const auto found = entries.find(call.hash);
+  if (found == entries.end()) Py_RETURN_NONE;
+  const at::Tensor owner = found->second;  // another thread may evict it
+  const Entry& entry = entry_in(owner);
+  if (entry.fingerprint != call.fingerprint || !entry.settings.equal(pybind11::handle(call.settings))) Py_RETURN_NONE;
+  at::Tensor output = serve(owner, call);
+  if (!output.defined()) Py_RETURN_NONE;
+  python.count(entry.backend);
+  return THPVariable_Wrap(std::move(output));
+  END_HANDLE_TH_ERRORS
+}
+
+// Reads Python's (code, registers, sizes).
+Script script_of(pybind11::tuple parts) {
+  auto words = [](pybind11::handle bytes) {
+    const auto* first = reinterpret_cast<const int64_t*>(PyBytes_AS_STRING(bytes.ptr()));
+    return std::vector<int64_t>(first, first + PyBytes_GET_SIZE(bytes.ptr()) / sizeof(int64_t));
+  };
+  Script script{words(parts[0]), words(parts[1])};
+  int index = FIRST_SIZE;
+  for (auto size : parts[2]) script.registers[index++] = size.cast<int64_t>();
+  return script;
+}
+
+Preparation preparation_of(const at::Tensor& given, const at::Tensor& used, bool is_copy) {
+  Preparation how{given.sizes() != used.sizes(), is_copy, used.sizes().vec(), {}, used.strides().vec(), used.scalar_type()};
+  if (!is_copy) how.view_strides = how.strides;
+  for (int64_t axis = given.dim() - 4; is_copy && axis < given.dim(); ++axis) {
+    how.view_strides.push_back(axis < 0 ? 0 : given.stride(axis));
+  }
+  return how;
+}
+
+// remember(*attend's arguments, the tensors that the plan got, which are copies, forward, backward, stock_strides,
+//          context, draws_seed, planned, backend)
+PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+  HANDLE_TH_ERRORS
+  Call call;
+  if (!call.read(arguments)) Py_RETURN_NONE;
+  auto more = [&](int index) { return pybind11::reinterpret_borrow<Object>(arguments[GIVEN + 1 + index]); };
+  auto entry = std::make_unique<Entry>();
+  const pybind11::tuple used = more(0), copies = more(1);
+  for (int index = 0; index < GIVEN; ++index) {
+    if (!call.given[index]) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(used[index].ptr());
+    entry->preparations[index] = preparation_of(*call.given[index], tensor, copies[index].cast<bool>());
+  }
+  entry->fingerprint = call.fingerprint;
+  entry->settings = pybind11::reinterpret_borrow<Object>(call.settings);
+  entry->forward = script_of(more(2));
+  if ((entry->trains = !more(3).is_none())) entry->backward = script_of(more(3));
+  for (auto stride : more(4)) entry->stock_strides.push_back(stride.cast<int64_t>());
+  entry->context = PyLong_AsVoidPtr(more(5).ptr());
+  entry->draws_seed = more(6).cast<bool>();
+  entry->planned = more(7), entry->backend = more(8), entry->determinism = determinism();
+  Entry* owned = entry.release();
+  auto destroy = [owned](void*) {
+    if (!Py_IsInitialized()) return;
+    pybind11::gil_scoped_acquire gil;
+    delete owned;
+  };
+  at::Tensor owner = at::from_blob(&owned->self, {1}, destroy, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  // Freeing an entry can run Python code, and so let another thread in. The map is whole again by then.
+  std::unordered_map<size_t, at::Tensor> evicted;
+  if (entries.size() >= MOST_ENTRIES) evicted.swap(entries);
+  std::swap(entries[call.hash], owner);
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* forget(PyObject*, PyObject* const*, Py_ssize_t) {
+  std::unordered_map<size_t, at::Tensor>().swap(entries);
+  Py_RETURN_NONE;
+}
+
+// configure(the addresses of `Driver`'s functions as bytes, *the `Callbacks`)
+PyObject* configure(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+  std::memcpy(&driver, PyBytes_AS_STRING(arguments[0]), sizeof driver);
+  auto callback = [&](int index) { return pybind11::reinterpret_borrow<Object>(arguments[index]); };
+  python = {callback(1), callback(2), callback(3), callback(4)};
+  Py_RETURN_NONE;
+}
+
+#define FUNCTION(name) {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(name)), METH_FASTCALL, nullptr}
+PyMethodDef functions[] = {FUNCTION(attend), FUNCTION(remember), FUNCTION(forget), FUNCTION(configure), {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "snugattn_calls", nullptr, -1, functions};
+
+}  // namespace snugattn
+
+PyMODINIT_FUNC PyInit_snugattn_calls() { return PyModule_Create(&snugattn::definition); }

@@ -1,0 +1,295 @@
+"""The C++ module must make the launches that Python makes, and leave to Python whatever is out of the ordinary.
+
+Without a GPU it is built for real, and launches into a stand-in for NVIDIA's driver.
+"""
+
+import ctypes
+import json
+import re
+import struct
+from contextlib import contextmanager, nullcontext
+from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_uint64, c_void_p
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import snugattn
+from snugattn import masks
+from snugattn._backends.runtime import cuda_driver
+from snugattn._backends.runtime.arguments import Slot
+from snugattn._core.symbolic import leaves as leaves_of
+from snugattn._front import native
+from snugattn._hardware import devices
+
+from support.children import run_code
+from support.recording import RecordingKernel, python_calls, record_launches
+from support.sites import leaves, operands, served
+from support.versions import needs_gluon
+
+pytestmark = pytest.mark.skipif(native.build._command() is None, reason="needs Linux, g++ and Python's headers")
+
+HALF, CONTEXT, ABSENT = torch.float16, 77, torch.zeros(1)
+sdpa = snugattn.scaled_dot_product_attention
+
+
+def padding(batches, keys):
+    return (torch.arange(keys) < torch.linspace(keys // 2, keys, batches)[:, None])[:, None, None]
+
+
+# (batches, heads, queries, keys, head size), and the options for that shape.
+CALLS = {
+    "self": ((2, 4, 1030, 1030, 40), lambda *_: {}),
+    "cross": ((1, 2, 1100, 77, 40), lambda *_: {"scale": 0.2}),
+    "causal": ((2, 4, 70, 70, 64), lambda *_: {"mask": masks.Causal()}),
+    "decoding": ((2, 4, 1, 3000, 64), lambda b, q, k: {"mask": padding(b, k)}),
+    "expanded mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": padding(b, k).expand(-1, 4, q, -1)}),
+    "window and mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": masks.Window(50, 0) & (torch.rand(q, k) < 0.9)}),
+    "bias": ((2, 4, 70, 77, 64), lambda b, q, k: {"bias": torch.randn(4, q, k, dtype=HALF), "softcap": 9.0}),
+}
+
+
+@contextmanager
+def in_python():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "module", None)
+        yield
+
+
+def is_native(output):
+    return "snugattn::Attention" in output.grad_fn.name()
+
+
+def results(inputs, options, trained, attend=snugattn.attention):
+    inputs = leaves(*inputs) if trained else inputs
+    output = attend(*inputs, **options)
+    return [output, *(torch.autograd.grad(output, inputs, output.detach()) if trained else ())]
+
+
+BOUND = []  # each launch's build and the formats of its parameters, by its handle
+
+
+class DriverKernel(RecordingKernel):
+    """It goes through `cuda_driver` as a compiled kernel does, with the types of its real signature."""
+
+    def __init__(self, build, launches, recipe, device):
+        super().__init__(build, launches)
+        types = recipe(build, device).types()
+        boxes = [json.loads(re.search(r"\[.*?\]", kind)[0]) for kind in types if kind.startswith("tensordesc")]
+        forms = [{"block_size": box, "elem_size": 2, "swizzle": 3} for box in boxes]
+        self.function = SimpleNamespace(
+            types=types, threads=128, attributes=(8, 1), context=c_void_p(CONTEXT), handles={}
+        )
+        self.function.metadata = SimpleNamespace(shared=99, tensordesc_meta=forms)
+
+    def bind(self, ctas, *arguments):
+        function = SimpleNamespace(**vars(self.function), handle=c_void_p(len(BOUND) + 1))
+        typed = zip(function.types, leaves_of(arguments), strict=True)
+        flat = [ABSENT if kind[0] == "*" and not isinstance(leaf, Slot) else leaf for kind, (_, leaf) in typed]
+        launch = cuda_driver.bind(function, ctas, flat)
+        BOUND.append((self.build, [form for form, _ in launch.parameters]))
+        return launch
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches of a pretended H100 on CPU tensors. Addresses are kept apart from the other parameters."""
+    found, maps = record_launches(monkeypatch, "H100", DriverKernel), {}
+
+    def encode(place, dtype, rank, address, shape, strides, box, steps, *manner):
+        maps[place] = [address, (dtype, shape[:rank], strides[: rank - 1], box[:rank], steps[:rank], manner)]
+        return 0
+
+    def replace_address(place, address):
+        maps[place][0] = address
+        return 0
+
+    def launch(config, handle, parameters, _):
+        (build, forms), addresses, numbers = BOUND[handle - 1], [], []
+        for index, form in enumerate(forms):
+            values = struct.unpack(form, ctypes.string_at(parameters[index], 8)) if form else maps[parameters[index]]
+            (addresses if form in ("Q", "") else numbers).append(values[0])
+            numbers += values[1:]
+        found.append((build, struct.unpack("7I4xQQI", ctypes.string_at(config, 52)), numbers, addresses))
+        return 0
+
+    def stores(value):
+        return lambda *arguments: arguments[-1].__setitem__(0, value) or 0
+
+    arrays = POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint32), POINTER(c_uint32)
+    functions = [
+        CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), c_void_p)(launch),
+        CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, c_void_p, *arrays, *[c_int] * 4)(encode),
+        CFUNCTYPE(c_int, POINTER(c_void_p))(stores(CONTEXT)),
+        CFUNCTYPE(c_int, c_void_p)(lambda _: 0),
+        CFUNCTYPE(c_int, c_void_p, POINTER(c_int))(stores(0)),
+        CFUNCTYPE(c_int, c_int, POINTER(c_void_p))(stores(1234)),
+    ]
+    driver = SimpleNamespace(cuLaunchKernelEx=functions[0], cuTensorMapEncodeTiled=functions[1])
+    driver.cuTensorMapReplaceAddress = CFUNCTYPE(c_int, c_void_p, c_void_p)(replace_address)
+    monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
+    monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (CONTEXT, 1234))
+    monkeypatch.setattr(native, "driver_functions", lambda: functions)
+    native.load(native.build.path())
+    assert native.module is not None
+    yield found
+    native.module.forget()
+
+
+# A process has one copy of the module, which on a GPU must keep the real driver.
+with_a_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="the tests marked gpu take its place")
+
+
+@needs_gluon
+@with_a_stand_in
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_it_makes_the_launches_that_python_makes(launches, name, trained):
+    def seen(inputs, options):
+        launches.clear()
+        found = results(inputs, options, trained)
+        known = {x.data_ptr(): index for index, x in enumerate(inputs)} | {found[0].data_ptr(): "output"}
+        # Other buffers are new in each call, so all that counts is which parameters of a launch share one.
+        named = [(*rest, [known.get(x, -addresses.index(x) - 1) for x in addresses]) for *rest, addresses in launches]
+        assert all(any(x.data_ptr() in addresses for *_, addresses in launches) for x in found)
+        return named, [(x.shape, x.stride(), x.dtype) for x in found]
+
+    (batches, heads, queries, keys, size), options_for = CALLS[name]
+    for more in (0, 3):
+        inputs, options = (
+            operands(batches, heads, queries, keys + more, size, HALF),
+            options_for(batches, queries, keys + more),
+        )
+        with in_python():
+            expected = seen(inputs, options)
+        assert seen(inputs, options) == seen(inputs, options) == expected
+        assert "run" not in python_calls(lambda: results(inputs, options, trained))  # noqa: B023
+
+
+@needs_gluon
+@with_a_stand_in
+def test_it_leaves_other_calls_to_python(launches):
+    query, key, value = inputs = leaves(*operands(1, 2, 70, 70, 64, HALF))
+    with served() as calls:
+        assert is_native(sdpa(*inputs))
+    assert calls.total() == 1
+    with FlopCounterMode(display=False) as counter:
+        assert not is_native(sdpa(*inputs))
+    assert counter.get_total_flops()
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(sdpa(forward_ad.make_dual(query, key), key, value)).tangent is not None
+    with sdpa_kernel(SDPBackend.MATH):
+        assert sdpa(*inputs).is_contiguous()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert [sdpa(*inputs).dtype for _ in range(2)] == [torch.bfloat16] * 2
+    with torch.no_grad():
+        assert not sdpa(*inputs).requires_grad
+    assert not is_native(sdpa(torch._neg_view(query), key, value))
+    for wrong in (key.to_sparse(), key.float(), key[:, :, 1:], None):
+        with pytest.raises((TypeError, ValueError), match=r"key|value"):
+            sdpa(query, wrong, value)
+    with pytest.raises(TypeError, match="scale"):
+        sdpa(*inputs, scale=[])
+
+
+@needs_gluon
+@with_a_stand_in
+def test_its_backward_may_be_anything_that_autograd_allows(launches):
+    inputs, mask = leaves(*operands(2, 2, 70, 70, 64, HALF)), torch.rand(70, 70) < 0.9
+    output = sdpa(*inputs, mask)
+    assert is_native(output)
+    mask.zero_()  # it has saved a copy
+    d_output = torch.ones_like(output)
+
+    def gradient(incoming=d_output, **options):
+        return torch.autograd.grad(output, inputs[0], incoming, retain_graph=True, **options)[0]
+
+    assert "replanned_gradients" not in python_calls(gradient)
+    assert "replanned_gradients" in python_calls(lambda: gradient(torch._neg_view(d_output)))
+    assert gradient(create_graph=True).requires_grad
+    assert gradient(d_output.expand(3, *output.shape), is_grads_batched=True).shape == (3, *inputs[0].shape)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().mT.contiguous().mT, lambda x: x):
+        output = sdpa(*inputs, mask)
+    assert "replanned_gradients" in python_calls(gradient)
+    with in_python():  # as when the module is loaded between forward and its recomputation
+        output = checkpoint(sdpa, *inputs, mask, use_reentrant=False)
+    assert gradient().shape == inputs[0].shape
+    output = sdpa(*inputs, mask)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        native.module.forget()
+        assert gradient().shape == inputs[0].shape
+    with torch.no_grad():
+        inputs[1].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient()
+
+
+@pytest.mark.parametrize("compiler", ["absent", "failing"])
+def test_all_goes_on_without_it(monkeypatch, tmp_path, compiler):
+    runs = tmp_path / "runs"
+    (tmp_path / "failing").write_text(f"#!/bin/sh\necho >>{runs}; echo 'error: no' >&2; exit 1\n")
+    (tmp_path / "failing").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / compiler))
+    monkeypatch.setattr(native, "module", None)
+    for _ in range(2):
+        native.load(tmp_path / "cache" / "module.so")
+        assert native.module is None
+    assert (runs.read_text() == "\n") if compiler == "failing" else not runs.exists()
+
+
+@pytest.fixture
+def on_a_gpu():
+    native.load(native.build.path())
+    assert native.module is not None
+    with torch.device("cuda"):
+        yield
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("name", CALLS)
+def test_it_gives_pythons_bits(on_a_gpu, name, dropout):
+    shape, options_for = CALLS[name]
+    inputs, options = operands(*shape, HALF), options_for(shape[0], *shape[2:4]) | {"dropout": dropout}
+    torch.use_deterministic_algorithms(name == "self")  # or its dQ is summed in no fixed order
+    for trained in (False, True):
+        found = []
+        for way in (in_python(), nullcontext(), nullcontext()):
+            torch.manual_seed(3)
+            with way:
+                found.append([*results(inputs, options, trained), torch.rand(3)])
+        assert not trained or [is_native(output) for output, *_ in found] == [False, True, True]
+        assert all(torch.equal(x, y) and torch.equal(x, z) for x, y, z in zip(*found, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], ids=str)
+def test_it_casts_and_copies_for_the_drop_in_function_as_python_does(on_a_gpu, kernel):
+    inputs, bias = [x.contiguous() for x in operands(2, 4, 70, 77, 64)], torch.randn(2, 1, 1, 77).expand(-1, 4, 70, -1)
+    with torch.autocast("cuda"), sdpa_kernel([kernel, SDPBackend.MATH]):
+        with in_python():
+            expected = results(inputs, {"attn_mask": bias}, True, sdpa)
+        found = results(inputs, {"attn_mask": bias}, True, sdpa)
+    assert all(map(torch.equal, found, expected))
+    assert [x.stride() for x in found] == [x.stride() for x in expected]
+
+
+@pytest.mark.gpu
+def test_a_program_gets_it_unasked_and_ends_cleanly(on_a_gpu):
+    code = """
+    import threading, torch, snugattn
+    x = torch.randn(2, 4, 70, 64, device="cuda", dtype=torch.half, requires_grad=True)
+    snugattn.attention(x, x, x)
+    for thread in threading.enumerate():
+        if "native" in thread.name:
+            thread.join()
+    output = snugattn.attention(x, x, x)
+    output.sum().backward(retain_graph=True)
+    print(output.grad_fn.name())
+    """
+    assert "snugattn::Attention" in run_code(code, SNUGATTN_NATIVE=1)
+    assert "snugattn::Attention" not in run_code(code, SNUGATTN_NATIVE=0)
