@@ -108,7 +108,7 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
     def decoding(batches, heads, queries, keys, mask=None):
         return splits(grouped(batches, heads, 2, queries, keys, 128, mask))[:2]
 
-    assert decoding(1, 8, 1, 65536) == (4, 66)
+    assert decoding(1, 8, 1, 65536) == (4, 128)
     assert decoding(1, 8, 1, 1024) == (4, 16)
     assert decoding(1, 8, 1, 200) == decoding(1, 8, 1, 20) == (4, 1)
     assert decoding(128, 8, 1, 65536) == (4, 1)
@@ -118,13 +118,26 @@ def test_decoding_fills_the_card_and_shares_keys_within_a_group():
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("keys", [1500, 4000])
+@pytest.mark.parametrize("keys", [4000, 16000])
 def test_no_batch_size_leaves_decoding_short_of_reads_in_flight(size, keys):
+    """An H100 draws its bandwidth once two thirds of its SMs each have 32 KB of keys and values in a tile."""
     for batches in range(12, 70):
         found = grouped(batches, 28, 4, 1, keys, size)
         ctas, step = 4 * batches * splits(found).keys, builds(found, CARDS["H100"])[Role.DECODE].tile.keys
-        assert ctas * step * size >= 0.9 * 132 * 64 * 128, batches
-        assert ctas <= 132 or step * size <= 64 * 128, batches  # the largest tile cannot share an SM
+        assert ctas * step * size >= 88 * 64 * 128, batches
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_growing_cache_keeps_its_kernels(size):
+    for batches in (1, 4, 10, 16, 20, 64, 80):
+        found = [grouped(batches, 32, 8, 1, keys, size) for keys in (129, 300, 1000, 3000, 10000, 100000)]
+        assert len({build for one in found for build in builds(one, CARDS["H100"]).values()}) == 2, batches
+
+
+@pytest.mark.parametrize(("size", "keys"), [(64, 64), (128, 64), (256, 32)])
+def test_other_cards_decode_with_one_tile_at_every_batch_size(size, keys):
+    found = [builds(grouped(batches, 32, 8, 1, 4000, size), CARDS["RTX 3060"]) for batches in range(1, 40)]
+    assert {one[Role.DECODE].tile[:4] for one in found} == {(16, keys, 4, 3)}
 
 
 def test_decoding_with_a_bias_for_each_head_is_split_until_it_fills_the_card():
@@ -134,9 +147,9 @@ def test_decoding_with_a_bias_for_each_head_is_split_until_it_fills_the_card():
         assert 8 * batches * splits(found).keys >= 4 * 132, batches
 
 
-def test_a_third_and_fourth_wave_of_decoding_get_a_tile_of_which_four_fit():
-    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (24, 32, 33, 50, 66, 67)]
-    assert [one[Role.DECODE].tile.stages for one in found] == [3, 3, 2, 2, 2, 3]
+def test_a_fourth_wave_of_decoding_get_a_tile_of_which_four_fit():
+    found = [builds(grouped(batches, 32, 8, 1, 2000, 128), CARDS["H100"]) for batches in (24, 32, 49, 50, 66, 67)]
+    assert [one[Role.DECODE].tile.stages for one in found] == [3, 3, 3, 2, 2, 3]
 
 
 def test_a_fifth_and_sixth_wave_of_small_heads_get_a_tile_of_which_six_fit():
