@@ -91,7 +91,7 @@ def quicker_interpreter():
 def native_module_from_the_start():
     """On a GPU the C++ module serves all that it can from the first test on, unless its variable turns it off."""
     if HAS_GPU and os.environ.get(native.SWITCH_VARIABLE) != "0":
-        native.load(native.build.path())
+        native.load()
 
 
 @pytest.fixture(autouse=True)

@@ -23,9 +23,9 @@ def route(
     query, key, value, bias, sinks, alibi, lengths, packing, seed, masks = inputs
     if masks or not bias is sinks is alibi is lengths is packing is seed is None:
         return _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
-    moves = [tangent is None for direction in directions for tangent in direction]
+    absent = [tangent is None for direction in directions for tangent in direction]
     tf32 = query.dtype is torch.float32 and torch_internals.allows_tf32()
-    kind = options, needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *moves
+    kind = options, needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
     geometry = query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
     family = _dispatch.families.get(kind) or _dispatch.add_family(kind)
     found: _dispatch.Route | None = family.known.get(geometry)

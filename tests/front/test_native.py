@@ -50,6 +50,7 @@ CALLS = {
     "expanded mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": padding(b, k).expand(-1, 4, q, -1)}),
     "window and mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": masks.Window(50, 0) & (torch.rand(q, k) < 0.9)}),
     "bias": ((2, 4, 70, 77, 64), lambda b, q, k: {"bias": torch.randn(4, q, k, dtype=HALF), "softcap": 9.0}),
+    "trained bias": ((40, 4, 49, 49, 32), lambda b, q, k: {"bias": torch.randn(4, q, k, requires_grad=True)}),
 }
 
 
@@ -66,8 +67,10 @@ def is_native(output):
 
 def results(inputs, options, trained, attend=snugattn.attention):
     inputs = leaves(*inputs) if trained else inputs
-    output = attend(*inputs, **options)
-    return [output, *(torch.autograd.grad(output, inputs, output.detach()) if trained else ())]
+    with torch.set_grad_enabled(trained):
+        output = attend(*inputs, **options)
+    wanted = [x for x in (*inputs, options.get("bias")) if x is not None and x.requires_grad]
+    return [output, *(torch.autograd.grad(output, wanted, output.detach()) if trained else ())]
 
 
 BOUND = []  # each launch's build and the formats of its parameters, by its handle
@@ -134,7 +137,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
     monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (CONTEXT, 1234))
     monkeypatch.setattr(native, "driver_functions", lambda: functions)
-    native.load(native.build.path())
+    native.load()
     assert native.module is not None
     yield found
     native.module.forget()
@@ -155,7 +158,7 @@ def test_it_makes_the_launches_that_python_makes(launches, name, trained):
         known = {x.data_ptr(): index for index, x in enumerate(inputs)} | {found[0].data_ptr(): "output"}
         # Other buffers are new in each call, so all that counts is which parameters of a launch share one.
         named = [(*rest, [known.get(x, -addresses.index(x) - 1) for x in addresses]) for *rest, addresses in launches]
-        assert all(any(x.data_ptr() in addresses for *_, addresses in launches) for x in found)
+        assert all(any(x.data_ptr() in addresses for *_, addresses in launches) for x in found[:4])
         return named, [(x.shape, x.stride(), x.dtype) for x in found]
 
     (batches, heads, queries, keys, size), options_for = CALLS[name]
@@ -233,17 +236,18 @@ def test_all_goes_on_without_it(monkeypatch, tmp_path, compiler):
     runs = tmp_path / "runs"
     (tmp_path / "failing").write_text(f"#!/bin/sh\necho >>{runs}; echo 'error: no' >&2; exit 1\n")
     (tmp_path / "failing").chmod(0o755)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / compiler))
     monkeypatch.setattr(native, "module", None)
     for _ in range(2):
-        native.load(tmp_path / "cache" / "module.so")
+        native.load()
         assert native.module is None
     assert (runs.read_text() == "\n") if compiler == "failing" else not runs.exists()
 
 
 @pytest.fixture
 def on_a_gpu():
-    native.load(native.build.path())
+    native.load()
     assert native.module is not None
     with torch.device("cuda"):
         yield

@@ -1,5 +1,6 @@
 """The private names of torch that we use, except those in `tracing`. Every supported release has them all."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -108,6 +109,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without importing the compiler, which takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on. Asking must not import the compiler, which takes seconds."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -7,13 +7,13 @@ import sys
 
 import torch
 
-from .._compat import torch_internals, tracing
+from .._compat import torch_internals
 from .._core import memory_order, validate
 from .._masks.bands import Causal
 from .._masks.base import Mask
-from . import autograd, call_cache, jagged, stock_kernel
+from . import call_cache, jagged, stock_kernel
 from .api import attention
-from .arguments import autocast, normalise
+from .arguments import autocast
 from .stock_kernel import StockKernel
 
 _CAUSAL = Causal()
@@ -74,21 +74,6 @@ def _match_batches(*operands: torch.Tensor) -> list[torch.Tensor]:
             f"query, key and value must have batch axes that broadcast, got {', '.join(str(tuple(s)) for s in shapes)}"
         ) from None
     return [operand.expand(*batches, -1, -1, -1) for operand in operands]
-
-
-def _need_no_broadcast(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
-    """Whether `attention` takes these operands as they are, with nothing to broadcast or pad."""
-    if (
-        not type(query) is type(key) is type(value) is torch.Tensor
-        or query.is_nested
-        or key.is_nested
-        or value.is_nested
-    ):
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    if not len(q) == len(k) == len(v) == 4 or 0 in (q[3], v[3]):
-        return False
-    return q[0] == k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
 
 
 def _attend(
@@ -196,12 +181,6 @@ def scaled_dot_product_attention(
         )
         if output is not None:
             return output  # type: ignore[return-value]
-        if attn_mask is None and tracing.is_transformed() and _need_no_broadcast(query, key, value, enable_gqa):
-            dropout = validate.probability("dropout_p", dropout_p)
-            inputs, options = normalise(query, key, value, mask=mask, scale=scale, dropout=dropout)  # type: ignore[arg-type]
-            kernel = stock_kernel.chosen_for(*inputs[:3], None, dropout, is_causal, bool(enable_gqa))
-            if kernel is not StockKernel.COPYING:
-                return stock_kernel.as_it_returns(kernel, autograd.attend(inputs, options, None)[0])
     if jagged.are_served(query, key, value):
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .._compat import functorch, torch_internals, tracing
+from .._compat import torch_internals, tracing
 from .._core import memory_order
 
 _MATH, _FLASH = SDPBackend.MATH.value, SDPBackend.FLASH_ATTENTION.value
@@ -29,10 +29,6 @@ class StockKernel(enum.Enum):
     FOLLOWS_QUERY = enum.auto()  # flash and cuDNN: the output has the query's memory order
     TOKEN_MAJOR = enum.auto()  # the memory-efficient kernel: the output is (B, L, H, D) in memory
     COPYING = enum.auto()  # math, and flash on padded heads: a contiguous output, and only copies are saved
-
-
-_MOST_REMEMBERED = 256
-_under_transforms: dict[tuple[object, ...], StockKernel] = {}  # torch.func's tensors can only be asked about by probes
 
 
 def chosen_eagerly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> StockKernel:
@@ -79,24 +75,8 @@ def chosen_for(
     """The kernel that PyTorch would choose for these operands, which may be traced. Autocast has cast them already."""
     if not query.ndim == key.ndim == value.ndim == 4:
         return StockKernel.COPYING
-    tensors, settings = (query, key, value, mask), (dropout > 0, causal, enable_gqa)
-    if tracing.is_traced(*tensors):
-        return _chosen_for_outlines(*tensors, dropout, causal, enable_gqa)
-    if functorch.innermost() is None:
-        return chosen_eagerly(*tensors, dropout, causal, enable_gqa)
-    layouts = [x if x is None else (x.shape, x.stride(-1) if x.ndim else 1, x.dtype, x.requires_grad) for x in tensors]
-    modes = torch.is_grad_enabled(), torch_internals.is_deterministic(), torch_internals.attention_switches()
-    known = query.device, settings, modes, *layouts
-    if (kernel := _under_transforms.get(known)) is None:
-        if len(_under_transforms) >= _MOST_REMEMBERED:
-            _under_transforms.clear()
-        kernel = _under_transforms[known] = _chosen_for_outlines(*tensors, dropout, causal, enable_gqa)
-    return kernel
-
-
-def _chosen_for_outlines(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, enable_gqa: bool
-) -> StockKernel:
+    if not tracing.hides_values(query, key, value, mask):
+        return chosen_eagerly(query, key, value, mask, dropout, causal, enable_gqa)
     outlines = [_outline(x, query, is_mask=False) for x in (query, key, value)]
     outlines += [] if mask is None else [_outline(mask, query, is_mask=True)]
     return StockKernel[

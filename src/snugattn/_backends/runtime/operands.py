@@ -8,6 +8,8 @@ Masks and biases may be quadratic, so they are never copied, and are read with a
 
 import math
 
+from torch import Tensor
+
 from ..._core.problem import Layout
 
 MAX_ROW_STRIDE = 1 << 23  # times the 255 steps of the tallest tile, it stays below 2^31
@@ -22,6 +24,11 @@ def is_readable(strides: Strides, alignment: int) -> bool:
 
 def dense_strides(shape: tuple[int, ...]) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def summed_like(gradient: Tensor, table: Tensor) -> Tensor:
+    """A bias's gradient, from the one that a kernel wrote, which may have a sum for each batch and head."""
+    return gradient.sum_to_size(table.shape).to(table.dtype)
 
 
 def writable_strides(model: Layout, shape: tuple[int, ...], alignment: int) -> Strides:

@@ -24,9 +24,9 @@ from .instructions import Conform, Derive, Instruction, Let, Step
 
 # As in script.h.
 _SHARED = ("output", "statistics", "query", "key", "value", "bias", "seed", "mask_0", "d_output")
-_RESULTS = ("d_query", "d_key", "d_value")
+_RESULTS = ("d_query", "d_key", "d_value", "d_bias")
 _PLACES, _MOST_MAPS, _MOST_PARAMETERS = 24, 16, 256
-_Opcode = enum.IntEnum("_Opcode", "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH", start=0)
+_Opcode = enum.IntEnum("_Opcode", "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE", start=0)
 _SCALAR_TYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}  # c10::ScalarType
 
 
@@ -107,6 +107,8 @@ class _Writer:
                 pass  # the caller has put it in its place
             case Let(name, Tensor.contiguous):
                 self.code += _Opcode.CONTIGUOUS, self.place(name)
+            case Let(name, operands.summed_like, (_, Slot(model))):
+                self.code += _Opcode.SUM_LIKE, self.place(name), self.place(model)
             case Let(_, dropout.kernel_arguments) if self.device.type == "cuda":
                 self.registers[self.place("seed")] = dropout.zero_seed(self.device).data_ptr()
             case Derive(instructions=instructions):  # the masks that come here are never constants

@@ -44,14 +44,14 @@ def _gradients(planned: autograd.PlannedCall, saved: list[Tensor | None], d_outp
     """Serves a backward that the module leaves to Python. `saved` is in the order of script.h's `Place`."""
     output, statistics, query, key, value, bias, seed, mask = saved
     inputs = Inputs(query, key, value, bias, seed=seed, masks=() if mask is None else (mask,))  # type: ignore[arg-type]
-    return autograd.replanned_gradients(planned, inputs, output, statistics, d_output, None)[:3]  # type: ignore[arg-type]
+    return autograd.replanned_gradients(planned, inputs, output, statistics, d_output, None)[:4]  # type: ignore[arg-type]
 
 
-def load(target: Path) -> None:
+def load() -> None:
     """Builds the module if need be, and switches it on. Without it all works as well, so a failure says nothing."""
     global module
     with contextlib.suppress(OSError, ImportError, AttributeError):
-        if not target.exists():
+        if not (target := build.path()).exists():
             build.build(target)
         loaded = build.load(target)
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in driver_functions()]
@@ -63,7 +63,7 @@ def load(target: Path) -> None:
 def start() -> None:
     """Has the module loaded in the background, the first time that it is called."""
     if _started.acquire(blocking=False) and os.environ.get(SWITCH_VARIABLE) != "0" and not torch.version.hip:
-        threading.Thread(target=lambda: load(build.path()), name="snugattn native module", daemon=True).start()
+        threading.Thread(target=load, name="snugattn native module", daemon=True).start()
 
 
 def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall, kernel: StockKernel | None) -> Any:

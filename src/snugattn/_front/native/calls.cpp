@@ -4,7 +4,6 @@
 // `remember` was told that Python did. Whatever is not found, or is out of the ordinary in backward, goes to Python.
 #include <Python.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -27,8 +26,8 @@ constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY, KEY, VALUE, MASK, BIAS};
 
 // What Python made of one of the given tensors: a view of it with four axes, or a copy of that view.
 struct Preparation {
-  bool is_view = false, is_copy = false;
-  std::vector<int64_t> shape, view_strides, strides;
+  bool is_copy;
+  std::vector<int64_t> shape, strides;
   at::ScalarType dtype;
 };
 
@@ -49,7 +48,9 @@ const Entry& entry_in(const at::Tensor& owner) { return **static_cast<const Entr
 
 // These are never destroyed, since Python may have shut down by then.
 auto& entries = *new std::unordered_map<size_t, at::Tensor>;
-struct Callbacks { Object count, allows_tf32, after_failure, gradients; }& python = *new Callbacks;
+struct Callbacks {
+  Object count, allows_tf32, after_failure, gradients;
+}& python = *new Callbacks;
 
 // Calls into Python from any thread, and turns its error into the one that PyTorch carries between threads.
 template <typename Call>
@@ -104,7 +105,8 @@ at::Tensor draw_seed(at::Device device) {
 bool is_plain(const at::Tensor& tensor, at::Device device) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU,
-      DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView});
+                                       DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
+                                       DispatchKey::ADInplaceOrView});
   return usual.isSupersetOf(tensor.key_set()) && tensor.device() == device && !tensor._fw_grad(0).defined();
 }
 
@@ -119,7 +121,8 @@ bool suits_script(const Entry& entry, const Tensors& tensors) {
   for (int index : {3, 4}) {
     const at::Tensor& table = tensors[PLACE_OF_GIVEN[index]];
     if (table.defined() && (table.strides() != at::IntArrayRef(entry.preparations[index].strides) ||
-                            reinterpret_cast<intptr_t>(table.const_data_ptr()) % 16)) return false;
+                            reinterpret_cast<intptr_t>(table.const_data_ptr()) % 16))
+      return false;
   }
   return determinism() == entry.determinism && (!tensors[SEED].defined() || tensors[SEED].is_contiguous());
 }
@@ -131,7 +134,10 @@ struct Forward {
 };
 
 struct Attention : torch::autograd::Function<Attention> {
-  static at::Tensor forward(AutogradContext* ctx, const at::Tensor&, const at::Tensor&, const at::Tensor&, Forward* call) {
+  // The query, key, value and bias are arguments only so that autograd sees them.
+  using Input = const at::Tensor&;
+  static at::Tensor forward(AutogradContext* ctx, Input, Input, Input, const std::optional<at::Tensor>&,
+                            Forward* call) {
     Tensors tensors = call->tensors;  // the script may put copies in the operands' places
     entry_in(call->owner).forward.run(tensors, call->stream);
     variable_list saved(call->tensors.begin(), call->tensors.begin() + SAVED);
@@ -151,7 +157,7 @@ struct Attention : torch::autograd::Function<Attention> {
       c10::DeviceGuard guard(incoming[0].device());
       if (void* stream; find_stream(entry, incoming[0], &stream)) {
         entry.backward.run(tensors, stream);
-        return {std::move(tensors[D_QUERY]), std::move(tensors[D_KEY]), std::move(tensors[D_VALUE]), {}};
+        return {tensors[D_QUERY], tensors[D_KEY], tensors[D_VALUE], tensors[D_BIAS], {}};
       }
     }
     return in_python([&] {
@@ -197,7 +203,8 @@ struct Call {
     const bool tf32 = given[0]->scalar_type() == at::kFloat && python.allows_tf32().is(pybind11::handle(Py_True));
     const Py_hash_t of_settings = PyObject_Hash(settings = arguments[GIVEN]);
     if (of_settings == -1) return PyErr_Clear(), false;
-    fingerprint.append({static_cast<int64_t>(keys.included_.raw_repr()), static_cast<int64_t>(keys.excluded_.raw_repr()),
+    fingerprint.append({static_cast<int64_t>(keys.included_.raw_repr()),
+                        static_cast<int64_t>(keys.excluded_.raw_repr()),
                         static_cast<int64_t>(at::autocast::get_autocast_dtype(device.type())), device.index(),
                         at::GradMode::is_enabled(), determinism(), switches, tf32, of_settings});
     hash = 0;
@@ -208,7 +215,11 @@ struct Call {
 
 at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_operand) {
   if (is_operand) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
-  const at::Tensor view = how.is_view ? given.detach().as_strided(how.shape, how.view_strides) : given;
+  at::Tensor view = given;
+  while (view.dim() < 4) view = view.unsqueeze(0);
+  for (int axis = 0; axis < 4; ++axis) {
+    if (view.size(axis) != how.shape[axis]) view = view.narrow(axis, 0, 1);  // it was expanded
+  }
   return how.is_copy ? Script::allocate(how.shape, how.strides, how.dtype, given).copy_(view) : view;
 }
 
@@ -220,18 +231,21 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   c10::DeviceGuard guard(query.device());
   void* stream;
   int capturing = 0;  // a captured graph draws its seeds on the GPU
-  if (!find_stream(entry, query, &stream) || (entry.draws_seed && (driver.is_capturing(stream, &capturing) || capturing))) {
+  if (!find_stream(entry, query, &stream) ||
+      (entry.draws_seed && (driver.is_capturing(stream, &capturing) || capturing))) {
     return {};
   }
   Tensors tensors;
   for (int index = 0; index < GIVEN; ++index) {
-    if (call.given[index]) tensors[PLACE_OF_GIVEN[index]] = prepared(*call.given[index], entry.preparations[index], index < 3);
+    if (call.given[index])
+      tensors[PLACE_OF_GIVEN[index]] = prepared(*call.given[index], entry.preparations[index], index < 3);
   }
   if (entry.draws_seed) tensors[SEED] = draw_seed(query.device());
   at::Tensor output;
   if (entry.trains) {
     Forward forward{owner, tensors, stream};
-    output = Attention::apply(tensors[QUERY], tensors[KEY], tensors[VALUE], &forward);
+    const auto bias = tensors[BIAS].defined() ? std::optional(tensors[BIAS]) : std::nullopt;
+    output = Attention::apply(tensors[QUERY], tensors[KEY], tensors[VALUE], bias, &forward);
   } else {
     entry.forward.run(tensors, stream);
     output = std::move(tensors[OUTPUT]);
@@ -269,15 +283,6 @@ Script script_of(pybind11::tuple parts) {
   return script;
 }
 
-Preparation preparation_of(const at::Tensor& given, const at::Tensor& used, bool is_copy) {
-  Preparation how{given.sizes() != used.sizes(), is_copy, used.sizes().vec(), {}, used.strides().vec(), used.scalar_type()};
-  if (!is_copy) how.view_strides = how.strides;
-  for (int64_t axis = given.dim() - 4; is_copy && axis < given.dim(); ++axis) {
-    how.view_strides.push_back(axis < 0 ? 0 : given.stride(axis));
-  }
-  return how;
-}
-
 // remember(*attend's arguments, the tensors that the plan got, which are copies, forward, backward, stock_strides,
 //          context, draws_seed, planned, backend)
 PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
@@ -290,7 +295,8 @@ PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   for (int index = 0; index < GIVEN; ++index) {
     if (!call.given[index]) continue;
     const at::Tensor& tensor = THPVariable_Unpack(used[index].ptr());
-    entry->preparations[index] = preparation_of(*call.given[index], tensor, copies[index].cast<bool>());
+    entry->preparations[index] = {copies[index].cast<bool>(), tensor.sizes().vec(), tensor.strides().vec(),
+                                  tensor.scalar_type()};
   }
   entry->fingerprint = call.fingerprint;
   entry->settings = pybind11::reinterpret_borrow<Object>(call.settings);

@@ -1,4 +1,4 @@
-// Runs a pass's script: its allocations and launches. `_backends/runtime/script.py` writes scripts and has their format.
+// Runs a pass's allocations and launches from its script, whose format `_backends/runtime/script.py` describes.
 #pragma once
 
 #include <ATen/Context.h>
@@ -11,14 +11,14 @@
 
 namespace snugattn {
 
-// The places of the tensors that a script shares with its caller. The first eight are saved for backward, in this order.
-enum Place { OUTPUT, STATISTICS, QUERY, KEY, VALUE, BIAS, SEED, MASK, D_OUTPUT, D_QUERY, D_KEY, D_VALUE };
+// The places of the tensors that a script shares with its caller. The first eight are saved for backward.
+enum Place { OUTPUT, STATISTICS, QUERY, KEY, VALUE, BIAS, SEED, MASK, D_OUTPUT, D_QUERY, D_KEY, D_VALUE, D_BIAS };
 constexpr int SAVED = D_OUTPUT, PLACES = 24;
 using Tensors = std::array<at::Tensor, PLACES>;
 
 // The first registers hold each place's address, the seed's two words, and then the program's sizes.
 constexpr int SEED_WORDS = PLACES, FIRST_SIZE = PLACES + 2;
-enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH };
+enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE };
 
 // The functions of NVIDIA's driver that we call, by their addresses, so that no CUDA header is needed.
 struct Driver {
@@ -90,6 +90,11 @@ struct Script {
           put(place, allocate({numbers, axes}, {numbers + axes, axes}, dtype, tensors[QUERY]));
           break;
         }
+        case SUM_LIKE: {
+          const at::Tensor& model = tensors[*next++];
+          put(place, tensors[place].sum_to_size(model.sizes()).to(model.scalar_type()));
+          break;
+        }
         case DROP:
           tensors[place].reset();
           break;
@@ -107,7 +112,8 @@ struct Script {
           }
           void* address = reinterpret_cast<void*>(r[place]);
           call_driver([&] {
-            return driver.encode_map(maps[map], dtype, axes, address, shape, strides + 1, box, steps, 0, swizzle, promotion, 0);
+            return driver.encode_map(maps[map], dtype, axes, address, shape, strides + 1, box, steps, 0, swizzle,
+                                     promotion, 0);
           });
           break;
         }
@@ -127,13 +133,15 @@ struct Script {
     }
   }
 
-  static at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype, const at::Tensor& like) {
+  static at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype,
+                             const at::Tensor& like) {
     // In deterministic mode PyTorch promises to fill new memory, which only its dispatcher does.
     if (!like.is_cuda() || at::globalContext().deterministicAlgorithms()) {
       return at::empty_strided(shape, strides, like.options().dtype(dtype));
     }
     auto* allocator = at::detail::getCUDAHooks().getCUDADeviceAllocator();
-    return at::detail::empty_strided_generic(shape, strides, allocator, c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+    return at::detail::empty_strided_generic(shape, strides, allocator, c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                             dtype);
   }
 };
 

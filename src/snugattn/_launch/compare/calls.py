@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -177,7 +176,7 @@ def read(native: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Reads the arguments of `attention` if `native`, and else of PyTorch's function. Raises `NotCompared`."""
     if tracing.is_transformed():
         raise NotCompared("under vmap or another transform")
-    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+    if torch_internals.compiles_backward():
         raise NotCompared("under compiled autograd, which would compile the timing")
     modes = torch_internals.function_modes()
     if tracing.is_traced() or any(not type(mode).__module__.startswith("torch.") for mode in modes):

@@ -39,10 +39,6 @@ def saved_arguments(context: LaunchContext) -> tuple[Any, ...]:
     return view("output"), view("d_output"), Slot("statistics"), d_lse
 
 
-def _like_bias(d_bias: Tensor, bias: Tensor) -> Tensor:
-    return d_bias.sum_to_size(bias.shape).to(bias.dtype)
-
-
 def _delta(lse_delta: Tensor, queries: int) -> Tensor:
     return lse_delta[:, :, :queries, 1]
 
@@ -134,7 +130,7 @@ class Backward:
                 instructions += results.combining
                 spent = results.spent
         if needs.bias:
-            instructions += self._bias_pass(spent), Let("d_bias", _like_bias, (Slot("d_bias"), Slot("bias")))
+            instructions += self._bias_pass(spent), Let("d_bias", operands.summed_like, (Slot("d_bias"), Slot("bias")))
         if needs.sinks:
             instructions += self._sink_gradient()
         made = zip(needs._fields, needs._replace(key=self.dkdv, value=self.dkdv), strict=True)
