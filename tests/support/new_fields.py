@@ -3,7 +3,7 @@
 from collections import namedtuple
 
 from snugattn._core import problem
-from snugattn._front import api
+from snugattn._front import arguments
 
 
 def widened(stock, name):
@@ -18,4 +18,4 @@ def add_field(monkeypatch, record, name):
     stock = getattr(problem, record)
     wider = widened(stock, name)
     wider.flat = lambda self: stock._make(self[:-1]).flat()
-    monkeypatch.setattr(api, record, lambda *given, **named: wider(*given, **named, **{name: 1}))
+    monkeypatch.setattr(arguments, record, lambda *given, **named: wider(*given, **named, **{name: 1}))

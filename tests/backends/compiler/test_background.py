@@ -133,6 +133,7 @@ def test_a_worker_outlives_a_fork_and_ctrl_c_but_not_the_program(tmp_path):
 
         os.setsid()
         signal.alarm(50)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         background._SCRIPT, background.spare_cores = {OBEDIENT!r}, lambda: 1
         workers, path = background.Workers(), {str(tmp_path / "hang")!r}
         workers.submit("kernel", path.encode() + b"\\n")
