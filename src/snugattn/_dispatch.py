@@ -13,7 +13,7 @@ from ._backends import registry
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._compat import torch_internals
 from ._core import features, symbolic
-from ._core.problem import Geometry, Problem
+from ._core.problem import Geometry, Options, Problem
 from ._decision import Decision, Unsupported
 from ._hardware import devices
 from ._hardware.devices import Device
@@ -33,19 +33,19 @@ class Route(NamedTuple):
 
     backend: str
     plan: Plan
+    options: Options
     output_strides: tuple[int, ...]
     environment: tuple[object, ...]  # what `environment` returned when it was chosen
     lasting: bool  # it may be cached, since no better back end declined for a temporary reason
 
 
 class Family:
-    """The calls that differ only in their geometry: their lengths, batch size and strides.
+    """The calls that differ only in their geometry: their lengths, batch size, strides, scale and dropout.
 
     A geometry that is not `known` replays the traces that the planners have left, and is planned only if all fail.
     """
 
-    def __init__(self, shared: Any = None) -> None:
-        self.shared = shared  # whatever its owner would otherwise work out for each geometry
+    def __init__(self) -> None:
         self.known: dict[Hashable, Any] = {}
         self.traces: list[Callable[[Geometry], Route | None]] = []
 
@@ -79,11 +79,11 @@ def environment() -> tuple[object, ...]:
     return values.get(_STORED_FORCE), values.get(_STORED_PRETEND), torch_internals.is_deterministic()
 
 
-def add_family(key: Hashable, shared: object = None) -> Family:
+def add_family(key: Hashable) -> Family:
     with _lock:
         if len(families) >= _MOST_FAMILIES:
             del families[next(iter(families))]
-        return families.setdefault(key, Family(shared))
+        return families.setdefault(key, Family())
 
 
 def forced_name(backend: str | None) -> str | None:
@@ -169,7 +169,8 @@ def new_route(family: Family, problem: Problem, geometry: Geometry, where: torch
     with _lock:
         name, plan, declined = _choose(problem, devices.describe(where), forced_name(backend), to_run=True)
         lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
-        replay = trace.function(Route(name, plan.remade(), problem.output_strides, environment(), lasting))  # type: ignore[arg-type]
+        remade: Any = plan.remade()
+        replay = trace.function(Route(name, remade, problem.options, problem.output_strides, environment(), lasting))
         for notice in plan.notices:
             _warn_once(str(notice), notice.remedy)
         for other, reasons in declined.items():

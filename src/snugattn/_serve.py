@@ -25,8 +25,8 @@ def route(
         return _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
     absent = [tangent is None for direction in directions for tangent in direction]
     tf32 = query.dtype is torch.float32 and torch_internals.allows_tf32()
-    kind = options, needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
-    geometry = query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
+    kind = options[2:], needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
+    geometry = options[:2], query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
     family = _dispatch.families.get(kind) or _dispatch.add_family(kind)
     found: _dispatch.Route | None = family.known.get(geometry)
     if found is None:

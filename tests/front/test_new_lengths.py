@@ -60,6 +60,8 @@ def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
             batches, options = 1, {"mask": masks.Packed(*cuts)}
         else:
             options = OPTIONS[name](batches, queries, keys)
+        options |= {"scale": draw.choice([0.125, draw.random(), draw.random(), -1e60])} if turn % 3 else {}
+        options |= {"dropout": draw.choice([0.1, draw.random(), 1])} if "dropout" in options else {}
         inputs, found = empty_operands(batches, queries, keys, **settings), []
         traces = sum(len(family.traces) for family in _dispatch.families.values())
         for families in (_dispatch.families, {}):
@@ -75,7 +77,7 @@ def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
         assert found[0][0]
         assert found[0] == found[1]
         replays += traces == sum(len(family.traces) for family in _dispatch.families.values())
-    assert replays >= 8
+    assert replays >= 5
 
 
 @needs_gluon
@@ -108,6 +110,15 @@ def test_a_long_generation_is_planned_a_few_times_and_evicts_nothing(monkeypatch
         launches.clear()
     assert sum(len(family.traces) for family in _dispatch.families.values()) < 20
     assert "replay" not in python_calls(lambda: snugattn.scaled_dot_product_attention(*prompt, enable_gqa=True))
+
+
+def test_a_scale_or_a_dropout_that_changes_is_not_planned_anew_but_is_still_checked():
+    inputs = torch.randn(3, 1, 2, 9, 4)
+    snugattn.attention(*inputs, scale=0.1, dropout=0.1)
+    assert "new_route" not in python_calls(lambda: snugattn.attention(*inputs, scale=0.2, dropout=0.3))
+    for name, value in (("scale", torch.inf), ("scale", torch.nan), ("dropout", 1.5), ("dropout", torch.nan)):
+        with pytest.raises(ValueError, match=name):
+            snugattn.attention(*inputs, **{"dropout": 0.1, name: value})
 
 
 def test_a_trace_holds_where_its_branches_do():

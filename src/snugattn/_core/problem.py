@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from .._compat import torch_internals
 from .memory_order import strides_like
-from .symbolic import pinned
+from .symbolic import pinned, present_values
 from .visibility import OPEN, Band
 
 
@@ -123,9 +124,10 @@ def _table_layout(table: torch.Tensor) -> TableLayout:
     return TableLayout(table.shape, _table_strides(table.shape, table.stride()), table.dtype, not table.data_ptr() % 16)
 
 
-# A call's sizes, which its plan takes as arguments: the shape and the strides of the query, the key, the value, the
-# bias, each mask and the bias's tangent, and then the number of packed sequences. What the call lacks is left out.
-Geometry = tuple[tuple[int, ...], ...]
+# The numbers that a call's plan takes as arguments: (scale, dropout), which a program may change at every step; the
+# shape and the strides of the query, the key, the value, the bias, each mask and the bias's tangent; and then the
+# number of packed sequences. What the call lacks is left out.
+Geometry = tuple[tuple[Any, ...], ...]
 
 
 class Problem(NamedTuple):
@@ -183,22 +185,24 @@ class Problem(NamedTuple):
 
     @property
     def geometry(self) -> Geometry:
-        rows = [row for layout in self.layouts for row in layout[:2]]
+        rows = [self.options[:2], *[row for layout in self.layouts for row in layout[:2]]]
         return (*rows, (self.packed,)) if self.packed else tuple(rows)
 
     @property
     def family(self) -> tuple[object, ...]:
         """All of the problem but its geometry, with its heads and head size, which keep a model's layers apart."""
-        kinds = [layout[2:] for layout in self.layouts]
-        rest = self._replace(query=None, key=None, value=None, masks=len(self.masks), packed=self.packed > 0)  # type: ignore[arg-type]
-        return *kinds, rest._replace(bias=bool(self.bias), bias_tangent=None), self.query.shape[1::2]  # type: ignore[arg-type]
+        kinds, (_, _, _, bias, masks, *rest) = [layout[2:] for layout in self.layouts], self
+        others = dict(zip(self._fields[5:], rest, strict=True))
+        others |= {"packed": self.packed > 0, "options": self.options[2:], "bias_tangent": None}
+        return *kinds, bias is None, len(masks), *others.values(), self.heads, self.head_size
 
     def with_geometry(self, geometry: Geometry) -> Problem:
-        """The problem with the sizes of a trace. Its guards hold the heads, and that the operands' shapes agree."""
+        """The problem with the symbols of a trace. Its guards hold the heads, and all that validation asks of them."""
         rows = iter(geometry)
+        scale, dropout = next(rows)
         (q, q_strides), (k, k_strides), (v, v_strides) = ((next(rows), next(rows)) for _ in range(3))
-        if (q[0], q[0], k[2]) != (k[0], v[0], v[2]):
-            raise ValueError("the operands' shapes disagree")
+        if (q[0], q[0], k[2]) != (k[0], v[0], v[2]) or not (-math.inf < scale < math.inf and 0 <= dropout <= 1):
+            raise ValueError(f"this is no valid call's geometry: {present_values(geometry)}")
 
         def table(old: Any) -> Any:
             return old and old._replace(shape=(shape := next(rows)), strides=_table_strides(shape, next(rows)))
@@ -211,6 +215,7 @@ class Problem(NamedTuple):
             masks=tuple(map(table, self.masks)),
             bias_tangent=table(self.bias_tangent),
             packed=self.packed and next(rows)[0],
+            options=self.options._replace(scale=scale, dropout=dropout),
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Symbolic integers, with which one run of the planners serves all the lengths that would take the same branches.
+"""Symbolic numbers, with which one run of the planners serves all the lengths that would take the same branches.
 
 The planners are ordinary Python over a `Problem`. Given one whose lengths and strides are `Symbol`s, they leave a
 trace: their arithmetic, and a guard for each comparison. `Trace.function` turns it into straight-line code, which makes
@@ -176,9 +176,9 @@ class Source:
 
 
 class Trace:
-    """The record of what is computed from some rows of integers, which are its `inputs` as symbols."""
+    """The record of what is computed from some rows of numbers, which are its `inputs` as symbols."""
 
-    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
+    def __init__(self, rows: Sequence[Sequence[float]]) -> None:
         self.inputs = tuple(
             tuple(Symbol(self, f"s{i}_{j}", n) for j, n in enumerate(row)) for i, row in enumerate(rows)
         )
@@ -202,7 +202,7 @@ class Trace:
         self._steps.setdefault(self._text(form, operands), (holds, operands))
         return holds
 
-    def function(self, result: Any) -> Callable[[Sequence[Sequence[int]]], Any]:
+    def function(self, result: Any) -> Callable[[Sequence[Sequence[float]]], Any]:
         """Ends the trace. Its function takes other rows, and returns the result for them, or None if a guard fails."""
         self._ended, source = True, self._source
         backwards, needed = [f"return {source.expression(result)}"], set(_names_in(result))

@@ -44,13 +44,13 @@ class PlannedCall(NamedTuple):
     """An eager call without its tensors, for which dispatch has chosen a plan."""
 
     route: _dispatch.Route
-    options: Options
     needs: Needs
     backend: str | None
 
     def run(self, inputs: Inputs) -> Result:
         """The seed is drawn only now, after dispatch, so that a refusal leaves the generator alone."""
-        route, options, needs, _ = self
+        route, needs, _ = self
+        options = route.options
         if options.dropout:
             seed = (seeds.draw_on_host if route.plan.takes_host_seed else dropout.draw_seed)(inputs.query.device)
             inputs = _new(Inputs, (*inputs[:_SEED], seed, *inputs[_SEED + 1 :]))
@@ -72,7 +72,7 @@ def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tenso
         return output, lse if options.return_lse else None
     if True in needs:
         inputs = mask_snapshots.take(inputs, options.blocks, as_bits=True)
-    found = PlannedCall(_serve.route(inputs, options, needs, backend), options, needs, backend).run(inputs)
+    found = PlannedCall(_serve.route(inputs, options, needs, backend), needs, backend).run(inputs)
     return found if isinstance(found, tuple) else (found, None)
 
 
@@ -101,7 +101,7 @@ def replanned_gradients(
     planned: PlannedCall, inputs: Inputs, output: Tensor, statistics: Tensor, d_output: Tensor, d_lse: Tensor | None
 ) -> Gradients:
     """The gradients of a backward that forward's plan may not suit."""
-    _, options, needs, backend = planned
+    (_, needs, backend), options = planned, planned.route.options
     by_operators = _needs_operators((*inputs.flat(), output, statistics), d_output, d_lse)
     inputs = mask_snapshots.restore(inputs, as_bits=not by_operators)
     if inputs.seed is not None:
@@ -120,7 +120,7 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(output, statistics, *inputs[:_MASKS], *inputs.masks)
         has_tables = inputs.bias is not None or inputs.masks
         ctx.call = planned, has_tables and _table_layouts(inputs.bias, inputs.masks)
-        return (output, _serve.lse(statistics)) if planned.options.return_lse else output
+        return (output, _serve.lse(statistics)) if planned.route.options.return_lse else output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:

@@ -7,6 +7,7 @@ describes, and a repeated one does not even that. The code is flat because each 
 
 from __future__ import annotations
 
+from math import sqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ Stock = tuple[Any, Any, Any]  # the drop-in function's attn_mask, is_causal and 
 
 _BANDS = (type(None), Causal, Window)
 _NO_NEEDS = Needs()
-_BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+_BAD_INPUT = (ArithmeticError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 _new: Any = tuple.__new__  # makes a named tuple without a call of Python code
 
 
@@ -83,7 +84,7 @@ def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: St
         return None
     padded = normal.query is not query or normal.value is not value
     broadcasts = stock is not None and not stock[2] and query.shape[1] != key.shape[1]
-    return None if padded or broadcasts or any(isinstance(x, Tensor) for x in settings) else options
+    return None if padded or broadcasts or any(isinstance(x, Tensor) for x in settings[2:]) else options
 
 
 def attend(
@@ -121,7 +122,16 @@ def attend(
         training, q, k, dtype = True in needs, query.shape, key.shape, query.dtype
         _, heads, queries, head_size = q
         inputs: Inputs = _new(Inputs, (query, key, value, bias, sinks, alibi, None, None, None, ()))
-        geometry: Geometry = q, query.stride(), k, key.stride(), value.shape, value.stride()
+        scale, dropout, *flags = settings
+        numbers = (
+            scale
+            if type(scale) is float
+            else 1 / sqrt(head_size)
+            if scale is None
+            else validate.scale(scale, head_size),
+            float(dropout) if type(dropout) in (float, int) else validate.probability("dropout", dropout),
+        )
+        geometry: Geometry = numbers, q, query.stride(), k, key.stride(), value.shape, value.stride()
         extras = mask
         if type(mask) not in _BANDS or not bias is sinks is alibi is None:
             if (prepared := _with_extras(inputs, mask, training, stock is not None)) is None:
@@ -129,7 +139,7 @@ def attend(
             inputs, extras, geometry = prepared[0], prepared[1], geometry + prepared[2]
         kind = (
             heads, head_size, k[1], queries == 1, dtype, key.dtype, value.dtype, query.device, key.device, value.device,
-            query.layout, key.layout, value.layout, needs, extras, settings, _dispatch.environment(),
+            query.layout, key.layout, value.layout, needs, extras, *flags, _dispatch.environment(),
             dtype is torch.float32 and torch_internals.allows_tf32(), stock and bool(stock[2]),
         )  # fmt: skip
         exact: tuple[Any, ...] = geometry
@@ -145,21 +155,23 @@ def attend(
         if family is None or route is None:
             if (options := _options(inputs, mask, bias, settings, stock)) is None:
                 return None
-            family = family or _dispatch.add_family(kind, (options, Needs(*needs), settings[4]))
-            problem = Problem.of(inputs, *family.shared[:2])
+            if query.is_cuda:
+                native.start(query.device)
+            family, problem = family or _dispatch.add_family(kind), Problem.of(inputs, options, Needs(*needs))
             route = _dispatch.new_route(family, problem, geometry, query.device, settings[4])
-            if query.is_cuda and route.plan.output_strides:
-                native.start()
         kernel = None
         if stock is not None:
-            dropout = family.shared[0].dropout
-            kernel = stock_kernel.chosen_eagerly(query, key, value, stock[0], dropout, bool(stock[1]), bool(stock[2]))
+            kernel = stock_kernel.chosen_eagerly(
+                query, key, value, stock[0], numbers[1], bool(stock[1]), bool(stock[2])
+            )
             if stock_kernel.returns_these_strides(kernel, (*q[:3], value.shape[3]), route.output_strides):
                 kernel = None
-        entry = _new(_Entry, (_new(PlannedCall, (route, *family.shared)), kernel))
+        entry = _new(_Entry, (_new(PlannedCall, (route, _new(Needs, needs), settings[4])), kernel))
         if route.lasting:
             family.remember(exact, entry)
     planned, kernel = entry
+    if isinstance(scale, Tensor) or isinstance(dropout, Tensor):
+        for_native = None  # it would know the tensor again, but not see its value change
     if for_native is not None and (output := native.learn(for_native, inputs, planned, kernel)) is not None:
         return output  # type: ignore[no-any-return]
     if kernel is None:

@@ -43,7 +43,7 @@ def test_each_launch_has_its_own_addresses_and_sizes(monkeypatch):
     kernel = SimpleNamespace(bind=lambda ctas, *arguments: cuda_driver.bind(function, ctas, arguments))
     trace = symbolic.Trace([(5,)])
     ((rows,),) = trace.inputs
-    arguments = TmaSlot("query", (1, 2, rows, 8), strides_of("query")), Slot("sums", rows), rows * 3, 1e99, 7
+    arguments = TmaSlot("query", (1, 2, rows, 8), strides_of("query")), Slot("sums", rows), rows * 3, 0.5, 7
     instructions = [Conform("query", torch.float16, 8), Step(kernel, rows + 1, arguments)]
     program = Program(devices.describe(torch.device("cpu")), ("query", "sums"), instructions, None)
     sizes, sums = trace.function(program.sizes), torch.empty(99)
@@ -52,7 +52,7 @@ def test_each_launch_has_its_own_addresses_and_sizes(monkeypatch):
         rows = query.shape[2]
         program.run(sizes([(rows,)]), query, sums)
         config = rows + 1, 1, 1, 128, 1, 1, 99, 1234
-        assert launches[-1] == (config, *query.shape, *query.stride(), sums[rows:].data_ptr(), rows * 3, torch.inf, 7)
+        assert launches[-1] == (config, *query.shape, *query.stride(), sums[rows:].data_ptr(), rows * 3, 0.5, 7)
     assert encoded == [
         (x.data_ptr(), [8, x.shape[2], 2, 1], [32, 16, 32 * x.shape[2]], [8, 64, 1, 1]) for x in queries[:2]
     ]

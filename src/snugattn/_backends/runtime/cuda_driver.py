@@ -37,7 +37,6 @@ _ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_LAUNC
 
 _FORMATS = {"i32": "i4x", "i64": "q", "fp32": "f4x"}  # every argument gets 8 bytes
 _SCRATCH_POINTERS = 4  # Triton adds one or two to every kernel's parameters, and the driver ignores the rest
-_LARGEST_FLOAT = 3.4028234663852886e38
 
 
 class DriverError(RuntimeError):
@@ -141,11 +140,6 @@ class _TensorMap:
         self.address, self.layout = address, layout
 
 
-def _as_float32(value: float) -> float:
-    """The value, or an infinity if float32 cannot hold it. `struct` would refuse to round it so."""
-    return value if abs(value) <= _LARGEST_FLOAT else value * float("inf")
-
-
 class _Launcher:
     """A kernel with its launch in memory: the configuration, the changing parameters, and then the constants."""
 
@@ -215,7 +209,7 @@ def bind(function: Function, ctas: Any, arguments: Sequence[Any]) -> DirectLaunc
         elif isinstance(argument, (Slot, Tensor)):
             parameters.append(("Q", Address(argument) if isinstance(argument, Slot) else argument.data_ptr()))
         else:
-            parameters.append((_FORMATS[kind], _as_float32(argument) if kind == "fp32" else argument))
+            parameters.append((_FORMATS[kind], argument))
     parameters += [("Q", 0)] * _SCRATCH_POINTERS
     launcher = _Launcher(function, parameters)
     return DirectLaunch(launcher.launch, (QUEUE, ctas, tuple(mapped), *launcher.changing), function, ctas, parameters)

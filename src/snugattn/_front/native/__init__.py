@@ -28,6 +28,7 @@ from ..stock_kernel import StockKernel
 from . import build
 
 SWITCH_VARIABLE = "SNUGATTN_NATIVE"
+_OLDEST_CAPABILITY = 80
 _DRIVER = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuStreamIsCapturing")
 
 module: Any = None  # once it is loaded
@@ -60,9 +61,10 @@ def load() -> None:
         module = loaded
 
 
-def start() -> None:
-    """Has the module loaded in the background, the first time that it is called."""
-    if _started.acquire(blocking=False) and os.environ.get(SWITCH_VARIABLE) != "0" and not torch.version.hip:
+def start(device: torch.device) -> None:
+    """Has the module loaded in the background, at the first call on a card for which we may have kernels."""
+    is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and devices.describe(device).capability >= _OLDEST_CAPABILITY
+    if is_wanted and _started.acquire(blocking=False):
         threading.Thread(target=load, name="snugattn native module", daemon=True).start()
 
 
@@ -71,12 +73,12 @@ def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall,
 
     `given` are the arguments of the module's `attend`, and `inputs` are what Python has made of them.
     """
-    (route, options, needs, _), (query, _, value, bias, *_) = planned, inputs
-    mask, draws_seed = inputs.masks[0] if inputs.masks else None, options.dropout > 0
+    (route, needs, _), (query, _, value, bias, *_) = planned, inputs
+    mask, draws_seed = inputs.masks[0] if inputs.masks else None, route.options.dropout > 0
     if (
         not route.lasting
         or route.plan.output_strides != route.output_strides
-        or options.return_lse
+        or route.options.return_lse
         or kernel is StockKernel.COPYING
         or (mask is not None and mask.dtype != torch.bool)  # it has been packed into bits
         or (draws_seed and mask_cache.capturing(query.device))

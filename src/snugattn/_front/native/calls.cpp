@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <bit>
 #include <unordered_map>
 
 #include "script.h"
@@ -279,7 +280,10 @@ Script script_of(pybind11::tuple parts) {
   };
   Script script{words(parts[0]), words(parts[1])};
   int index = FIRST_SIZE;
-  for (auto size : parts[2]) script.registers[index++] = size.cast<int64_t>();
+  for (auto size : parts[2]) {
+    const bool is_float = PyFloat_Check(size.ptr());  // a kernel reads it as a float32, from the register's first half
+    script.registers[index++] = is_float ? std::bit_cast<uint32_t>(size.cast<float>()) : size.cast<int64_t>();
+  }
   return script;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ Kernels = Mapping[KernelRole, PortableKernel]
 NO_VIEW = View(0, 0, 0, 0)
 NO_TABLE = Table(0, 0, 0, 0, 0)
 OPERANDS = ("query", "key", "value")
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _WIDEST_BAND = 1 << 29  # above any length, and safe to add two of them to in int32
 
 
@@ -45,13 +47,18 @@ def table(name: str, layout: TableLayout) -> Table:
     return Table(Slot(name), *layout.strides)
 
 
+def _as_float32(value: float) -> float:
+    """The value, or an infinity if float32 cannot hold it. A launch would refuse to round it so."""
+    return value if -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT else value * math.inf
+
+
 def _scoring(p: Problem) -> Scoring:
     options, probability = p.options, p.options.dropout
     seed = (Slot("seed"), Value("seed_low"), Value("seed_high")) if probability else (0, 0, 0)
     return Scoring(
-        options.scale,
-        options.score_gain,
-        options.scale_over_cap,
+        _as_float32(options.scale),
+        _as_float32(options.score_gain),
+        _as_float32(options.scale_over_cap),
         tuple(table(f"mask_{index}", mask) for index, mask in enumerate(p.masks)) or (NO_TABLE,),
         NO_TABLE if p.bias is None else table("bias", p.bias),
         Table(Slot("alibi"), p.heads, 1, 0, 0) if p.alibi else NO_TABLE,
