@@ -117,6 +117,13 @@ def seeded_and_poisoned(monkeypatch):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def without_native(monkeypatch):
+    """Python makes every launch. tests/front/test_native.py has the C++ module's counterparts of such tests."""
+    monkeypatch.setenv(native.SWITCH_VARIABLE, "0")
+    monkeypatch.setattr(native, "module", None)
+
+
 @pytest.fixture(params=SITES)
 def site(request):
     """Each back end on each device. Tensors are made on that device unless a test says otherwise."""

@@ -118,9 +118,10 @@ def test_a_large_mask_is_kept_in_an_eighth_of_its_size_and_an_expanded_one_is_no
     with torch.device(device):
         inputs, dense = leaves(*operands(2, 1, 2080, 2080, 16, HALF)), torch.ones(2080, 2080, dtype=torch.bool)
     for mask, size in ((dense.expand(2, 1, -1, -1), 2080 * 2080 // 8), (dense[0].expand(2, 1, 2080, -1), 2080)):
-        output = snugattn.attention(*inputs, mask=mask)
-        saved = output.grad_fn.saved_tensors
-        assert [x.untyped_storage().nbytes() for x in saved if x is not None and not x.is_floating_point()] == [size]
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            snugattn.attention(*inputs, mask=mask)
+        assert [x.untyped_storage().nbytes() for x in saved if not x.is_floating_point()] == [size]
 
 
 @pytest.mark.gpu

@@ -99,11 +99,19 @@ class DriverKernel(RecordingKernel):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def refusals():
+    """The errors that the stand-in's functions are yet to return."""
+    return {"encode": [], "launch": []}
+
+
+@pytest.fixture
+def launches(monkeypatch, refusals):
     """The launches of a pretended H100 on CPU tensors. Addresses are kept apart from the other parameters."""
     found, maps = record_launches(monkeypatch, "H100", DriverKernel), {}
 
     def encode(place, dtype, rank, address, shape, strides, box, steps, *manner):
+        if refusals["encode"]:
+            return refusals["encode"].pop()
         maps[place] = [address, (dtype, shape[:rank], strides[: rank - 1], box[:rank], steps[:rank], manner)]
         return 0
 
@@ -112,6 +120,8 @@ def launches(monkeypatch):
         return 0
 
     def launch(config, handle, parameters, _):
+        if refusals["launch"]:
+            return refusals["launch"].pop()
         (build, forms), addresses, numbers = BOUND[handle - 1], [], []
         for index, form in enumerate(forms):
             values = struct.unpack(form, ctypes.string_at(parameters[index], 8)) if form else maps[parameters[index]]
@@ -134,6 +144,7 @@ def launches(monkeypatch):
     ]
     driver = SimpleNamespace(cuLaunchKernelEx=functions[0], cuTensorMapEncodeTiled=functions[1])
     driver.cuTensorMapReplaceAddress = CFUNCTYPE(c_int, c_void_p, c_void_p)(replace_address)
+    driver.cuGetErrorString = lambda *_: 0
     monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
     monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (CONTEXT, 1234))
     monkeypatch.setattr(native, "driver_functions", lambda: functions)
@@ -229,6 +240,31 @@ def test_its_backward_may_be_anything_that_autograd_allows(launches):
         inputs[1].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         gradient()
+
+
+@needs_gluon
+@with_a_stand_in
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_drivers_errors_are_raised_and_a_lack_of_memory_is_tried_once_more(
+    monkeypatch, launches, refusals, in_backward
+):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    inputs = leaves(*operands(2, 4, 1030, 1030, 40, HALF))
+    output = sdpa(*inputs)
+
+    def count_launches():
+        launches.clear()
+        torch.autograd.grad(output, inputs, output, retain_graph=True) if in_backward else sdpa(*inputs)
+        return len(launches)
+
+    expected = count_launches()
+    for name, statuses, error in (("launch", [2, 2], torch.OutOfMemoryError), ("encode", [1], cuda_driver.DriverError)):
+        refusals[name] += statuses
+        with pytest.raises(error, match="CUDA"):
+            count_launches()
+    refusals["launch"].append(2)
+    assert count_launches() == expected > 0
+    assert not refusals["launch"]
 
 
 @pytest.mark.parametrize("compiler", ["absent", "failing"])

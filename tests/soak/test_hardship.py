@@ -70,7 +70,7 @@ def test_a_call_is_right_after_running_out_of_memory(backend):
 
 
 @pytest.mark.parametrize("refusals", [1, 2])
-def test_a_launch_that_finds_no_memory_is_tried_once_more(monkeypatch, refusals):
+def test_a_launch_that_finds_no_memory_is_tried_once_more(monkeypatch, without_native, refusals):
     from snugattn._hardware.devices import cuda_driver
 
     with torch.device("cuda"):

@@ -144,7 +144,7 @@ def test_a_launch_follows_its_tensors():
         HOPPER.check(*inputs, d_output=d_output)
 
 
-def test_a_tensor_map_that_failed_is_made_again(monkeypatch):
+def test_a_tensor_map_that_failed_is_made_again(monkeypatch, without_native):
     from snugattn._backends.runtime import cuda_driver
 
     inputs = operands(2, 3, 311, 322, 64, HALF)

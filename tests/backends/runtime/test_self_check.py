@@ -108,7 +108,7 @@ class TestOnAGpu:
         def miscompiled(self, ctas, *arguments):
             if self.build.role is Role.FORWARD and len(broken) < wrong_tiles:
                 broken.add(self.build)
-            return bind(self, ctas - (self.build in broken), *arguments)
+            return bind(self, ctas - 1 if self.build in broken else ctas, *arguments)
 
         monkeypatch.setattr(Compiled, "bind", miscompiled)
         with served() as calls, pytest.warns(RuntimeWarning, match="gave wrong values in its first-use check"):
