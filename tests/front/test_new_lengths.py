@@ -1,6 +1,7 @@
 """New lengths replay an earlier call's planning. They must get the very launches that planning anew would give."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from snugattn._core import symbolic
 from snugattn._core.symbolic import map_leaves
 
 from support.recording import python_calls, record_launches
+from support.sites import served
 from support.versions import needs_gluon
 
 HALF = torch.float16
@@ -50,6 +52,7 @@ def unfilled():
 @pytest.mark.parametrize("name", [*OPTIONS, "packed"])
 def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
     launches, draw, replays = record_launches(monkeypatch, card), random.Random(name), 0
+    calls = Counter()
     for turn in range(48):
         if turn % 4 == 0:  # a new neighbourhood, in which some calls take the same branches
             settings = {"size": draw.choice([40, 128]), "token_major": draw.random() < 0.7, "trained": turn % 8 == 0}
@@ -65,7 +68,7 @@ def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
         inputs, found = empty_operands(batches, queries, keys, **settings), []
         traces = sum(len(family.traces) for family in _dispatch.families.values())
         for families in (_dispatch.families, {}):
-            with monkeypatch.context() as patch:
+            with monkeypatch.context() as patch, served() as these:
                 patch.setattr(_dispatch, "families", families)
                 torch.manual_seed(0)
                 output = snugattn.attention(*inputs, **options)
@@ -74,10 +77,12 @@ def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
                     torch.autograd.grad(output, inputs, output)
             found.append((map_leaves(tuple(launches), layout), layout(output)))
             launches.clear()
+            calls += these
         assert found[0][0]
         assert found[0] == found[1]
         replays += traces == sum(len(family.traces) for family in _dispatch.families.values())
     assert replays >= 5
+    assert bool(calls["hopper"]) == (card == "H100" and name in ("plain", "causal", "lengths"))
 
 
 @needs_gluon

@@ -1,8 +1,8 @@
 """A GPU that is not here, whose kernels record their launches and compute nothing. The host's work is all real."""
 
+import importlib
 import sys
 
-from snugattn._backends.compiler import compile, toolchain
 from snugattn._backends.runtime.arguments import Slot, TmaSlot
 from snugattn._core.symbolic import Call, map_leaves
 from snugattn._front import native
@@ -32,12 +32,18 @@ class RecordingKernel:
 
 def record_launches(monkeypatch, card, kernel_class=RecordingKernel):
     """Makes CPU tensors count as that card's. Returns a list that gains (build, CTAs, arguments) at each launch."""
+    from snugattn._backends.compiler import compile, recipe, toolchain  # two of them need Triton
+
+    with monkeypatch.context() as patch:
+        if toolchain.interpreting():  # then Gluon's kernels have no cache keys, but their host code still works
+            patch.setattr(recipe, "fix_keys", lambda *_: None)
+        importlib.import_module("snugattn._backends.hopper.kernel_set")
     launches, device = [], devices.named(card)
     monkeypatch.setattr(devices, "describe", lambda _: device)
     monkeypatch.setattr(toolchain, "interpreting", lambda: False)
     monkeypatch.setattr(toolchain, "reasons", lambda *_: [])
     monkeypatch.setattr(compile, "is_ready", lambda *_: True)
-    monkeypatch.setattr(compile, "kernel_for", lambda build, recipe, _: kernel_class(build, launches, recipe, device))
+    monkeypatch.setattr(compile, "kernel_for", lambda build, how, _: kernel_class(build, launches, how, device))
     monkeypatch.setattr(native, "module", None)
     forget_plans(monkeypatch)
     return launches
