@@ -173,7 +173,7 @@ def scaled_dot_product_attention(
     if type(is_causal) is bool and not torch.compiler.is_dynamo_compiling():
         mask: object = _CAUSAL if is_causal else None
         bias = attn_mask
-        if isinstance(attn_mask, torch.Tensor) and attn_mask.dtype is torch.bool:
+        if type(attn_mask) is torch.Tensor and attn_mask.dtype is torch.bool:  # a subclass may refuse to say
             mask, bias = _CAUSAL.__and__(attn_mask) if is_causal else attn_mask, None
         settings = scale, dropout_p, None, False, None
         output = call_cache.attend(
