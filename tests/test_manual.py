@@ -14,6 +14,7 @@ import pytest
 from typer.main import get_command
 
 from snugattn._bench import workloads
+from snugattn._bench.jobs import catalog
 from snugattn._cli import app
 
 from support.children import TESTS, finish, start
@@ -184,9 +185,10 @@ def test_each_benchmark_figure_follows_a_command_that_measures_it():
         for _, *arguments in commands("snugattn", shell_lines(text)):
             patterns = get_command(app).commands["bench"].make_context("bench", arguments).params["rows"]
             names = patterns or [workload.name for workload in workloads.ON_GPU]
-            selected = {name: w for name, w in WORKLOADS.items() if any(fnmatchcase(name, x) for x in names)}
+            known = WORKLOADS | ({} if "--no-jobs" in arguments else catalog.BY_NAME)
+            selected = {name: w for name, w in known.items() if any(fnmatchcase(name, x) for x in names)}
         for name, *cells in table_rows(text):
-            if name not in ("Row", "Geometric mean", "Median"):
+            if name not in ("Row", "Job", "Geometric mean", "Median"):
                 assert name in selected
                 seen.add(name)
                 if cells[1:] and cells[1] in ("fp16", "bf16", "fp32"):
@@ -194,7 +196,7 @@ def test_each_benchmark_figure_follows_a_command_that_measures_it():
                         selected[name].shape,
                         selected[name].dtype.replace("bfloat", "bf").replace("float", "fp"),
                     ]
-    assert seen == WORKLOADS.keys()
+    assert seen == WORKLOADS.keys() | catalog.BY_NAME.keys()
 
 
 def test_the_readmes_figures_are_those_of_the_pages():
@@ -207,9 +209,11 @@ def test_the_readmes_figures_are_those_of_the_pages():
     assert "**{} forward and {} training**".format(*means) in PAGES["performance.md"]
     assert re.findall(r"\*\*([\d.]+) times\*\*", PAGES["README.md"]) == [means[1], forward["jvp"], training["second"]]
 
-    steps = [row for row in table_rows(PAGES["models.md"]) if row[0].startswith("SD") and row[3] != "fp32"]
-    longer = [100 * (int(ours) / int(stock) - 1) for ours, stock in (row[4].split("/") for row in steps)]
-    assert f"take {min(longer):.0f} to {max(longer):.0f}% longer" in PAGES["README.md"]
+    jobs = [[row[4], row[8]] for row in table_rows(PAGES["performance.md"]) if len(row) == 9][1:]
+    assert [row[1:] for row in table_rows(PAGES["README.md"]) if len(row) == 3][1:] == jobs
+    for *ratios, mean in zip(*jobs, strict=True):
+        assert len(ratios) == len(catalog.MAIN)
+        assert statistics.geometric_mean(map(float, ratios)) == pytest.approx(float(mean), abs=0.01)
 
 
 @pytest.mark.parametrize(

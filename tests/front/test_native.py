@@ -7,6 +7,7 @@ import ctypes
 import json
 import re
 import struct
+import threading
 from contextlib import contextmanager, nullcontext
 from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_uint64, c_void_p
 from types import SimpleNamespace
@@ -279,6 +280,20 @@ def test_all_goes_on_without_it(monkeypatch, tmp_path, compiler):
         native.load()
         assert native.module is None
     assert (runs.read_text() == "\n") if compiler == "failing" else not runs.exists()
+
+
+@pytest.mark.parametrize(("card", "switch", "builds"), [("RTX 3060", "", 1), ("RTX 3060", "0", 0), ("T4", "", 0)])
+def test_it_is_built_once_where_it_is_wanted_and_no_call_waits(monkeypatch, card, switch, builds):
+    done, threads = threading.Event(), set(threading.enumerate())
+    monkeypatch.setenv("SNUGATTN_NATIVE", switch)
+    monkeypatch.setattr(devices, "describe", lambda _: devices.named(card))
+    monkeypatch.setattr(native, "_started", threading.Lock())
+    monkeypatch.setattr(native, "load", done.wait)
+    for _ in range(2):
+        native.start(torch.device("cuda", 0))
+    started = set(threading.enumerate()) - threads
+    done.set()
+    assert len(started) == builds
 
 
 @pytest.fixture

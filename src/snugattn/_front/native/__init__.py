@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import os
 import struct
+import sysconfig
 import threading
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ def start(device: torch.device) -> None:
     """Has the module loaded in the background, at the first call on a card for which we may have kernels."""
     is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and devices.describe(device).capability >= _OLDEST_CAPABILITY
     if is_wanted and _started.acquire(blocking=False):
+        sysconfig.get_config_vars()  # before Python 3.12 its first use is not thread-safe, and Triton's import uses it
         threading.Thread(target=load, name="snugattn native module", daemon=True).start()
 
 
