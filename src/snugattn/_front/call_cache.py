@@ -25,7 +25,7 @@ from .arguments import autocast, autocast_dtype, normalise
 from .autograd import PlannedCall, Result
 from .stock_kernel import StockKernel
 
-Settings = tuple[Any, Any, Any, Any, Any]  # scale, dropout, softcap, return_lse and backend, as they were given
+Settings = tuple[Any, Any, Any, Any, Any]  # the first fields of `Options`, and then the back end, as they were given
 Stock = tuple[Any, Any, Any]  # the drop-in function's attn_mask, is_causal and enable_gqa, as they were given
 
 _BANDS = (type(None), Causal, Window)
@@ -75,8 +75,8 @@ def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) ->
 def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: Stock | None) -> Options | None:
     """Validates a call. None if it is bad, or needs more done to its arguments than `attend` does."""
     query, key, value, _, sinks, alibi = inputs[:6]
-    scale, dropout, softcap, return_lse, backend = settings
-    numbers = {"scale": scale, "dropout": dropout, "softcap": softcap, "return_lse": return_lse}
+    *given, backend = settings
+    numbers = dict(zip(Options._fields, given, strict=False))
     try:
         _dispatch.check_name("backend", backend)
         normal, options = normalise(query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **numbers)

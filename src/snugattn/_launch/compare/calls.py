@@ -17,6 +17,7 @@ from ..._masks.base import Mask
 _CAUSAL = Causal()
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _SCORE_COPIES = 4  # float32 tensors of the scores' size that PyTorch's math back end holds at once
+_COMPARED = ("scale", "dropout", "backend")  # of the options of `attention`, besides its mask and bias
 _OPERAND_COPIES = 4  # the output, gradients, casts and repeated heads
 
 
@@ -164,8 +165,7 @@ def _of_pytorchs(
 
 
 def _of_native(query: Any, key: Any, value: Any, *, mask: Any = None, bias: Any = None, **rest: Any) -> Call:
-    lacking = [name for name in ("softcap", "alibi", "sinks") if rest.get(name) is not None]
-    if lacking := lacking + ["return_lse"] * bool(rest.get("return_lse")):
+    if lacking := [name for name, x in rest.items() if name not in _COMPARED and x is not None and x is not False]:
         raise NotCompared(f"with {' and '.join(lacking)}, which PyTorch's function lacks")
     terms = (*(mask._terms() if isinstance(mask, Mask) else [mask]), bias)
     grouped = query.shape[1] != key.shape[1]
