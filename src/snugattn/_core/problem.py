@@ -191,10 +191,10 @@ class Problem(NamedTuple):
     @property
     def family(self) -> tuple[object, ...]:
         """All of the problem but its geometry, with its heads and head size, which keep a model's layers apart."""
-        kinds, (_, _, _, bias, masks, *rest) = [layout[2:] for layout in self.layouts], self
-        others = dict(zip(self._fields[5:], rest, strict=True))
-        others |= {"packed": self.packed > 0, "options": self.options[2:], "bias_tangent": None}
-        return *kinds, bias is None, len(masks), *others.values(), self.heads, self.head_size
+        sizeless: dict[str, Any] = dict.fromkeys(("query", "key", "value", "bias_tangent"))
+        sizeless |= {"bias": self.bias is None, "masks": len(self.masks), "packed": self.packed > 0}
+        sizeless["options"] = self.options[2:]
+        return *[layout[2:] for layout in self.layouts], self._replace(**sizeless), self.heads, self.head_size
 
     def with_geometry(self, geometry: Geometry) -> Problem:
         """The problem with the symbols of a trace. Its guards hold the heads, and all that validation asks of them."""

@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -105,9 +105,12 @@ def present_values(tree: Any) -> Any:
     return map_leaves(tree, lambda leaf: leaf.value if isinstance(leaf, Symbol) else leaf)
 
 
-def symbols_in(tree: Any) -> tuple[Symbol, ...]:
-    """The distinct symbols in nested tuples."""
-    return tuple({leaf.name: leaf for _, leaf in leaves(tree) if isinstance(leaf, Symbol)}.values())
+def symbols_in(tree: Any) -> dict[str, Symbol]:
+    """The symbols in nested tuples and dataclasses, by name."""
+    if isinstance(tree, Symbol):
+        return {tree.name: tree}
+    fields = tree if isinstance(tree, tuple) else vars(tree).values() if is_dataclass(type(tree)) else ()
+    return {name: symbol for field in fields for name, symbol in symbols_in(field).items()}
 
 
 def opaque(function: _Function) -> _Function:
@@ -115,7 +118,7 @@ def opaque(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def traced(*arguments: Any) -> Any:
-        symbols = symbols_in(arguments)
+        symbols = [*symbols_in(arguments).values()]
         if not symbols:
             return function(*arguments)
         trace = symbols[0].trace
@@ -205,7 +208,7 @@ class Trace:
     def function(self, result: Any) -> Callable[[Sequence[Sequence[float]]], Any]:
         """Ends the trace. Its function takes other rows, and returns the result for them, or None if a guard fails."""
         self._ended, source = True, self._source
-        backwards, needed = [f"return {source.expression(result)}"], set(_names_in(result))
+        backwards, needed = [f"return {source.expression(result)}"], set(symbols_in(result))
         for text, (outcome, operands) in reversed(self._steps.items()):
             if isinstance(outcome, bool):
                 backwards.append(f"if {'not ' * outcome}{text}: return None")
@@ -213,14 +216,6 @@ class Trace:
                 backwards.append(f"{outcome.name} = {text}")
             else:
                 continue
-            needed.update(_names_in(operands))
+            needed.update(symbols_in(operands))
         source.lines = [f"{source.expression(self.inputs)} = rows", *reversed(backwards)]
         return source.function("replay", ["rows"])
-
-
-def _names_in(tree: Any) -> Iterator[str]:
-    if isinstance(tree, Symbol):
-        yield tree.name
-    elif isinstance(tree, (tuple, Call)):
-        for field in tree if isinstance(tree, tuple) else tree.arguments:
-            yield from _names_in(field)

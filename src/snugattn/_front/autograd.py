@@ -48,7 +48,7 @@ class PlannedCall(NamedTuple):
     backend: str | None
 
     def run(self, inputs: Inputs) -> Result:
-        """The seed is drawn only now, after dispatch, so that a refusal leaves the generator alone."""
+        """Runs forward. The seed is drawn only now, after dispatch, so that a refusal leaves the generator alone."""
         route, needs, _ = self
         options = route.options
         if options.dropout:

@@ -5,15 +5,14 @@ Each process counts in a memory-mapped file of its own, so its counts survive ho
 
 from __future__ import annotations
 
-import mmap
 import os
 import shutil
 import struct
-import tempfile
 from collections import Counter
 from pathlib import Path
 
 from .._backends import registry
+from . import mapped_file
 from .compare import RECORD_PREFIX
 from .startup.snugattn_notices import say
 
@@ -30,17 +29,9 @@ class CallCounts:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_counts", None))
 
-    def _open(self) -> memoryview:
-        try:
-            with os.fdopen(tempfile.mkstemp(dir=self._folder)[0], "r+b", buffering=0) as file:
-                file.write(bytes(_COUNTS.size))
-                return memoryview(mmap.mmap(file.fileno(), _COUNTS.size)).cast("q")
-        except (OSError, ValueError):  # the process has outlived `snugattn run`, or is on another machine
-            return memoryview(bytearray(_COUNTS.size)).cast("q")
-
     def add(self, backend: str) -> None:
         if self._counts is None:
-            self._counts = self._open()
+            self._counts = memoryview(mapped_file.zeros(self._folder, _COUNTS.size)).cast("q")
         self._counts[_SLOTS[backend]] += 1
 
 

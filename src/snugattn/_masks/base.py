@@ -44,10 +44,6 @@ class Mask:
     def _extent(self) -> Extent:
         return None, None
 
-    def _reads_host_tensor(self) -> bool:
-        """Whether the mask reads, at every call, a tensor of the caller's that is on the host."""
-        return False
-
     def _given_tensors(self) -> tuple[Tensor, ...]:
         """The tensors of this plain mask that the caller may change."""
         return ()
@@ -173,7 +169,7 @@ def for_call(mask: object, scores: tuple[int, ...], device: torch.device) -> Vis
 def for_eager_call(mask: Mask, scores: tuple[int, ...], device: torch.device) -> Visibility | None:
     """`for_call`, done once for the layers that share a mask. None if only the operators can take its tensors.
 
-    It is kept only where it holds no values of the caller's, but the caller's tensors themselves, or constants.
+    The result is kept only if nothing in it was computed from a tensor that the caller may change.
     """
     last, call, keys = mask._last, (scores[:3], device), scores[3]
     if last and last.call == call and keys in last.keys and last.shapes == [*map(Tensor.size, last.given)]:
@@ -202,7 +198,7 @@ def _check_replayable(mask: Mask, device: torch.device) -> None:
 
 
 def _is_live_on_host(term: Mask | Tensor) -> bool:
-    return isinstance(term, Mask) and term._reads_host_tensor()
+    return isinstance(term, Mask) and any(tensor.is_cpu for tensor in term._given_tensors())
 
 
 def _check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.device) -> None:

@@ -105,9 +105,6 @@ class _SequenceMask(Mask):
     def _combine(self, *tensors: Any) -> Tensor:
         raise NotImplementedError
 
-    def _reads_host_tensor(self) -> bool:
-        return any(isinstance(held, Tensor) and held.is_cpu for held in self._held)
-
     def _given_tensors(self) -> tuple[Tensor, ...]:
         return tuple(held for held in self._held if isinstance(held, Tensor))
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ..._compat import torch_internals
 from ..._core import mask_cache, symbolic
-from ..._core.symbolic import Call, Symbol
+from ..._core.symbolic import Call
 from ..._hardware.devices import Device
 from . import cuda_driver, operands
-from .arguments import QUEUE, Address, Slot, TmaSlot, Value
+from .arguments import QUEUE, Address, Slot, Value
 from .instructions import Conform, Derive, Instruction, Let, Step
 from .script import Script, script_of
 
@@ -95,14 +95,6 @@ class _Writer(symbolic.Source):
         yield f"empty = {text(plain)} if {fills}() else {quick}"
 
 
-def _sizes_in(tree: Any) -> Iterator[Symbol]:
-    if isinstance(tree, Symbol):
-        yield tree
-    elif isinstance(tree, (tuple, Slot, TmaSlot)):
-        for field in tree if isinstance(tree, tuple) else vars(tree).values():
-            yield from _sizes_in(field)
-
-
 class Program:
     """A pass's instructions, and what it returns. Call `run(sizes, *parameters)` with the values of its `sizes`."""
 
@@ -111,7 +103,7 @@ class Program:
     ) -> None:
         self._device = torch.device("cpu") if device.ordinal is None else torch.device("cuda", device.ordinal)
         self._parameters, self._instructions, self._result = parameters, instructions, result
-        self.sizes = symbolic.symbols_in(tuple(_sizes_in((*instructions, result))))
+        self.sizes = tuple(symbolic.symbols_in((*instructions, result)).values())
 
     def sized(self) -> Sized:
         return self, self.sizes

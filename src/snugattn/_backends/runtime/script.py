@@ -111,7 +111,7 @@ class _Writer:
                 self.code += _Opcode.SUM_LIKE, self.place(name), self.place(model)
             case Let(_, dropout.kernel_arguments) if self.device.type == "cuda":
                 self.registers[self.place("seed")] = dropout.zero_seed(self.device).data_ptr()
-            case Derive(instructions=instructions):  # the masks that come here are never constants
+            case Derive(instructions=instructions):  # a script keeps nothing, so it derives at every call
                 for inner in instructions:
                     self.write(inner)
             case Step(kernel, ctas, arguments, makes, drops):

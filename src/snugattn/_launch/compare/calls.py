@@ -164,7 +164,7 @@ def _of_pytorchs(
     return Call(query, key, value, terms, bool(dropout_p), bool(rest.get("enable_gqa")))
 
 
-def _of_native(query: Any, key: Any, value: Any, *, mask: Any = None, bias: Any = None, **rest: Any) -> Call:
+def _of_attention(query: Any, key: Any, value: Any, *, mask: Any = None, bias: Any = None, **rest: Any) -> Call:
     if lacking := [name for name, x in rest.items() if name not in _COMPARED and x is not None and x is not False]:
         raise NotCompared(f"with {' and '.join(lacking)}, which PyTorch's function lacks")
     terms = (*(mask._terms() if isinstance(mask, Mask) else [mask]), bias)
@@ -172,8 +172,8 @@ def _of_native(query: Any, key: Any, value: Any, *, mask: Any = None, bias: Any 
     return Call(query, key, value, tuple(x for x in terms if x is not None), bool(rest.get("dropout")), grouped)
 
 
-def read(native: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Reads the arguments of `attention` if `native`, and else of PyTorch's function. Raises `NotCompared`."""
+def read(is_attention: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Reads the arguments of `attention` if `is_attention`, and else of PyTorch's function. Raises `NotCompared`."""
     if tracing.is_transformed():
         raise NotCompared("under vmap or another transform")
     if torch_internals.compiles_backward():
@@ -184,7 +184,7 @@ def read(native: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     given = [x for x in (*args, *kwargs.values()) if hasattr(x, "__torch_function__") and not isinstance(x, Mask)]
     if tracing.is_traced(*given) or any(x.is_nested for x in given):
         raise NotCompared("on tensor subclasses, or on nested or meta tensors")
-    call = (_of_native if native else _of_pytorchs)(*args, **kwargs)
+    call = (_of_attention if is_attention else _of_pytorchs)(*args, **kwargs)
     if not (call.query.is_cuda or call.query.is_cpu):
         raise NotCompared(f"on {call.query.device.type}, where nothing is timed")
     if not call.work:

@@ -24,9 +24,8 @@ Function = Callable[..., Any]
 class _Hooks:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._observers: dict[
-            int, Observer
-        ] = {}  # by process, since a forked one must not write in its parent's record
+        # By process, since a forked one must not write in its parent's record.
+        self._observers: dict[int, Observer] = {}
         self._thread = threading.local()
 
     def _observer(self) -> Observer:
@@ -37,16 +36,16 @@ class _Hooks:
             self._observers.setdefault(process, Observer(self._folder))
         return self._observers[process]
 
-    def _observe(self, function: Function, native: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _observe(self, function: Function, is_attention: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observer = self._observer()
         try:
             self._thread.inside = True
-            return observer.observe(function, native, args, kwargs)
+            return observer.observe(function, is_attention, args, kwargs)
         finally:
             self._thread.inside = False
 
-    def watched(self, function: Function, native: bool) -> Function:
-        """Wraps a function that takes the arguments of `attention` if `native`, and else those of PyTorch's."""
+    def watched(self, function: Function, is_attention: bool) -> Function:
+        """Wraps a function that takes the arguments of `attention` if `is_attention`, and else those of PyTorch's."""
         from torch.compiler import is_compiling
 
         from ..._compat.torch_internals import never_compiled
@@ -59,7 +58,7 @@ class _Hooks:
             if is_compiling() or getattr(thread, "inside", False):  # one way in may lead to another
                 return function(*args, **kwargs)
             # `never_compiled` would import the compiler, which takes seconds.
-            return (uncompiled if "torch._dynamo" in sys.modules else observe)(function, native, args, kwargs)
+            return (uncompiled if "torch._dynamo" in sys.modules else observe)(function, is_attention, args, kwargs)
 
         return watching
 
@@ -67,7 +66,9 @@ class _Hooks:
         """Wraps the patch's `serve`. It loads in the middle of an import that may be ours, so this imports none."""
         from torch.compiler import is_compiling
 
-        watching = functools.cache(lambda: self.watched(lambda *args, **kwargs: serve(args, kwargs), native=False))
+        watching = functools.cache(
+            lambda: self.watched(lambda *args, **kwargs: serve(args, kwargs), is_attention=False)
+        )
 
         @functools.wraps(serve)
         def serving(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,5 +98,7 @@ def install(folder: str) -> None:
     hooks = _Hooks(folder)
     _rebind(_counts.__name__, "count", hooks.watched_count)
     _rebind("snugattn._integrations.patch", "serve", hooks.watched_serve)
-    _rebind("snugattn._front.sdpa", "scaled_dot_product_attention", functools.partial(hooks.watched, native=False))
-    _rebind("snugattn._front.api", "attention", functools.partial(hooks.watched, native=True))
+    _rebind(
+        "snugattn._front.sdpa", "scaled_dot_product_attention", functools.partial(hooks.watched, is_attention=False)
+    )
+    _rebind("snugattn._front.api", "attention", functools.partial(hooks.watched, is_attention=True))

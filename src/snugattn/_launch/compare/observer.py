@@ -168,12 +168,16 @@ class Observer:
         self._by_shapes[shapes] = self._kinds[name]
         return self._kinds[name]
 
-    def _time(self, kind: _Kind, call: Call, ours: Contestant, native: bool) -> None:
+    def _time(self, kind: _Kind, call: Call, ours: Contestant, is_attention: bool) -> None:
         device, shapes = call.query.device, call.exactly()
         if shapes != kind.warm and call.spare_bytes() > timing.room(device):
             raise NotCompared(_NO_ROOM)
         with timing.unnoticed(device, call.dropout):
-            stock = call.for_pytorch(ours.kwargs) if native else ours._replace(function=torch_internals.stock_attention)
+            stock = (
+                call.for_pytorch(ours.kwargs)
+                if is_attention
+                else ours._replace(function=torch_internals.stock_attention)
+            )
             if shapes != kind.warm:
                 for contestant in (ours, stock):
                     timing.warm_up(contestant, device)
@@ -181,7 +185,7 @@ class Observer:
             step = 1 if kind.visits % 2 else -1  # each goes first in turn
             kind.add(call.work, *[timing.time(contestant, device) for contestant in (ours, stock)[::step]][::step])
 
-    def _visit(self, kind: _Kind, call: Call, ours: Contestant, native: bool) -> None:
+    def _visit(self, kind: _Kind, call: Call, ours: Contestant, is_attention: bool) -> None:
         """Times a call on both sides. Waiting for the work that the program has queued is the program's own time."""
         if call.query.is_cuda and not self._captures:
             with suppress(RuntimeError):  # the program's own fault, which it will meet again
@@ -193,18 +197,20 @@ class Observer:
             kind.visits += 1
             try:
                 self.timing_thread = threading.get_ident()
-                self._time(kind, call, ours, native)
+                self._time(kind, call, ours, is_attention)
             except Exception as error:
                 kind.row.obstacle = records.text(_obstacle(error))
             finally:
                 self.timing_thread, self._probe = None, None
                 self._left_out += perf_counter() - start
 
-    def observe(self, function: Callable[..., Any], native: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def observe(
+        self, function: Callable[..., Any], is_attention: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Makes the program's call. One that raises is not counted."""
         entered = perf_counter()
         try:
-            call = calls.read(native, args, kwargs)
+            call = calls.read(is_attention, args, kwargs)
             shapes = call.exactly()
             with self._lock:
                 if call.query.is_cuda:
@@ -217,23 +223,23 @@ class Observer:
         except Exception as error:
             obstacle = _obstacle(error)
         else:
-            return self._observe_kind(kind, call, Contestant(function, args, kwargs), native, is_new)
+            return self._observe_kind(kind, call, Contestant(function, args, kwargs), is_attention, is_new)
         output = function(*args, **kwargs)
         self._note_not_compared(obstacle, entered)
         return output
 
-    def _observe_kind(self, kind: _Kind, call: Call, ours: Contestant, native: bool, is_new: bool) -> Any:
+    def _observe_kind(self, kind: _Kind, call: Call, ours: Contestant, is_attention: bool, is_new: bool) -> Any:
         """Times a call before making it, while its code is cold, unless its shapes are new and so may be refused."""
         entered, row, is_due = perf_counter(), kind.row, kind.is_due()
         if self._first is None:
             self._first = entered
         if is_due and not is_new:
-            self._visit(kind, call, ours, native)
+            self._visit(kind, call, ours, is_attention)
         start = perf_counter()
         output = ours.function(*ours.args, **ours.kwargs)
         seconds = perf_counter() - start
         if is_due and is_new:
-            self._visit(kind, call, ours, native)
+            self._visit(kind, call, ours, is_attention)
         with self._lock, suppress(RuntimeError):
             start = perf_counter()
             row.calls += 1

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
-import os
-import tempfile
 from ctypes import c_bool, c_char, c_double, c_int64
 from pathlib import Path
 
+from .. import mapped_file
 from . import RECORD_PREFIX
 
 MOST_ROWS = 256
@@ -51,12 +49,7 @@ class Record(ctypes.Structure):
 
 
 def create(folder: str) -> Record:
-    try:
-        with os.fdopen(tempfile.mkstemp(prefix=RECORD_PREFIX, dir=folder)[0], "r+b", buffering=0) as file:
-            file.write(bytes(ctypes.sizeof(Record)))
-            return Record.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Record)))
-    except (OSError, ValueError):  # the process has outlived `snugattn run`, or is on another machine
-        return Record()
+    return Record.from_buffer(mapped_file.zeros(folder, ctypes.sizeof(Record), RECORD_PREFIX))
 
 
 def read(folder: str) -> list[Record]:
