@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import snugattn
+from snugattn._core import mask_cache
 from snugattn._integrations import transformers_masks
+from snugattn._masks.base import band_and_tensor
 
 from support.children import run_code
 from support.language import DECODERS, WINDOW, tiny, transformers
@@ -172,7 +174,7 @@ def test_a_described_mask_has_the_dense_ones_values(offsets, padding):
         arguments = given | {"mask_function": function, "allow_is_causal_skip": False}
         mask, dense = transformers_masks.make_mask(**arguments), utils.sdpa_mask(**arguments)
         if function in windows:
-            assert isinstance(mask, transformers_masks.DescribedMask) == (offsets != (3, 12, 4, 0))
+            assert (mask.window == transformers_masks.FULL) == (offsets == (3, 12, 4, 0))
         assert torch.equal(mask.contiguous().to("cpu")[:, :, :, :], dense)
 
 
@@ -186,15 +188,35 @@ def test_a_window_as_long_as_the_sequence_needs_no_mask():
     assert masks[1][0, 0, 9].tolist() == [False] + [True] * 9
 
 
-def test_a_model_that_changes_its_mask_is_obeyed():
-    mask = transformers_masks.make_mask(
-        batch_size=1,
-        q_length=5,
-        kv_length=5,
-        mask_function=transformers.masking_utils.sliding_window_causal_mask_function(2),
-    )
+@pytest.mark.parametrize("kind", ["window", "padding", "unknown"])
+def test_a_model_that_changes_its_mask_is_obeyed(kind):
+    utils, last_two = transformers.masking_utils, torch.arange(5)[None] > 2
+    given = {
+        "window": {"mask_function": utils.sliding_window_causal_mask_function(2)},
+        "padding": {"mask_function": utils.bidirectional_mask_function, "attention_mask": last_two},
+        "unknown": {"mask_function": lambda batch, head, query, key: key > 2},
+    }[kind]
+    mask = transformers_masks.make_mask(batch_size=1, q_length=5, kv_length=5, allow_is_causal_skip=False, **given)
     mask[..., 4, 0] = True
-    assert transformers_masks.for_attention(mask, 5, 5)[0, 0, 4].tolist() == [True, False, False, True, True]
+    changed = transformers_masks.for_attention(mask, 5, 5)[0, 0]
+    assert changed[4].tolist() == [True, False, False, True, True]
+    assert not changed[3, 0]
+
+
+@pytest.mark.parametrize(("name", "calls"), [("bert", 2), ("llama", 2), ("llama4_text", 2), ("t5", 4)])
+def test_layers_share_one_constant_mask_on_the_quick_path(name, calls, monkeypatch):
+    """Those are an encoder's padding, a decoder's, a pattern that has no description, and cross-attention's padding."""
+    tables = []
+
+    def attention(*operands, mask, **options):
+        tables.append(band_and_tensor(mask)[1])
+        return snugattn.attention(*operands, mask=mask, **options)
+
+    monkeypatch.setattr("snugattn._integrations.transformers.attention", attention)
+    inputs = padded("right") | ({"decoder_input_ids": torch.randint(50, (2, 5))} if name == "t5" else {})
+    assert_as_eager(tiny(name), inputs, 6 if name == "t5" else 2)
+    assert sum(mask_cache.is_constant(table) for table in tables) == calls
+    assert tables[0] is tables[1]
 
 
 @pytest.mark.parametrize("kind", ["padding", "documents"])

@@ -66,7 +66,7 @@ def _for_pytorch(given: DescribedMask, queries: int, keys: int) -> Causal | Tens
     mask = for_attention(given, queries, keys)
     if isinstance(mask, Window) and mask in (CAUSAL, FULL):
         return _CAUSAL if mask == CAUSAL else None
-    return materialised(given)
+    return mask if isinstance(mask, Tensor) else materialised(given)
 
 
 def _call_pytorchs(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Tensor | None, **options: Any) -> Any:

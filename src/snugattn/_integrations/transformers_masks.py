@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._compat import torch_internals, tracing
-from .._core import mask_cache
+from .._core import mask_cache, memory_order
 from .._core.visibility import dense_rows
 from .._masks.bands import Window
 from .._masks.base import resolve
@@ -33,6 +33,7 @@ class DescribedMask(Tensor):
     """A (B, 1, Lq, Lk) mask: a window, and optionally the keys that are not padding and the documents' offsets.
 
     Its values are bools, or the floats that eager attention adds. The offsets count through all the rows, end to end.
+    A pattern that has no description is held whole in `present`, under a window that hides nothing.
     """
 
     window: Window
@@ -76,10 +77,12 @@ class DescribedMask(Tensor):
 
 def _described(given: DescribedMask) -> Any:
     """The description as one of our masks. With documents, it is for the rows laid end to end in a batch of one."""
-    if given.offsets is None:
-        return given.window if given.present is None else given.window.__and__(given.present)
-    mask = given.window.__and__(Packed(given.offsets))
-    return mask if given.present is None else mask.__and__(given.present.reshape(1, 1, 1, -1))
+    if given.offsets is not None:
+        mask = given.window.__and__(Packed(given.offsets))
+        return mask if given.present is None else mask.__and__(given.present.reshape(1, 1, 1, -1))
+    if given.present is None:
+        return given.window
+    return given.present if given.window == FULL else given.window.__and__(given.present)
 
 
 def _together(numbers: Tensor) -> Tensor:
@@ -188,6 +191,14 @@ def _dense(arguments: tuple[Any, ...], given: dict[str, Any], starts: Tensor | N
     return None if visible is None else _in_dtype(visible, dtype)
 
 
+def _shared(
+    shape: Any, window: Window, present: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, device: Any
+) -> DescribedMask:
+    """A mask that holds constant copies of these tensors, so that all the layers share one preparation of them."""
+    present, offsets = (None if x is None else mask_cache.constant(x.clone) for x in (present, offsets))
+    return DescribedMask(shape, window, present, offsets, torch.empty(0, dtype=dtype, device=device))
+
+
 def _description(given: dict[str, Any], starts: Tensor | None, dtype: torch.dtype) -> tuple[bool, Tensor | None]:
     """Returns whether the pattern can be described, and if so the mask."""
     numbers = [given.get(name, 0) for name in ("q_length", "kv_length", "q_offset", "kv_offset")]
@@ -207,13 +218,9 @@ def _description(given: dict[str, Any], starts: Tensor | None, dtype: torch.dtyp
     if changes:
         firsts = pad(functools.reduce(operator.or_, changes), (1, 0), value=True).expand(shape[0], -1)
         offsets = pad(firsts.flatten().nonzero()[:, 0], (0, 1), value=shape[0] * keys)
-    elif window == FULL and dtype == torch.bool and present is not None:
-        return True, present.expand(shape)
     elif present is None and may_skip.get(window):
         return True, None  # the layer's flag says it all
-    anchor = torch.empty(0, dtype=dtype, device=given.get("device", "cpu"))
-    present, offsets = (None if x is None else mask_cache.constant(x.clone) for x in (present, offsets))
-    return True, DescribedMask(shape, window, present, offsets, anchor)
+    return True, _shared(shape, window, present, offsets, dtype, given.get("device", "cpu"))
 
 
 def _documents(given: dict[str, Any]) -> Tensor | None:
@@ -242,7 +249,7 @@ def sdpa_mask_with_documents(*arguments: Any, **given: Any) -> Any:
 
 
 def make_mask(*arguments: Any, **given: Any) -> Any:
-    """Our mask function. It leaves decoding, tracing and unknown patterns to transformers' `sdpa_mask`."""
+    """Our mask function. It leaves decoding, tracing and the values of unknown patterns to `sdpa_mask`."""
     config, is_step = given.get("config"), False
     if given.get("q_length") == 1:  # a branch, since torch.compile may have a symbol for the length
         is_step = True
@@ -260,4 +267,9 @@ def make_mask(*arguments: Any, **given: Any) -> Any:
         arguments or tracing.needs_operators(starts) or (starts is not None and mask_cache.capturing(starts.device))
     )
     is_described, mask = _description(given, starts, dtype) if can_describe else (False, None)
-    return mask if is_described else _dense(arguments, given, starts, dtype)
+    if is_described:
+        return mask
+    mask = _dense(arguments, given, starts, dtype)
+    if mask is None or dtype != torch.bool or is_step or not can_describe:
+        return mask
+    return _shared(mask.shape, FULL, memory_order.compact(mask), None, dtype, mask.device)
