@@ -37,6 +37,8 @@ RELEASED = {
     "preflight": "model, gpu=None",
     "patch_torch": "",
     "xformers.install": "",
+    "flash_attn.install": "",
+    "flash_attn.install_3": "",
     "distributed.attention": "query, key, value, *, group=None, strategy=None, **options",
     "masks.Causal": "align='top_left'",
     "masks.Window": "left, right, align='top_left'",
@@ -67,7 +69,8 @@ def test_a_released_signature_is_kept(name):
 def test_nothing_else_is_public():
     names = {name.partition(".")[0] for name in RELEASED} | {"Decision", "Unsupported"}
     assert set(snugattn.__all__) == names
-    assert {path.stem for path in SOURCE.iterdir() if path.name[0] != "_"} == {"distributed", "masks", "py", "xformers"}
+    modules = {path.stem for path in SOURCE.iterdir() if path.name[0] != "_"}
+    assert modules == {"distributed", "flash_attn", "masks", "py", "xformers"}
 
 
 def test_the_released_options_are_kept():

@@ -7,7 +7,7 @@ import importlib.abc
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -28,12 +28,12 @@ class _Alias(importlib.abc.Loader):
         return self._own.loader.get_code(self._own.name)  # type: ignore[union-attr, no-any-return]
 
 
-def _distribution(name: str, version: str) -> object:
+def _distribution(name: str, version: str, modules: Iterable[str]) -> object:
     from importlib import metadata  # not at the top: every Python under `snugattn run` loads this module
 
     records = {
         "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: Served by snugattn\n",
-        "top_level.txt": f"{name}\n",
+        "top_level.txt": "".join(f"{module}\n" for module in modules),
     }
 
     class Distribution(metadata.Distribution):
@@ -50,18 +50,23 @@ class Finder(importlib.abc.MetaPathFinder):
     """Serves `import NAME`, its submodules and its distribution's metadata from our `package`.
 
     `clients` are the libraries that look for NAME only once, as they are imported. The finder answers only while
-    `condition()` holds, and otherwise an installed library does.
+    `condition()` holds, and otherwise an installed library does. If the distribution has other top-level modules,
+    `others` maps their names to ours.
     """
 
-    def __init__(self, name: str, package: str, version: str, clients: Sequence[str] = ()) -> None:
-        self._name, self._package, self._version, self._clients = name, package, version, clients
+    def __init__(
+        self, name: str, package: str, version: str, clients: Sequence[str] = (), others: Mapping[str, str] = {}
+    ) -> None:
+        self._name, self._version, self._clients = name, version, clients
+        self._packages = {name: package, **others}
         self.condition: Callable[[], bool] = lambda: True
 
     def _serves(self, module: str) -> bool:
-        return module.partition(".")[0] == self._name
+        return module.partition(".")[0] in self._packages
 
     def _own_name(self, module: str) -> str:
-        return self._package + module.removeprefix(self._name)
+        top, dot, rest = module.partition(".")
+        return self._packages[top] + dot + rest
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         own = importlib.util.find_spec(self._own_name(name)) if self._serves(name) and self.condition() else None
@@ -75,13 +80,13 @@ class Finder(importlib.abc.MetaPathFinder):
         """Yields our metadata, except in a search of certain folders, as pip makes before it removes something."""
         wanted, folders = getattr(context, "name", None) or self._name, getattr(context, "path", sys.path)
         if wanted.lower().replace("-", "_") == self._name.lower() and folders is sys.path and self.condition():
-            yield _distribution(self._name, self._version)
+            yield _distribution(self._name, self._version, self._packages)
 
     def install(self) -> None:
         """Puts the finder ahead of all others. If that comes too late, it warns the caller of its caller."""
         loaded = {name: module for name, module in list(sys.modules.items()) if self._serves(name)}
         foreign = [name for name, module in loaded.items() if getattr(module, "__name__", None) != self._own_name(name)]
-        early = [self._name] if self._name in foreign and loaded[self._name] is not None else []
+        early = [name for name in self._packages if name in foreign and loaded[name] is not None]
         if self not in sys.meta_path:
             early += [client for client in self._clients if client in sys.modules]
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]

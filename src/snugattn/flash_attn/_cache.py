@@ -1,0 +1,203 @@
+"""Translates flash-attn's calls on a key-value cache to `attention_with_cache`. No tensor's value is read here.
+
+A cache is (batch, capacity, heads, head size), or with a block table (pages, page size, heads, head size). The other
+ways to say where a sequence lies become page tables too: a batch index is one page as long as the cache, and a left pad
+is pages of one slot.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import mask_cache, validate
+from .._masks.bands import Window
+from .._masks.base import Mask
+from . import _call, _layouts, _rotary
+from ._layouts import Dense, Varlen, integers
+
+_OWN_KEY = Window(0, 0, "bottom_right")
+_DENSE, _VARLEN = Dense(None), Varlen(None)
+
+
+class Cache(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor  # before the call
+    pages: Tensor | None
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.keys.shape[1] * (1 if self.pages is None else self.pages.shape[1])
+
+    def call(self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, **options: Any) -> Any:
+        """Writes k and v, which have a token for each query or are None, and attends. Returns snugattn's layout."""
+        layout = _DENSE if offsets is None else _VARLEN
+        new = {} if k is None else {"key": layout.keys(k), "value": layout.keys(v)}
+        operands = layout.queries(q), self.keys.transpose(1, 2), self.values.transpose(1, 2), self.lengths
+        function: Any = sys.modules["snugattn"].attention_with_cache
+        return _call.keeping_halves(function, *operands, pages=self.pages, q_offsets=offsets, **new, **options)
+
+    def after_writing(self, k: Tensor, v: Tensor, offsets: Tensor | None) -> Cache:
+        """Appends tokens that are not one for each query. They serve as their own queries, which see one key each."""
+        self.call(k, k, v, offsets, mask=_OWN_KEY)
+        added = k.shape[1] if offsets is None else mask_cache.placed(offsets, self.lengths.device).diff()
+        return Cache(self.keys, self.values, (self.lengths + added).where(self.lengths >= 0, 0), self.pages)
+
+    def has_even_slots(self) -> bool:
+        """Whether all the slots can be viewed as one axis."""
+        return all([x.shape[0] == 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in (self.keys, self.values)])  # noqa: C419
+
+    def without(self, leftpad: Tensor) -> Cache:
+        """The cache from each sequence's first valid slot on. It is a copy unless it `has_even_slots`."""
+        (count, size), device = self.keys.shape[:2], self.keys.device
+        pages = torch.arange(count, device=device)[:, None] if self.pages is None else self.pages.long()
+        leftpad = leftpad.clamp(min=0)
+        places = leftpad[:, None] + torch.arange(self.capacity, device=device)
+        page = pages.gather(1, (places // size).clamp(max=pages.shape[1] - 1))
+        slots = (page * size + places % size).where(places < self.capacity, -1)
+        keys, values = (x.flatten(0, 1).unsqueeze(1) for x in (self.keys, self.values))
+        return Cache(keys, values, self.lengths - leftpad, slots)
+
+
+def _per_sequence(name: str, given: Any, sequences: int, device: torch.device) -> Tensor:
+    return mask_cache.placed(integers(name, given, sequences), device)
+
+
+def cache_of(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Any, rows: Tensor | None, table: Any, offsets: Tensor | None
+) -> Cache:
+    """Checks and gathers the arguments that say what each sequence's cache holds, and where."""
+    axes = Dense.AXES if offsets is None else Varlen.AXES
+    for name, x, wanted in (("q", q, axes), ("k_cache", k_cache, Dense.AXES), ("v_cache", v_cache, Dense.AXES)):
+        if not isinstance(x, Tensor) or x.ndim != len(wanted):
+            _call.check_axes(name, x, wanted)
+    sequences = q.shape[0] if offsets is None else integers("cu_seqlens_q", offsets).shape[0] - 1
+    if table is not None and validate.tensor("block_table", table).ndim != 2:
+        raise ValueError(f"block_table must be (sequences, pages for each), got {tuple(table.shape)}")
+    if rows is not None:
+        rows = _per_sequence("cache_batch_idx", rows, sequences, q.device)
+        table = rows[:, None] if table is None else table[rows]
+    elif table is None and k_cache.shape[0] > sequences:
+        k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
+    if isinstance(lengths, Tensor) and lengths.ndim:
+        return Cache(k_cache, v_cache, integers("cache_seqlens", lengths, sequences), table)
+    if isinstance(lengths, Tensor):
+        return Cache(k_cache, v_cache, integers("cache_seqlens", lengths.expand(sequences)), table)
+    capacity = Cache(k_cache, v_cache, lengths, table).capacity
+    length = capacity if lengths is None else validate.count("cache_seqlens", lengths)
+    if length > capacity:
+        raise ValueError(f"cache_seqlens must be at most the cache's capacity, {capacity}, got {length}")
+    return Cache(k_cache, v_cache, q.new_full((sequences,), length, dtype=torch.int32), table)
+
+
+class NewTokens(NamedTuple):
+    """The keys and values that a call appends, and how it rotates them and its queries."""
+
+    k: Any
+    v: Any
+    cos: Any = None
+    sin: Any = None
+    interleaved: bool = True
+    offsets: Tensor | None = None  # cu_seqlens, if they are packed
+    positions: Tensor | None = None  # of each sequence's first one, if not the cache's lengths
+
+    def check(self, cache: Cache, given_lengths: Any) -> None:
+        """Checks what `attention_with_cache` cannot know. `given_lengths` is cache_seqlens as the caller gave it."""
+        if (self.k is None) != (self.v is None) or (self.cos is None) != (self.sin is None):
+            raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
+        if self.k is None:
+            if self.cos is not None:
+                raise ValueError("rotary_cos and rotary_sin need k and v, since the cache holds rotated keys")
+            return
+        for name, x in (("k", self.k), ("v", self.v)):
+            _call.check_axes(name, x, Dense.AXES if self.offsets is None else Varlen.AXES)
+        if given_lengths is None:
+            raise ValueError("k and v need cache_seqlens, which says where to write them")
+        dense_after_int = self.offsets is None and not isinstance(given_lengths, Tensor)
+        if dense_after_int and given_lengths + self.k.shape[1] > cache.capacity:
+            raise ValueError(
+                f"the cache's capacity, {cache.capacity}, must hold cache_seqlens and the new keys, "
+                f"got {given_lengths} and {self.k.shape[1]}"
+            )
+        if self.cos is not None:
+            _rotary.check_tables(self.cos, self.sin, self.k, cache.capacity)
+
+    def rotated(self, x: Tensor, lengths: Tensor, offsets: Tensor | None, step: int) -> Tensor:
+        firsts = lengths if self.positions is None else self.positions
+        firsts = _per_sequence("rotary_seqlens", firsts, lengths.shape[0], x.device)
+        offsets = offsets if offsets is None else mask_cache.placed(offsets, x.device)
+        positions = _rotary.positions_of(x, firsts, offsets, step).clamp_(0, self.cos.shape[0] - 1)
+        return _rotary.rotated(x, self.cos[positions], self.sin[positions], self.interleaved)
+
+
+NO_TOKENS = NewTokens(None, None)
+
+
+def attend(
+    q: Tensor,
+    q_offsets: Tensor | None,
+    cache: Cache,
+    leftpad: Tensor | None,
+    new: NewTokens,
+    mask: Mask | None,
+    scoring: _call.Scoring,
+    with_lse: bool,
+) -> tuple[Tensor, Any]:
+    """Returns the output, which is contiguous, and the log-sum-exp or None. Neither has a gradient."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return attend(q, q_offsets, cache, leftpad, new, mask, scoring, with_lse)
+    k, v, options = new.k, new.v, scoring.keywords()
+    if options.pop("dropout"):
+        raise NotImplementedError(f"dropout_p must be 0 with a block_table, got {scoring.dropout_p}")
+    if new.cos is not None:  # without a mask, flash-attn puts every query at the first new position
+        q = new.rotated(q, cache.lengths, q_offsets, int(mask is not None))
+        k = new.rotated(k, cache.lengths, new.offsets, 1)
+    if leftpad is not None:
+        leftpad = _per_sequence("cache_leftpad", leftpad, cache.lengths.shape[0], q.device)
+        cache = Cache(cache.keys, cache.values, mask_cache.placed(cache.lengths, q.device), cache.pages)
+    if k is not None and (
+        new.offsets is not q_offsets or k.shape[-3] != q.shape[-3] or not (leftpad is None or cache.has_even_slots())
+    ):
+        cache, k, v = cache.after_writing(k, v, new.offsets), None, None
+    cache = cache if leftpad is None else cache.without(leftpad)
+    found = cache.call(q, k, v, q_offsets, mask=mask, return_lse=with_lse, **options)
+    return _call.results(_DENSE if q_offsets is None else _VARLEN, found, with_lse)
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *_operands: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError("attention with a block_table has no gradient")
+
+
+def attend_to_pages(
+    operands: tuple[Tensor, Tensor, Tensor],
+    sequences: tuple[Tensor, Any, Any, Any],
+    table: Tensor,
+    causal: bool,
+    window_size: Any,
+    scoring: _call.Scoring,
+    with_lse: bool,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """Serves a varlen call with a block table. `sequences` are its two cu_seqlens and its two max_seqlen."""
+    (q, k, v), (cu_seqlens_q, cu_seqlens_k, _, longest) = operands, sequences
+    entries = integers("cu_seqlens_q", cu_seqlens_q).shape[0]
+    lengths = integers("cu_seqlens_k", cu_seqlens_k, entries).diff() if seqused_k is None else seqused_k
+    cache = cache_of(q, k, v, lengths, None, table, cu_seqlens_q)
+    mask = _layouts.varlen_band(causal, window_size, longest, False)
+    out, lse = attend(q, cu_seqlens_q, cache, leftpad_k, NO_TOKENS, mask, scoring, with_lse)
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        out = _WithoutBackward.apply(out, q, k, v)  # type: ignore[no-untyped-call]
+    return out, lse

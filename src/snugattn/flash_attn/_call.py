@@ -1,0 +1,183 @@
+"""Hands a call in one of flash-attn's layouts to snugattn, whole or as its separate forward and backward passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.dropout import draw_seed
+from .._core import validate
+from .._core.problem import Inputs, Options, statistics_dtype
+from .._front.api import attention
+from .._front.arguments import autocast_dtype, normalise
+from . import _passes
+from ._layouts import Dense
+
+BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+_HALVES = (torch.float16, torch.bfloat16)
+_LEAST_DROPOUT = 2.0**-33  # below this no weight is ever dropped. Clients pass 1e-30 to be given a log-sum-exp
+
+
+class Scoring(NamedTuple):
+    """The settings that all of flash-attn's functions share, as they were given."""
+
+    dropout_p: float
+    softmax_scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+
+    def keywords(self) -> dict[str, Any]:
+        """The same, as `attention` takes them."""
+        dropout, scale, softcap, alibi = self
+        return {
+            "dropout": 0.0 if isinstance(dropout, float) and 0 <= dropout < _LEAST_DROPOUT else dropout,
+            "scale": scale,
+            "softcap": None if isinstance(softcap, (float, int)) and softcap <= 0 else softcap,
+            "alibi": alibi.detach() if isinstance(alibi, Tensor) and alibi.requires_grad else alibi,
+        }
+
+
+def check_axes(name: str, x: Tensor, axes: tuple[str, ...]) -> None:
+    if validate.floats(name, x).ndim != len(axes):
+        raise ValueError(f"{name} must have {len(axes)} axes ({', '.join(axes)}), got {tuple(x.shape)}") from None
+
+
+def check_operands(axes: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Raises for what is wrong with the operands, in flash-attn's terms."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_axes(name, x, axes)
+    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
+        wanted = f"q and k must have one {'batch size and one ' * (q.ndim == 4)}head size"
+    elif k.shape[:-1] != v.shape[:-1]:
+        wanted = "k and v must agree on all but the head size"
+    elif q.shape[-2] != k.shape[-2] and (k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]):
+        wanted = "k must have a number of heads that divides q's"
+    else:
+        return
+    shapes = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+    raise ValueError(f"{wanted}, got q, k and v of {shapes}, which are ({', '.join(axes)})") from None
+
+
+def unpack(name: str, packed: Tensor, parts: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """The views of a tensor that holds 2 or 3 operands on the axis before its heads."""
+    if validate.tensor(name, packed).ndim != len(axes) + 1 or packed.shape[-3] != parts:
+        wanted = ", ".join((*axes[:-2], str(parts), *axes[-2:]))
+        raise ValueError(f"{name} must have the shape ({wanted}), got {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """q, k and v of a dense `qkv`, which with `num_heads_q` may instead have all their heads on one axis."""
+    if num_heads_q is None or validate.tensor("qkv", qkv).ndim != 4:
+        return unpack("qkv", qkv, 3, Dense.AXES)
+    key_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+    if odd or key_heads < 0:
+        raise ValueError(
+            f"qkv must have {num_heads_q} query heads, and as many of k as of v, got {qkv.shape[2]} in all"
+        )
+    return tuple(qkv.split([num_heads_q, key_heads, key_heads], 2))
+
+
+def keeping_halves(
+    function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, /, *more: Any, **keywords: Any
+) -> Any:
+    """Calls one of snugattn's functions. As in flash-attn, autocast leaves operands of one 16-bit dtype alone."""
+    cast = autocast_dtype(q)
+    if cast is None or cast == q.dtype or not (q.dtype in _HALVES and q.dtype == k.dtype == v.dtype):
+        return function(q, k, v, *more, **keywords)
+    with torch.autocast(q.device.type, enabled=False):
+        return function(q, k, v, *more, **keywords)
+
+
+def _normalised(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Inputs, Options]:
+    operands = layout.queries(q), layout.keys(k), layout.keys(v)
+    return keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
+
+
+def attend(
+    layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, deterministic: bool, with_lse: bool
+) -> tuple[Tensor, Any]:
+    """Returns the output, which is contiguous, and the log-sum-exp or None. As in flash-attn, that has no gradient."""
+    try:
+        if deterministic and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            found: Any = _passes.attend_deterministically(*_normalised(layout, q, k, v, scoring))
+            found = found if with_lse else found[0]
+        else:
+            operands = layout.queries(q), layout.keys(k), layout.keys(v)
+            found = keeping_halves(attention, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
+    except BAD_INPUT:
+        check_operands(layout.AXES, q, k, v)  # only now, to spare every good call its cost
+        raise
+    return results(layout, found, with_lse)
+
+
+def results(layout: Dense, found: Any, with_lse: bool) -> tuple[Tensor, Any]:
+    """Brings what one of snugattn's functions returned to flash-attn's layout."""
+    if with_lse:
+        return layout.queries_back(found[0]).contiguous(), layout.lse_back(found[1].detach())
+    return layout.queries_back(found).contiguous(), None
+
+
+def forward(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output, the log-sum-exp and dropout's seed, without autograd. With no dropout the seed is zeros."""
+    check_operands(layout.AXES, q, k, v)
+    with torch.no_grad():
+        if not scoring.keywords()["dropout"]:
+            return *attend(layout, q, k, v, scoring, False, True), q.new_zeros(2, dtype=torch.int64)
+        inputs, options = _normalised(layout, q, k, v, scoring)
+        seed = draw_seed(q.device)
+        output, lse, _ = _passes.forward(inputs, options, seed)
+        return layout.queries_back(output).contiguous(), layout.lse_back(lse), seed.long()
+
+
+def check_like(name: str, given: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    validate.same_device(name, validate.floats(name, given), device)
+    if given.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, got {tuple(given.shape)}")
+
+
+def backward(
+    layout: Dense,
+    dout: Tensor,
+    operands: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    softmax_lse: Tensor,
+    gradients: tuple[Tensor | None, Tensor | None, Tensor | None],
+    scoring: Scoring,
+    deterministic: bool,
+    rng_state: Tensor | None,
+) -> Tensor:
+    """Fills the gradients that are given, and returns delta, rowsum(dout * out), in the log-sum-exp's layout.
+
+    The output and the log-sum-exp may be over more keys than these, as in ring attention. The gradients are then these
+    keys' share.
+    """
+    q, k, v = operands
+    check_operands(layout.AXES, q, k, v)
+    for name, given in (("dout", dout), ("out", out)):
+        check_like(name, given, (*q.shape[:-1], v.shape[-1]), q.device)
+    check_like("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), q.device)
+    for name, gradient, operand in zip(("dq", "dk", "dv"), gradients, operands, strict=True):
+        if gradient is not None:
+            check_like(name, gradient, tuple(operand.shape), q.device)
+    with torch.no_grad():
+        inputs, options = _normalised(layout, q, k, v, scoring)
+        seed = None
+        if options.dropout:
+            if not isinstance(rng_state, Tensor) or rng_state.shape != (2,):
+                raise ValueError("with dropout, rng_state must be the last result of the forward function")
+            seed = rng_state.to(q.device, torch.int32)
+        dtype, wide = inputs.query.dtype, statistics_dtype(inputs.query.dtype)
+        # The log-sum-exp serves as the row max, and a row's sum is then 1.
+        row_max = layout.lse(softmax_lse).to(wide).nan_to_num(torch.nan, -torch.inf, -torch.inf)
+        statistics = torch.stack([row_max, torch.ones_like(row_max)])
+        saved = layout.queries(out).to(dtype), statistics, layout.queries(dout).to(dtype)
+        found = _passes.backward(inputs, options, seed, *saved, deterministic=deterministic, more_keys=True)
+        ways_back = layout.queries_back, layout.keys_back, layout.keys_back
+        for gradient, way_back, computed in zip(gradients, ways_back, found, strict=True):
+            if gradient is not None:
+                gradient.copy_(way_back(computed))
+        return (dout.to(wide) * out).sum(-1, dtype=wide).mT.contiguous()
