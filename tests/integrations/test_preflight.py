@@ -2,26 +2,13 @@ import pytest
 import torch
 
 import snugattn
-from snugattn import _serve
 from snugattn._backends import torch_fused
 from snugattn._integrations import layer_config, layers
 
 from support import diffusion, language
 from support.children import run_code
-from support.sites import served
+from support.sites import served, sizes_called
 from support.versions import needs_triton
-
-
-def sizes_called(monkeypatch, run):
-    seen, forward = set(), _serve.forward
-
-    def record(route, inputs, keep_statistics):
-        seen.add((inputs.query.shape[1], inputs.key.shape[1], inputs.query.shape[3], inputs.value.shape[3]))
-        return forward(route, inputs, keep_statistics)
-
-    monkeypatch.setattr(_serve, "forward", record)
-    run()
-    return seen
 
 
 def sizes_found(model):

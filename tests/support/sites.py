@@ -11,6 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 import snugattn
+from snugattn import _serve
 
 from .accuracy import Definition, assert_accurate
 from .patterns import Pattern
@@ -51,6 +52,19 @@ def served():
     before, calls = Counter(snugattn.stats()), Counter()
     yield calls
     calls.update(Counter(snugattn.stats()) - before)
+
+
+def sizes_called(monkeypatch, run):
+    """The heads, key heads, head size and value size of each call that `run()` makes."""
+    seen, forward = set(), _serve.forward
+
+    def record(route, inputs, keep_statistics):
+        seen.add((inputs.query.shape[1], inputs.key.shape[1], inputs.query.shape[3], inputs.value.shape[3]))
+        return forward(route, inputs, keep_statistics)
+
+    monkeypatch.setattr(_serve, "forward", record)
+    run()
+    return seen
 
 
 def tokens(batches, heads, length, size, dtype=torch.float32):

@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 PYTORCHS_NAME = "scaled_dot_product_attention"
 _BUILTINS_MODULE = "_nn"  # of torch._C
 _DEPTH = 5  # enough for class -> method -> helper -> table -> table
 _LARGEST_TABLE = 4096  # a longer one is a log, and reading it at each call would be slow
+# The helpers that diffusers and transformers share between modules are reached through their attention interfaces.
+_LIBRARIES = {"torch", "snugattn", "diffusers", "transformers", "xformers", "flash_attn", *sys.stdlib_module_names}
 
 
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that the code and its inner functions mention."""
     return set(code.co_names).union(*[names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def assigns_globals(code: CodeType) -> bool:
+    inner = (assigns_globals(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)) or any(inner)
+
+
+def is_helper(found: object, caller: FunctionType) -> bool:
+    """Whether it is a function of the caller's module, or a function or a module of the same program."""
+    if not isinstance(found, (FunctionType, ModuleType)):
+        return False
+    scopes = found.__globals__ if isinstance(found, FunctionType) else vars(found), caller.__globals__
+    packages = {str(scope.get("__name__")).partition(".")[0] for scope in scopes}
+    return scopes[0] is scopes[1] or packages.isdisjoint(_LIBRARIES)
+
+
+def members(module: ModuleType, names: set[str]) -> dict[str, object]:
+    """The module's attributes of these names that are loaded already. Of other modules, only its own submodules."""
+    found = {name: vars(module)[name] for name in names if name in vars(module)}
+    prefix = f"{module.__name__}."
+    return {name: x for name, x in found.items() if not isinstance(x, ModuleType) or x.__name__.startswith(prefix)}
 
 
 def is_builtin_attention(found: object) -> bool:

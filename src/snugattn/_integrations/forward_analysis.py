@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib.util
 import inspect
+import re
 import textwrap
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from .code_references import names_in
-from .rebinding import stock_class
+from .code_references import PYTORCHS_NAME, is_helper, members, names_in
+from .rebinding import held_attention, stock_class
 
-_ATTENTION_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn", "memory_efficient_attention"}
+_REBOUND_CALLS = {PYTORCHS_NAME, "dispatch_attention_fn"}
+_OUR_CALL = re.compile(r"attention(_with_cache)?|memory_efficient_attention|flash_attn_(\w*func|with_kvcache)")
+_DROP_INS = ("xformers", "flash_attn")
+_UNKNOWN = object()
 _SETTING_NODES = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.cmpop, ast.Tuple, ast.List, ast.Load)
 
 
@@ -29,8 +36,8 @@ def _definitions(kind: type, name: str) -> list[FunctionType]:
 def _callees(kind: type, caller: FunctionType, name: str) -> list[FunctionType]:
     """The methods, and the helper in the caller's own module, that a name in its code may stand for."""
     helper = caller.__globals__.get(name)
-    is_helper = isinstance(helper, FunctionType) and helper.__globals__ is caller.__globals__
-    return _definitions(kind, name) + ([helper] if is_helper else [])  # type: ignore[list-item]
+    is_local = isinstance(helper, FunctionType) and helper.__globals__ is caller.__globals__
+    return _definitions(kind, name) + ([helper] if is_local else [])  # type: ignore[list-item]
 
 
 def _strings_in(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
@@ -69,76 +76,182 @@ def _syntax(function: FunctionType) -> ast.FunctionDef | None:
     return tree if isinstance(tree, ast.FunctionDef) else None
 
 
+def _helpers(caller: FunctionType, name: str) -> list[FunctionType]:
+    """The program's functions that a name in the caller's code may stand for, as a global or as a module's member."""
+    names = names_in(caller.__code__)
+    found, modules = [caller.__globals__.get(name)], [caller.__globals__.get(one) for one in names]
+    for module in modules:  # the list grows as submodules are found
+        if isinstance(module, ModuleType) and is_helper(module, caller):
+            inner = members(module, names)
+            found.append(inner.get(name))
+            modules += inner.values()
+    return [one for one in found if isinstance(one, FunctionType) and is_helper(one, caller)]
+
+
+def _is_our_module(found: object) -> bool:
+    """Whether it is one of snugattn's modules, by whatever name it was imported."""
+    return isinstance(found, ModuleType) and found.__name__.partition(".")[0] == "snugattn"
+
+
+def _is_our_attention(found: object) -> bool:
+    is_ours = isinstance(found, FunctionType) and str(found.__module__).startswith("snugattn.")
+    return is_ours and bool(_OUR_CALL.fullmatch(getattr(found, "__name__", "")))
+
+
+def _imports_ours(library: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(library)
+    except ValueError:  # a module that was made by hand
+        return False
+    return spec is not None and Path(spec.origin or "").is_relative_to(Path(__file__).parents[1])
+
+
+def _is_our_call(function: FunctionType, name: str) -> bool:
+    """Whether a name in the function's code is snugattn's own attention, or that of a drop-in."""
+    scope = function.__globals__
+    if name in scope or not _OUR_CALL.fullmatch(name):
+        return _is_our_attention(scope.get(name))
+    names = names_in(function.__code__)
+    imported_inside = {one.partition(".")[0] for one in names - scope.keys()}.intersection(_DROP_INS)
+    return any(_is_our_module(scope.get(one)) for one in names) or any(map(_imports_ours, imported_inside))
+
+
+@functools.cache
+def _mentions_our_call(kind: type) -> bool:
+    """Whether `forward` or a callee has a name like those of our functions. It spares most layers the analysis."""
+    functions = _definitions(kind, "forward")[:1]
+    for function in functions:  # the list grows as callees are found
+        for name in names_in(function.__code__):
+            if _OUR_CALL.fullmatch(name) or _is_our_call(function, name):
+                return True
+            functions += {*_definitions(kind, name), *_helpers(function, name)}.difference(functions)
+    return False
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """A function that is being followed, and those of its arguments that the layer's settings decide."""
+
+    function: FunctionType
+    arguments: tuple[tuple[str, object], ...] = ()
+
+
 class _Follower:
     """Follows one layer's `forward` along the branches that its settings leave open."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer, self.kind = layer, stock_class(layer)
-        self.seen: set[FunctionType] = set()
-        self.reaches_attention = False
-        self.closed: list[tuple[str, FunctionType, list[ast.AST]]] = []  # (why, where, the code that is left out)
+        self.seen: set[_Frame] = set()
+        self.reaches_rebound = self.reaches_ours = False
+        self.closed: list[tuple[str, _Frame, list[ast.AST]]] = []  # (why, where, the code that is left out)
+        for forward in _definitions(self.kind, "forward")[:1]:
+            self.enter(_Frame(forward))
 
-    def enter(self, function: FunctionType) -> None:
-        if function in self.seen:
+    @property
+    def reaches_attention(self) -> bool:
+        return self.reaches_rebound or self.reaches_ours
+
+    def enter(self, frame: _Frame) -> None:
+        if frame in self.seen:
             return
-        self.seen.add(function)
-        if (tree := _syntax(function)) is None:
-            self.mention(function, names_in(function.__code__))
+        self.seen.add(frame)
+        if (tree := _syntax(frame.function)) is None:
+            for name in names_in(frame.function.__code__):
+                self.mention(frame, name)
         else:
-            self.follow(function, list(tree.body))
+            self.follow(frame, list(tree.body))
 
-    def mention(self, function: FunctionType, names: set[str]) -> None:
-        self.reaches_attention |= not names.isdisjoint(_ATTENTION_CALLS)
-        for name in names:
-            self.reaches_attention |= getattr(function.__globals__.get(name), "__name__", None) in _ATTENTION_CALLS
-            for callee in _callees(self.kind, function, name):
-                self.enter(callee)
+    def mention(self, frame: _Frame, name: str, call: ast.Call | None = None) -> None:
+        function = frame.function
+        found, held = function.__globals__.get(name), vars(self.layer).get(name)
+        self.reaches_rebound |= (
+            not _REBOUND_CALLS.isdisjoint((name, getattr(found, "__name__", None)))
+            or name in held_attention(self.layer)
+            or (name == "memory_efficient_attention" and isinstance(function.__globals__.get("xformers"), ModuleType))
+        )
+        self.reaches_ours |= _is_our_call(function, name) or _is_our_attention(held)
+        for method in _definitions(self.kind, name):
+            self.enter(_Frame(method))
+        for helper in _helpers(function, name):
+            self.enter(_Frame(helper, self.arguments(frame, call, helper) if call else ()))
 
-    def follow(self, function: FunctionType, nodes: list[Any]) -> None:
+    def arguments(self, frame: _Frame, call: ast.Call, helper: FunctionType) -> tuple[tuple[str, object], ...]:
+        """The helper's parameters that this call decides, such as `mode=self.mode`, and that the helper keeps."""
+        tree = _syntax(helper)
+        keywords = {keyword.arg or "**": self.value(frame, keyword.value) for keyword in call.keywords}
+        if tree is None or "**" in keywords or any(isinstance(one, ast.Starred) for one in call.args):
+            return ()
+        try:
+            bound = inspect.signature(helper).bind(*[self.value(frame, one) for one in call.args], **keywords)
+        except TypeError:  # the name stands for something else here
+            return ()
+        bound.apply_defaults()
+        assigned = {x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+        return tuple((name, x) for name, x in bound.arguments.items() if _is_setting(x) and name not in assigned)
+
+    def follow(self, frame: _Frame, nodes: list[Any]) -> None:
         for index, node in enumerate(nodes):
-            if isinstance(node, (ast.If, ast.IfExp)) and (truth := self.truth(function, node.test)) is not None:
+            if isinstance(node, (ast.If, ast.IfExp)) and (truth := self.truth(frame, node.test)) is not None:
                 arms = [arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse)]
                 taken, left_out = arms if truth else arms[::-1]
                 leaves = bool(taken) and isinstance(taken[-1], (ast.Return, ast.Raise))
                 why = f"`{ast.unparse(node.test)}` is {str(truth).lower()}"
-                self.closed.append((why, function, left_out + (nodes[index + 1 :] if leaves else [])))
-                self.follow(function, taken)
+                self.closed.append((why, frame, left_out + (nodes[index + 1 :] if leaves else [])))
+                self.follow(frame, taken)
                 if leaves:
                     return
             elif isinstance(node, ast.AST):
-                if isinstance(node, (ast.Name, ast.Attribute)):
-                    self.mention(function, {node.id if isinstance(node, ast.Name) else node.attr})
-                for _, field in ast.iter_fields(node):
-                    self.follow(function, field if isinstance(field, list) else [field])
+                call = node if isinstance(node, ast.Call) else None
+                named, children = call.func if call else node, list(ast.iter_child_nodes(node))
+                if isinstance(named, (ast.Name, ast.Attribute)):
+                    self.mention(frame, named.id if isinstance(named, ast.Name) else named.attr, call)
+                    self.follow(frame, [*ast.iter_child_nodes(named), *(children[1:] if call else ())])
+                else:
+                    for _, field in ast.iter_fields(node):
+                        self.follow(frame, field if isinstance(field, list) else [field])
 
-    def truth(self, function: FunctionType, test: ast.expr) -> bool | None:
+    def truth(self, frame: _Frame, test: ast.expr) -> bool | None:
         """The value of a condition on the layer's settings. None if it depends on the call, or on training."""
         if isinstance(test, ast.BoolOp):
-            parts, deciding = [self.truth(function, part) for part in test.values], isinstance(test.op, ast.Or)
+            parts, deciding = [self.truth(frame, part) for part in test.values], isinstance(test.op, ast.Or)
             return deciding if deciding in parts else None if None in parts else not deciding
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            return None if (inner := self.truth(function, test.operand)) is None else not inner
-        code, nodes = function.__code__, list(ast.walk(test))
+            return None if (inner := self.truth(frame, test.operand)) is None else not inner
+        value = self.value(frame, test)
+        return bool(value) if _is_setting(value) else None
+
+    def value(self, frame: _Frame, expression: ast.expr) -> object:
+        """The value of an expression that only looks settings up and compares them, or `_UNKNOWN`."""
+        code, nodes = frame.function.__code__, list(ast.walk(expression))
+        known = {"self": self.layer, **dict(frame.arguments)}
         calls = [node for node in nodes if not isinstance(node, _SETTING_NODES)]
-        local = {node.id for node in nodes if isinstance(node, ast.Name)} & {*code.co_varnames, *code.co_cellvars}
+        variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        local = {node.id for node in nodes if isinstance(node, ast.Name)} & variables
         is_lookup = all(isinstance(x, ast.Call) and ast.unparse(x.func) in ("getattr", "hasattr") for x in calls)
-        if not is_lookup or local - {"self"} or "training" in ast.unparse(test):
-            return None
+        if not is_lookup or local - {*known} or "training" in ast.unparse(expression):
+            return _UNKNOWN
         try:
-            value = eval(ast.unparse(test), function.__globals__, {"self": self.layer})  # only look-ups and comparisons
+            return eval(ast.unparse(expression), frame.function.__globals__, known)  # only look-ups and comparisons
         except Exception:  # a property may raise anything before the layer has run
-            return None
-        return bool(value) if value is None or isinstance(value, (int, str)) else None
+            return _UNKNOWN
+
+
+def _is_setting(value: object) -> bool:
+    return value is None or isinstance(value, (int, str))
+
+
+def calls_snugattn(layer: nn.Module) -> bool:
+    """Whether the layer needs no converting, because it calls snugattn itself or through a drop-in."""
+    holds = any(map(_is_our_attention, vars(layer).values()))
+    return (holds or _mentions_our_call(stock_class(layer))) and _Follower(layer).reaches_ours
 
 
 def switched_off(layer: nn.Module) -> str | None:
     """The condition that keeps a layer from its own call of PyTorch's attention, such as timm's `fused_attn`."""
     follower = _Follower(layer)
-    for forward in _definitions(follower.kind, "forward")[:1]:
-        follower.enter(forward)
     if not follower.reaches_attention:
-        for why, function, left_out in follower.closed:  # those found on the way are tried too
-            follower.follow(function, left_out)
+        for why, frame, left_out in follower.closed:  # those found on the way are tried too
+            follower.follow(frame, left_out)
             if follower.reaches_attention:
                 return why
     return None

@@ -1,8 +1,9 @@
-"""The sizes and options of an attention layer, read from its attributes, so that the model need not run."""
+"""The sizes and options of an attention layer, read from its attributes and projections without running it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 
 from .._masks.bands import Causal, Window
 
-# As diffusers, transformers and timm name them, most telling first.
-_HEADS = ("heads", "num_heads", "num_attention_heads", "n_heads", "num_attn_heads", "n_head")
-_HEAD_SIZE = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim", "head_size", "dim_head")
-_WIDTH = ("inner_dim", "all_head_size", "embed_dim", "hidden_size", "dim", "in_channels")
+# As diffusers, transformers, timm and the video models name them, most telling first.
+_HEADS = ("heads", "num_heads", "num_attention_heads", "n_heads", "num_attn_heads", "n_head", "heads_num", "nhead")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads", "n_kv_head")
+_HEAD_SIZE = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim", "head_size", "dim_head", "d_head")
+_WIDTH = ("inner_dim", "all_head_size")  # of all the heads
+_MODEL_WIDTH = ("embed_dim", "hidden_size", "dim", "in_channels")  # most often the same
 
 
 class LayerConfig(NamedTuple):
@@ -52,29 +55,67 @@ def _number(holder: object, *names: str) -> Any:
     return next((x for x in found if isinstance(x, (int, float)) and not isinstance(x, bool) and x > 0), None)
 
 
-def _heads(layer: nn.Module) -> tuple[int, int] | None:
-    """The number of heads and their size, or None if the layer has no attribute that we know for them."""
-    heads = _number(layer, *_HEADS) or _number(getattr(layer, "config", None), *_HEADS)
-    size, width = _number(layer, *_HEAD_SIZE), _number(layer, *_WIDTH)
+def _projections(module: nn.Module) -> Iterator[tuple[int, int]]:
+    """The input and output widths of the linear layers inside. An adapter counts as the layer that it wraps."""
+    for part in module.children():
+        widths = _number(part, "in_features", "in_channels"), _number(part, "out_features", "out_channels")
+        is_projection = all(widths) and (hasattr(part, "weight") or hasattr(part, "base_layer"))
+        yield from [widths] if is_projection else _projections(part)
+
+
+def _projected(layer: nn.Module, group: int) -> tuple[int, int] | None:
+    """The width of all the query heads and the size of a GQA group, if the projections' shapes leave only one.
+
+    The output projection reads that width, and others make the queries, keys and values, fused or apart.
+    """
+    shapes = list(_projections(layer))
+    outputs, widths = Counter(made for _, made in shapes), {read for read, _ in shapes}
+
+    def makes(*parts: int) -> bool:
+        return Counter(parts) <= outputs
+
+    keys = {width: width // group for width in widths if width % group == 0}
+    found = {(q, group) for q, k in keys.items() if makes(q, k, k) or makes(q, 2 * k) or makes(q + 2 * k)}
+    found = found or {(q, q // k) for q in widths for k in outputs if q % k == 0 and makes(q, k, k)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _own_heads(layer: nn.Module) -> tuple[int, int, int] | None:
+    """The number of heads, their size and the size of a GQA group, or None if the layer does not show them."""
+    heads = _number(layer, *_HEADS, "n_local_heads") or _number(getattr(layer, "config", None), *_HEADS)
+    size, key_heads = _number(layer, *_HEAD_SIZE), _number(layer, *_KEY_HEADS)
     if heads is None and size is None and any(isinstance(part, (nn.Conv2d, nn.Conv3d)) for part in layer.children()):
         heads = 1  # a VAE's, over all the channels
+    group = max(heads // key_heads, 1) if heads and key_heads else 1
     if heads and size:
-        return heads, size
-    if width and (heads or size):
-        return heads or width // size, size or width // heads
+        return heads, size, group
+    if (width := _number(layer, *_WIDTH)) is None:
+        width, group = _projected(layer, group) or (_number(layer, *_MODEL_WIDTH), group)
+    if width and (heads or size) and width % (heads or size) == 0:
+        return heads or width // size, size or width // heads, group
     return None
 
 
-def config_of(layer: nn.Module) -> LayerConfig | None:
-    """The layer's configuration, or None if its heads cannot be found."""
+def _heads(layer: nn.Module) -> tuple[int, int, int] | None:
+    """As `_own_heads`, or what the parts agree on: a block may attend over what its parts have projected."""
+    if found := _own_heads(layer):
+        return found
+    parts = {_own_heads(part) for part in layer.modules() if _number(part, *_HEADS)} - {None}
+    return parts.pop() if len(parts) == 1 else None
+
+
+def config_of(layer: nn.Module, parent: nn.Module | None = None) -> LayerConfig | None:
+    """The layer's configuration, or None if its heads cannot be found. One with no weights may use its parent's."""
     found = _heads(layer)
     if found is None:
-        return None
-    heads, size = found
-    group = _number(layer, "num_key_value_groups") or heads * size // (_number(layer, "inner_kv_dim") or heads * size)
+        return config_of(parent) if parent is not None and next(layer.parameters(), None) is None else None
+    heads, size, group = found
+    key_width = _number(layer, "inner_kv_dim")
+    group = _number(layer, "num_key_value_groups") or (heads * size // key_width if key_width else group)
     # Adapters may be trained in float32 beside a frozen layer in half precision, whose dtype attention then has.
-    weights = [weight for weight in layer.parameters() if weight.is_floating_point() and weight.element_size() > 1]
-    weight = max(weights, key=Tensor.numel, default=torch.empty(0))
+    weights = list(layer.parameters()) or list(parent.parameters() if parent is not None else ())
+    unquantised = [weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1]
+    weight = max(unquantised, key=Tensor.numel, default=torch.empty(0, device=weights[0].device if weights else None))
     return LayerConfig(
         heads=heads,
         key_heads=heads // group if group and heads % group == 0 else heads,

@@ -16,6 +16,7 @@ class Layer(NamedTuple):
     name: str  # the module's path in the model
     module: nn.Module
     obstacle: str | None  # why `enable` cannot reach it
+    parent: nn.Module | None = None
 
     @property
     def kind(self) -> str:
@@ -63,7 +64,8 @@ def _within(name: str, module: nn.Module, interfaces: dict[nn.Module, str | None
         inner = [
             layer for part, child in children for layer in _within(f"{name}.{part}".lstrip("."), child, interfaces)
         ]
-        if module in interfaces or rebinding.calls_attention(module):
+        inner = [layer if layer.parent is not None else layer._replace(parent=module) for layer in inner]
+        if module in interfaces or rebinding.calls_attention(module) or forward_analysis.calls_snugattn(module):
             yield Layer(name, module, interfaces[module] if module in interfaces else _flag_obstacle(module))
             inner = [layer for layer in inner if layer.obstacle is None]  # the others are helpers of this layer
         elif not inner and is_named_attention(type(module)) and _has_projections(module):

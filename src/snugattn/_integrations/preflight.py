@@ -135,7 +135,11 @@ def preflight(model: object, gpu: str | None = None) -> Report:
     card = None if gpu is None else devices.named(gpu)
     by_part = "" not in layers.roots(model)
     kinds = Counter(
-        (f"{one.name.partition('.')[0]}: {one.kind}" if by_part else one.kind, config_of(one.module), one.obstacle)
+        (
+            f"{one.name.partition('.')[0]}: {one.kind}" if by_part else one.kind,
+            config_of(one.module, one.parent),
+            one.obstacle,
+        )
         for one in layers.find(model)
     )
     outcomes = {case: _outcome(*case, gpu) for case in dict.fromkeys(kind[1:] for kind in kinds)}
@@ -146,7 +150,8 @@ def preflight(model: object, gpu: str | None = None) -> Report:
     served = any(obstacle is None for _, obstacle in outcomes)
     text = io.StringIO()
     if outcomes:
-        text.write(f"Forward and backward, {'planned for' if card else 'on'} {card or ' and '.join(places)}\n")
+        if card or places:
+            text.write(f"Forward and backward, {'planned for' if card else 'on'} {card or ' and '.join(places)}\n")
         Console(file=text, width=160, markup=False, color_system=None, force_jupyter=False).print(table)
     if not served:
         text.write(f"This {type(model).__name__} has no attention that snugattn can serve.")

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from .. import xformers
+from .._compat import torch_internals
 from . import internals, patch
-from .code_references import PYTORCHS_NAME, is_builtin_attention, names_in
+from .code_references import PYTORCHS_NAME, assigns_globals, is_builtin_attention, is_helper, members, names_in
 from .interception import attend, attend_as_imported
 
 _STOCK = "_snugattn_stock"  # of a converted class: the one that it was made from
@@ -67,47 +68,85 @@ def _dispatcher(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return dispatch
 
 
-def _replacement(found: object, names: set[str], callers: tuple[FunctionType, ...]) -> object:
-    """What replaces one global of `callers[-1]`, whose code mentions `names`. None leaves the global as it is."""
-    if isinstance(found, ModuleType):
-        if found.__name__ == "xformers" and "memory_efficient_attention" in names:
-            return xformers
-        return _stand_ins().get(found.__name__) if PYTORCHS_NAME in names else None
-    if is_builtin_attention(found):
-        return attend_as_imported
-    if found is patch.scaled_dot_product_attention:
-        return attend
-    if not isinstance(found, FunctionType):
-        return None
-    if found.__name__ == "dispatch_attention_fn" and found.__module__.startswith("diffusers."):
-        return _dispatcher(found)
-    is_helper = found.__globals__ is callers[-1].__globals__ and found not in callers
-    return _rebound(found, callers) if is_helper else None
+def _with_live_globals(made: FunctionType, stock: FunctionType, names: set[str]) -> Callable[..., Any]:
+    """Wraps a rebound helper so that it sees these globals as they are at each call, and not as `enable` found them."""
+    private, scope = made.__globals__, stock.__globals__
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            private.update({name: scope[name] for name in names if name in scope})
+        return made(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # torch.compile files what it compiled under the code
+    return functools.update_wrapper(call, made)
 
 
-def _rebound(function: FunctionType, callers: tuple[FunctionType, ...] = ()) -> FunctionType | None:
-    """The function with other globals, or None if neither it nor its helpers call an attention that we know."""
-    names, scope = names_in(function.__code__), function.__globals__
-    found = {name: _replacement(scope[name], names, (*callers, function)) for name in names if name in scope}
-    changes = {name: replacement for name, replacement in found.items() if replacement is not None}
-    if not changes:
-        return None
-    # torch.compile would look the globals up in the module of that name, and files what it compiled under the code.
-    private = {name: value for name, value in scope.items() if name != "__name__"} | changes
-    made = FunctionType(function.__code__.replace(), private, None, function.__defaults__, function.__closure__)
-    made.__kwdefaults__ = function.__kwdefaults__
-    for name in functools.WRAPPER_ASSIGNMENTS:
-        setattr(made, name, getattr(function, name))
-    return made
+class _Rebinder:
+    """Rebinds one method, and the helpers through which it reaches attention."""
+
+    def __init__(self, method: FunctionType) -> None:
+        self._home = method.__globals__
+        self._done: dict[FunctionType, Callable[..., Any] | None] = {}
+
+    def rebound(self, function: FunctionType) -> Callable[..., Any] | None:
+        """The function with other globals, or None if neither it nor its helpers call an attention that we know."""
+        if function not in self._done:
+            self._done[function] = None  # ends a recursion
+            self._done[function] = self._rebind(function)
+        return self._done[function]
+
+    def _changes(self, found: dict[str, object], caller: FunctionType, names: set[str]) -> dict[str, object]:
+        replacements = {name: self._replacement(one, caller, names) for name, one in found.items()}
+        return {name: replacement for name, replacement in replacements.items() if replacement is not None}
+
+    def _replacement(self, found: object, caller: FunctionType, names: set[str]) -> object:
+        """What replaces one global of the caller, whose code mentions `names`. None leaves the global as it is."""
+        if isinstance(found, ModuleType):
+            if found.__name__ == "xformers" and "memory_efficient_attention" in names:
+                return xformers
+            if is_helper(found, caller):
+                changes = self._changes(members(found, names), caller, names)
+                return _with(found, **changes) if changes else None
+            return _stand_ins().get(found.__name__) if PYTORCHS_NAME in names else None
+        if is_builtin_attention(found):
+            return attend_as_imported
+        if found is patch.scaled_dot_product_attention:
+            return attend
+        if not isinstance(found, FunctionType):
+            return None
+        if found.__name__ == "dispatch_attention_fn" and found.__module__.startswith("diffusers."):
+            return _dispatcher(found)
+        return self.rebound(found) if is_helper(found, caller) else None
+
+    def _rebind(self, function: FunctionType) -> Callable[..., Any] | None:
+        names, scope = names_in(function.__code__), function.__globals__
+        changes = self._changes({name: scope[name] for name in names if name in scope}, function, names)
+        if not changes or (scope is not self._home and assigns_globals(function.__code__)):
+            return None
+        # torch.compile would look the globals up in the module of that name, and files what it compiled under the code.
+        private = {name: value for name, value in scope.items() if name != "__name__"} | changes
+        made = FunctionType(function.__code__.replace(), private, None, function.__defaults__, function.__closure__)
+        made.__kwdefaults__ = function.__kwdefaults__
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(made, name, getattr(function, name))
+        return made if scope is self._home else _with_live_globals(made, function, names - {*changes, "__name__"})
 
 
 @functools.cache
-def _rebound_methods(kind: type) -> dict[str, FunctionType]:
+def _rebound_methods(kind: type) -> dict[str, Callable[..., Any]]:
     bases = [base for base in reversed(kind.__mro__) if not base.__module__.startswith("torch.")]
-    # Those that only switch xformers on mention it for a trial.
-    methods = {name: found for base in bases for name, found in vars(base).items() if not name.startswith("set_use_")}
-    rebound = {name: _rebound(found) for name, found in methods.items() if isinstance(found, FunctionType)}
+    # The constructor has run already, and those that only switch xformers on mention it for a trial.
+    passed_over = ("__init__", "set_use_")
+    methods = {name: found for base in bases for name, found in vars(base).items() if not name.startswith(passed_over)}
+    rebound = {name: _Rebinder(x).rebound(x) for name, x in methods.items() if isinstance(x, FunctionType)}
     return {name: method for name, method in rebound.items() if method is not None}
+
+
+def held_attention(module: torch.nn.Module) -> list[str]:
+    """The attributes in which the module keeps PyTorch's attention, or what stands in for it."""
+    stand_ins = patch.scaled_dot_product_attention, attend_as_imported
+    held = vars(module).items()
+    return [name for name, x in held if is_builtin_attention(x) or any(x is stand_in for stand_in in stand_ins)]
 
 
 def stock_class(thing: object) -> type:
@@ -117,7 +156,8 @@ def stock_class(thing: object) -> type:
 
 def calls_attention(thing: object) -> bool:
     """Whether the object's methods call an attention that can be replaced."""
-    return bool(_rebound_methods(stock_class(thing)))
+    holds = isinstance(thing, torch.nn.Module) and held_attention(thing)
+    return bool(holds or _rebound_methods(stock_class(thing)))
 
 
 def revive(stock: type) -> object:
@@ -177,6 +217,7 @@ def convert(module: torch.nn.Module) -> None:
     processor = processor_of(module)
     if processor is not None or calls_attention(module):
         _become(module, _converted_class(stock_class(module)))
+        vars(module).update(dict.fromkeys(held_attention(module), attend_as_imported))
     if processor is not None:
         module.processor = processor  # type: ignore[assignment]
 
@@ -184,5 +225,8 @@ def convert(module: torch.nn.Module) -> None:
 def restore(module: torch.nn.Module) -> None:
     if stock_class(module) is not type(module):
         _become(module, stock_class(module))
+        current = torch.nn.functional.scaled_dot_product_attention
+        pytorchs = current if current is patch.scaled_dot_product_attention else torch_internals.stock_attention
+        vars(module).update(dict.fromkeys(held_attention(module), pytorchs))
         if (processor := processor_of(module)) is not None:
             module.processor = _twin(processor, stock_class(processor))  # type: ignore[assignment]
