@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
-from ...._core import validate
+from ...._core import mask_cache, validate
 from ...._masks.base import Mask
 from ...._masks.block_sparse import BlockSparse
 from ...ops.fmha._sequences import Device
@@ -51,7 +51,9 @@ class SparseCS:
                 if int(layout.sum()) * size * size == len(self._rows):
                     found = BlockSparse(layout.to(device), size)
                     break
-            self._masks[device] = self._pattern(1).to(device) if found is None else found
+            if found is None:
+                found = mask_cache.constant(lambda: self._pattern(1).to(device)[None, None])
+            self._masks[device] = found
         return self._masks[device]
 
     def _pattern(self, size: int) -> Tensor:

@@ -40,6 +40,10 @@ class AttentionBias:
     def _translate(self, queries: int, keys: int, device: torch.device) -> Translation:
         raise TypeError(f"attn_bias must be a tensor or one of the masks in attn_bias, got {type(self).__name__}")
 
+    def _for_call(self, queries: int, keys: int, device: torch.device) -> Translation:
+        """The translation, which may be the one that an earlier layer got."""
+        return self._translate(queries, keys, device)
+
     def to(self, device: Device) -> AttentionBias:
         return self
 

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ...._compat import tracing
+from ...._core import mask_cache
 from ...._masks.base import Mask
-from ...._masks.sequences import Packed
+from ...._masks.sequences import Integers, Packed
 from ._bands import BOTTOM_RIGHT, TOP_LEFT, AttentionBias, Translation, both_sides, last_keys
 from ._sequences import Device, Numbers, _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo, counts
 
@@ -33,24 +35,43 @@ class _Blocks(AttentionBias):
     q_seqinfo: _SeqLenInfo
     k_seqinfo: Any
 
+    _last = None, Translation()  # the last call that was translated from the lists, and its translation
+
     def __post_init__(self) -> None:
         queries, keys = (len(info.seqstart_py) - 1 for info in (self.q_seqinfo, self.k_seqinfo))
         if queries != keys:
             raise ValueError(f"kv_seqlen must have as many entries as q_seqlen, {queries}, got {keys}")
         self._band()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_last"}
+
     def _band(self) -> Mask | None:
         return None
 
-    def _pack(self, q_offsets: Tensor, keys: int) -> Translation:
+    def _pack(self, q_offsets: Integers, keys: int, device: torch.device | None) -> Translation:
         raise NotImplementedError
 
-    def _translate(self, queries: int, keys: int, device: torch.device) -> Translation:
+    def _translate(self, queries: int, keys: int, device: torch.device | None) -> Translation:
+        """A translation that reads the tensors on this device at each call, or without a device, a constant one."""
         self._check_total("queries", self.q_seqinfo, queries)
-        packed, band = self._pack(self.q_seqinfo.seqstart.to(device), keys), self._band()
+        packed, band = self._pack(self.q_seqinfo._numbers("seqstart", device), keys, device), self._band()
         if band is None or packed.mask is None:
             return packed
         return Translation(packed.mask.__and__(band), packed.bias, packed.key_order)
+
+    def _for_call(self, queries: int, keys: int, device: torch.device) -> Translation:
+        # Compiled code and CUDA graphs outlive this call, and a client may get hold of the tensors later.
+        is_recorded = tracing.hides_values() or mask_cache.capturing(device)
+        if is_recorded or not (self.q_seqinfo._is_private and self.k_seqinfo._is_private):
+            return self._translate(queries, keys, device)
+        call, (last, found) = (self.q_seqinfo, self.k_seqinfo, self._band(), queries, keys), self._last
+        if call != last:
+            found = self._translate(queries, keys, None)
+            self._last = call, found  # type: ignore[assignment]
+        if found.key_order is None:
+            return found
+        return found._replace(key_order=mask_cache.placed(found.key_order, device))
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu") -> Tensor:
         """The dense mask to add to scores of this shape. As in xformers, its leading axes share one matrix."""
@@ -81,10 +102,10 @@ class BlockDiagonalMask(_Blocks):
 
     _batch_sizes: Sequence[int] | None = None
 
-    def _pack(self, q_offsets: Tensor, keys: int) -> Translation:
+    def _pack(self, q_offsets: Integers, keys: int, device: torch.device | None) -> Translation:
         self._check_total("keys", self.k_seqinfo, keys)
         same = self.k_seqinfo is self.q_seqinfo
-        return Translation(Packed(q_offsets, None if same else self.k_seqinfo.seqstart.to(q_offsets.device)))
+        return Translation(Packed(q_offsets, None if same else self.k_seqinfo._numbers("seqstart", device)))
 
     @classmethod
     def from_seqlens(
@@ -194,10 +215,10 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFr
 class BlockDiagonalPaddedKeysMask(_Blocks):
     """Sequence b's keys start at b * kv_padding, and the first kv_seqlen[b] count. The rest are never read."""
 
-    def _pack(self, q_offsets: Tensor, keys: int) -> Translation:
+    def _pack(self, q_offsets: Integers, keys: int, device: torch.device | None) -> Translation:
         self._check_total("keys", self.k_seqinfo, keys)
-        info = self.k_seqinfo.to(q_offsets.device)
-        return Translation(Packed(q_offsets, info.seqstart, k_lengths=info.seqlen))
+        starts, lengths = (self.k_seqinfo._numbers(name, device) for name in ("seqstart", "seqlen"))
+        return Translation(Packed(q_offsets, starts, k_lengths=lengths))
 
     @classmethod
     def _of(cls: type[_Self], q_seqlen: Numbers, padding: int, lengths: Numbers, device: Device, *window: int) -> _Self:
@@ -257,19 +278,21 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
 class BlockDiagonalGappyKeysMask(_Blocks):
     """Sequence b has kv_seqlen[b] keys from kv_seqstarts[b]. If they overlap or are out of order, they are gathered."""
 
-    def _pack(self, q_offsets: Tensor, keys: int) -> Translation:
-        spans, device = list(self.k_seqinfo.intervals()), q_offsets.device
+    def _pack(self, q_offsets: Integers, keys: int, device: torch.device | None) -> Translation:
+        spans = list(self.k_seqinfo.intervals())
         if (last := max((stop for _, stop in spans), default=0)) > keys:
             raise ValueError(f"attn_bias, a {type(self).__name__}, reaches to {last} keys, got {keys}")
-        info = self.k_seqinfo.to(device)
+        lengths = self.k_seqinfo._numbers("seqlen", device)
         if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)):
-            offsets = torch.nn.functional.pad(info.seqstart[:-1], (0, 1), value=keys)
-            return Translation(Packed(q_offsets, offsets, k_lengths=info.seqlen))
+            starts = self.k_seqinfo._numbers("seqstart", device)[:-1]
+            offsets = [*starts, keys] if device is None else torch.nn.functional.pad(starts, (0, 1), value=keys)
+            return Translation(Packed(q_offsets, offsets, k_lengths=lengths))
         # Clients lengthen a sequence in place, so each is gathered with its room, up to the next one's start.
         next_start = dict(itertools.pairwise([*sorted({start for start, _ in spans}), keys]))
-        rooms = [torch.arange(start, max(stop, next_start[start]), device=device) for start, stop in spans]
+        rooms = [torch.arange(start, max(stop, next_start[start]), device=device or "cpu") for start, stop in spans]
         starts = [0, *itertools.accumulate(map(len, rooms))]
-        return Translation(Packed(q_offsets, starts, k_lengths=info.seqlen), None, torch.cat(rooms))
+        order = mask_cache.constant(lambda: torch.cat(rooms))
+        return Translation(Packed(q_offsets, starts, k_lengths=lengths), None, order)
 
     @classmethod
     def _of(

@@ -61,7 +61,7 @@ def translate(query: Tensor, key: Tensor, value: Tensor, attn_bias: object) -> T
             f"a {type(attn_bias).__name__} needs a batch size of 1, with the sequences end to end, got {len(query)}"
         )
     else:
-        found = attn_bias._translate(query.shape[1], key.shape[1], query.device)
+        found = attn_bias._for_call(query.shape[1], key.shape[1], query.device)
     if found.bias is not None:
         _check_bias(found.bias, query, key)
     return found

@@ -1,11 +1,15 @@
-"""The offsets (cu_seqlens) of a block-diagonal mask. Clients copy and replace these, so nothing is kept elsewhere."""
+"""The offsets (cu_seqlens) of a block-diagonal mask.
+
+Clients copy and replace these, and change their tensors in place. But until a client has been given one of the tensors,
+they still hold what the lists do, and the mask can be prepared once for all the layers that share it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +19,7 @@ from ...._core import validate
 Device = torch.device | str | int | None
 Numbers = Iterable[int] | Tensor
 _Self = TypeVar("_Self", bound="_SeqLenInfo")
+_TENSORS = {"_seqstart": "seqstart", "_seqlen": "seqlen"}  # the attributes that hold them, and their public names
 
 
 def counts(name: str, given: Numbers) -> list[int]:
@@ -34,6 +39,31 @@ def _bounds(lengths: list[int]) -> tuple[int, int]:
     return max(lengths, default=0), min(lengths, default=0)
 
 
+def _gappy_fields(
+    starts: list[int], lengths: list[int], device: Device
+) -> tuple[Tensor, int, int, list[int], Tensor, list[int]]:
+    return _tensor(starts, device), *_bounds(lengths), starts, _tensor(lengths, device), lengths
+
+
+def _shared_tensor(name: str) -> property:
+    """The public side of a tensor that lies in the attribute `name`."""
+
+    def get(info: _SeqLenInfo) -> Any:
+        info._is_private = False
+        return getattr(info, name)
+
+    def put(info: _SeqLenInfo, tensor: Tensor) -> None:
+        info._is_private = False
+        setattr(info, name, tensor)
+
+    return property(get, put)
+
+
+def _private(info: _Self) -> _Self:
+    info._is_private = True
+    return info
+
+
 @dataclasses.dataclass(eq=False)
 class _SeqLenInfo:
     """Sequences that lie end to end."""
@@ -43,20 +73,35 @@ class _SeqLenInfo:
     min_seqlen: int
     seqstart_py: list[int]
 
+    _is_private = False  # no client has held its tensors
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = [_TENSORS.get(name, name) for name in vars(self) if name != "_is_private"]
+        return {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def _numbers(self, name: str, device: torch.device | None) -> list[int] | Tensor:
+        """A field's tensor on the device, which stays private, or without a device its list."""
+        return getattr(self, f"{name}_py") if device is None else getattr(self, f"_{name}").to(device)  # type: ignore[no-any-return]
+
     @classmethod
     def from_seqlens(cls, seqlens: Numbers, *, device: Device = None) -> _SeqLenInfo:
         lengths = counts("seqlens", seqlens)
         starts = [0, *itertools.accumulate(lengths)]
-        return _SeqLenInfo(_tensor(starts, device), *_bounds(lengths), starts)
+        return _private(_SeqLenInfo(_tensor(starts, device), *_bounds(lengths), starts))
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return itertools.pairwise(self.seqstart_py)
 
     def to(self: _Self, device: Device) -> _Self:
-        moved = {name: held.to(device) for name, held in vars(self).items() if isinstance(held, Tensor)}
+        moved = {name: getattr(self, name).to(device) for name in _TENSORS if hasattr(self, name)}
         if all(tensor is getattr(self, name) for name, tensor in moved.items()):
             return self
-        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+        found = dataclasses.replace(self, **{_TENSORS[name]: tensor for name, tensor in moved.items()})
+        return _private(found) if self._is_private else found
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         """Splits (1, total, ...) into a (sequences, length, ...) tensor for each of `batch_sizes`."""
@@ -83,7 +128,7 @@ class _GappySeqInfo(_SeqLenInfo):
             raise ValueError(
                 f"kv_seqstarts must have one more entry than kv_seqlen's {len(lengths)}, got {len(starts)}"
             )
-        return _GappySeqInfo(_tensor(starts, device), *_bounds(lengths), starts, _tensor(lengths, device), lengths)
+        return _private(_GappySeqInfo(*_gappy_fields(starts, lengths, device)))
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return iter([(start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False)])
@@ -101,4 +146,8 @@ class _PaddedSeqLenInfo(_GappySeqInfo):
         if max(lengths, default=0) > padding:
             raise ValueError(f"kv_seqlen must be at most kv_padding, {padding}, got {max(lengths)}")
         starts = [index * padding for index in range(len(lengths) + 1)]
-        return _PaddedSeqLenInfo(**vars(cls.from_seqlens_gappy(starts, lengths, device=device)), padding=padding)
+        return _private(_PaddedSeqLenInfo(*_gappy_fields(starts, lengths, device), padding))
+
+
+# These come last, or the dataclasses would take them for their fields' defaults.
+_SeqLenInfo.seqstart, _GappySeqInfo.seqlen = map(_shared_tensor, _TENSORS)  # type: ignore[assignment]
