@@ -23,11 +23,14 @@ import snugattn
 from snugattn import masks
 from snugattn._backends.runtime import cuda_driver
 from snugattn._backends.runtime.arguments import Slot
+from snugattn._backends.triton.variant import LISTS
+from snugattn._core import mask_cache
 from snugattn._core.symbolic import leaves as leaves_of
 from snugattn._front import native
 from snugattn._hardware import devices
 
 from support.children import run_code
+from support.memory import peak_bytes
 from support.recording import RecordingKernel, python_calls, record_launches
 from support.sites import leaves, operands, served
 from support.versions import needs_gluon
@@ -106,7 +109,13 @@ def refusals():
 
 
 @pytest.fixture
-def launches(monkeypatch, refusals):
+def stream():
+    """The current stream, as the stand-in reports it to the module."""
+    return SimpleNamespace(handle=1234, is_capturing=False)
+
+
+@pytest.fixture
+def launches(monkeypatch, refusals, stream):
     """The launches of a pretended H100 on CPU tensors. Addresses are kept apart from the other parameters."""
     found, maps = record_launches(monkeypatch, "H100", DriverKernel), {}
 
@@ -131,23 +140,23 @@ def launches(monkeypatch, refusals):
         found.append((build, struct.unpack("7I4xQQI", ctypes.string_at(config, 52)), numbers, addresses))
         return 0
 
-    def stores(value):
-        return lambda *arguments: arguments[-1].__setitem__(0, value) or 0
+    def stores(read):
+        return lambda *arguments: arguments[-1].__setitem__(0, read()) or 0
 
     arrays = POINTER(c_uint64), POINTER(c_uint64), POINTER(c_uint32), POINTER(c_uint32)
     functions = [
         CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), c_void_p)(launch),
         CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, c_void_p, *arrays, *[c_int] * 4)(encode),
-        CFUNCTYPE(c_int, POINTER(c_void_p))(stores(CONTEXT)),
+        CFUNCTYPE(c_int, POINTER(c_void_p))(stores(lambda: CONTEXT)),
         CFUNCTYPE(c_int, c_void_p)(lambda _: 0),
-        CFUNCTYPE(c_int, c_void_p, POINTER(c_int))(stores(0)),
-        CFUNCTYPE(c_int, c_int, POINTER(c_void_p))(stores(1234)),
+        CFUNCTYPE(c_int, c_void_p, POINTER(c_int))(stores(lambda: stream.is_capturing)),
+        CFUNCTYPE(c_int, c_int, POINTER(c_void_p))(stores(lambda: stream.handle)),
     ]
     driver = SimpleNamespace(cuLaunchKernelEx=functions[0], cuTensorMapEncodeTiled=functions[1])
     driver.cuTensorMapReplaceAddress = CFUNCTYPE(c_int, c_void_p, c_void_p)(replace_address)
     driver.cuGetErrorString = lambda *_: 0
     monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
-    monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (CONTEXT, 1234))
+    monkeypatch.setattr(cuda_driver, "current_queue", lambda _: (CONTEXT, stream.handle))
     monkeypatch.setattr(native, "driver_functions", lambda: functions)
     native.load()
     assert native.module is not None
@@ -183,6 +192,71 @@ def test_it_makes_the_launches_that_python_makes(launches, name, trained):
             expected = seen(inputs, options)
         assert seen(inputs, options) == seen(inputs, options) == expected
         assert "run" not in python_calls(lambda: results(inputs, options, trained))  # noqa: B023
+
+
+def constant_mask(length=1030):
+    return mask_cache.constant(lambda: padding(2, length).expand(-1, 1, length, -1).contiguous())
+
+
+def count_lists(launches, call):
+    launches.clear()
+    call()
+    return sum(build.role in LISTS for build, *_ in launches)
+
+
+@needs_gluon
+@with_a_stand_in
+@pytest.mark.parametrize("way", [in_python, nullcontext], ids=["Python", "C++"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_constant_mask_is_listed_once_and_never_copied(launches, way, checkpointed):
+    inputs = leaves(*operands(2, 4, 1030, 1030, 64, HALF))
+
+    def layer(mask, query=inputs[0]):
+        def attend(*inputs):
+            return snugattn.attention(*inputs, mask=masks.Causal() & mask)
+
+        output = (
+            checkpoint(attend, query, *inputs[1:], use_reentrant=False) if checkpointed else attend(query, *inputs[1:])
+        )
+        assert is_native(output) == (way is nullcontext)
+        output.backward(output)
+
+    with way():
+        for mask in (constant_mask(), constant_mask()):
+            # Forward and dQ have the same tiles here, and so the same lists. dK and dV have their own.
+            assert count_lists(launches, lambda: layer(mask)) == 2  # noqa: B023
+            for query in (inputs[0], inputs[0].contiguous()):
+                assert count_lists(launches, lambda: layer(mask, query)) == 0  # noqa: B023
+            assert mask.data_ptr() in launches[0][-1]
+        raw = mask.clone()
+        assert [count_lists(launches, lambda: layer(raw)) for _ in range(2)] == [3 + checkpointed] * 2
+        assert raw.data_ptr() not in launches[0][-1]
+
+
+@needs_gluon
+@with_a_stand_in
+def test_lists_are_kept_for_each_stream_and_not_from_a_capture(launches, stream):
+    inputs, mask = operands(2, 4, 1030, 1030, 64, HALF), constant_mask()
+
+    def count(handle, is_capturing):
+        stream.handle, stream.is_capturing = handle, is_capturing
+        return [count_lists(launches, lambda: snugattn.attention(*inputs, mask=mask)) for _ in range(2)]
+
+    assert [count(1, True), count(1, False), count(2, False), count(3, True)] == [[1, 1], [1, 0], [1, 0], [0, 0]]
+
+
+@needs_gluon
+@with_a_stand_in
+def test_lists_die_with_their_mask_but_not_before_backward(launches):
+    inputs = leaves(*operands(2, 4, 1030, 1030, 64, HALF))
+
+    def step():
+        output = snugattn.attention(*inputs, mask=constant_mask())
+        assert count_lists(launches, lambda: torch.autograd.grad(output, inputs, output.detach())) == 1
+
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        step()
+    assert peak_bytes(lambda: [step() for _ in range(3)], "cpu") == peak_bytes(step, "cpu")
 
 
 @needs_gluon
@@ -319,6 +393,27 @@ def test_it_gives_pythons_bits(on_a_gpu, name, dropout):
                 found.append([*results(inputs, options, trained), torch.rand(3)])
         assert not trained or [is_native(output) for output, *_ in found] == [False, True, True]
         assert all(torch.equal(x, y) and torch.equal(x, z) for x, y, z in zip(*found, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [in_python, nullcontext], ids=["Python", "C++"])
+def test_a_constant_masks_lists_serve_later_layers_streams_and_graphs(on_a_gpu, way):
+    inputs, mask, captured_first = operands(2, 4, 1030, 1030, 64, HALF), constant_mask(), constant_mask()
+
+    def run(mask):
+        return [x.detach() for x in results(inputs, {"mask": mask}, True)]
+
+    with way():
+        expected, graph = run(mask.clone()), torch.cuda.CUDAGraph()
+        found = [run(mask), run(mask)]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            found.append(run(mask))
+        with torch.cuda.graph(graph):
+            found += run(mask), run(captured_first)
+        found.append(run(captured_first))  # before any replay has made what the capture prepared
+        graph.replay()
+    torch.testing.assert_close(found, [expected] * len(found), atol=0, rtol=0)
 
 
 @pytest.mark.gpu

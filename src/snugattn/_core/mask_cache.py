@@ -6,14 +6,16 @@ Only a tensor that was made by `constant` has anything cached, because a caller'
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._compat import torch_internals, tracing
 
-_kept: dict[int, dict[Hashable, dict[int | None, Tensor]]] = {}  # by the constant's id, then by name, then by stream
+_kept: dict[int, dict[Hashable, Any]] = {}  # by the constant's id, then by name, then by stream
 _in_graphs: dict[int, Tensor] = {}  # a replay may read these at any time, and nothing says when a graph is gone
 
 
@@ -33,6 +35,16 @@ def is_constant(tensor: Tensor) -> bool:
     return id(tensor) in _kept
 
 
+def constants_among(tensors: Sequence[Any]) -> dict[int, Tensor]:
+    """The constants, by their indices."""
+    return {index: tensor for index, tensor in enumerate(tensors) if id(tensor) in _kept}
+
+
+def kept_for(tensor: Tensor) -> dict[Hashable, Any] | None:
+    """A constant's cache, in which the C++ module has an entry of its own. None for any other tensor."""
+    return _kept.get(id(tensor))
+
+
 def capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being captured in a CUDA graph."""
     if device.type != "cuda":
@@ -48,16 +60,22 @@ def is_readable(tensor: Tensor) -> bool:
     return not tracing.hides_values(tensor) and not capturing(tensor.device)
 
 
-def derived(source: Tensor, name: Hashable, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
-    """The tensor that `make` derives from `source`, cached for each stream, since another might read it too early.
+def derived(
+    source: Tensor, name: Hashable, device: torch.device, make: Callable[[], Tensor], *others: Tensor
+) -> Tensor:
+    """The tensor that `make` derives from `source` and any `others`, which is cached while they all live.
 
-    During a graph's capture nothing runs, so what is made then is not kept. What was made before is ready by the time
-    of a replay, whichever stream made it.
+    Each stream has its own, since another might read it too early. During a graph's capture nothing runs, so what is
+    made then is not kept. What was made before is ready by the time of a replay, whichever stream made it.
     """
     made = None if torch.compiler.is_compiling() else _kept.get(id(source))
     if made is None or tracing.hides_values():
         return make()
-    by_stream = made.setdefault((name, device), {})
+    for other in others:
+        if not is_constant(other):
+            return make()
+        made = made.setdefault("others", WeakTensorKeyDictionary()).setdefault(other, {})  # type: ignore[no-untyped-call]
+    by_stream: dict[int | None, Tensor] = made.setdefault((name, device), {})
     if capturing(device):
         if not by_stream:
             return make()

@@ -117,14 +117,19 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, planned: PlannedCall, inputs: Inputs, *_differentiable: Tensor | None) -> Result:
         output, statistics = _serve.forward(planned.route, inputs, True)
         # The C++ module saves these in the same order, since checkpointing may repeat a call by the other of the two.
-        ctx.save_for_backward(output, statistics, *inputs[:_MASKS], *inputs.masks)
+        ctx.save_for_backward(*(tensors := (output, statistics, *inputs[:_MASKS], *inputs.masks)))
         has_tables = inputs.bias is not None or inputs.masks
-        ctx.call = planned, has_tables and _table_layouts(inputs.bias, inputs.masks)
+        has_masks = inputs.masks or inputs.lengths is not inputs.packing
+        # Checkpointing and other hooks return new tensors, under which nothing is cached, so backward takes these back.
+        constants = has_masks and mask_cache.constants_among(tensors)
+        ctx.call = planned, has_tables and _table_layouts(inputs.bias, inputs.masks), constants
         return (output, _serve.lse(statistics)) if planned.route.options.return_lse else output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        (planned, tables), tensors = ctx.call, ctx.saved_tensors
+        (planned, tables, constants), tensors = ctx.call, ctx.saved_tensors
+        if constants:
+            tensors = tuple(map(constants.get, range(len(tensors)), tensors))
         inputs = _new(Inputs, (*tensors[2 : 2 + _MASKS], tensors[2 + _MASKS :]))
         if (
             _needs_operators(tensors, d_output, d_lse)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _dispatch
 from .._compat import torch_internals, tracing
-from .._core import memory_order, validate
+from .._core import mask_cache, memory_order, validate
 from .._core.problem import Geometry, Inputs, Needs, Options, Problem
 from .._core.visibility import EVERYTHING
 from .._masks.bands import Causal, Window
@@ -107,7 +107,8 @@ def attend(
     if native.module is not None and sinks is alibi is None:
         band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
         if type(band) in _BANDS:
-            for_native = query, key, value, table, bias, (band, settings, stock and stock[2], _dispatch.environment())
+            rest = band, settings, stock and stock[2], _dispatch.environment()
+            for_native = query, key, value, table, bias, rest, None if table is None else mask_cache.kept_for(table)
             if (output := native.module.attend(*for_native)) is not None:
                 return output  # type: ignore[no-any-return]
     if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):

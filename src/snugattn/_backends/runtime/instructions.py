@@ -52,11 +52,11 @@ class Step(NamedTuple):
 
 
 class Derive(NamedTuple):
-    """Defines a variable by instructions whose result `mask_cache` keeps, if their source is a constant mask."""
+    """Defines a variable by instructions whose result `mask_cache` keeps, if their sources are constant masks."""
 
     name: str
-    source: Value
-    key: tuple[Any, ...]
+    sources: tuple[Value, ...]
+    key: tuple[Any, ...]  # integers, which with the sources decide the result
     instructions: tuple[Instruction, ...]
 
 

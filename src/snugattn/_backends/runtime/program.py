@@ -71,11 +71,11 @@ class _Writer(symbolic.Source):
                 for name, shape, strides, dtype in makes:
                     yield f"{name} = empty({text(tuple(shape))}, {text(strides)}, {text(dtype)})"
                 yield text(kernel.bind(ctas, *arguments))
-            case Derive(name, source, key, instructions):
+            case Derive(name, (source, *others), key, instructions):
                 yield "def make():"
                 yield from (f"    {line}" for inner in instructions for line in self.statements(inner))
                 yield f"    return {name}"
-                yield f"{name} = {text(Call(mask_cache.derived, (source, key, self.device, Value('make'))))}"
+                yield f"{name} = {text(Call(mask_cache.derived, (source, key, self.device, Value('make'), *others)))}"
 
     def prologue(self, parameters: Sequence[str]) -> Iterator[str]:
         text, ordinal, plain = self.expression, self.device.index, functools.partial(_empty, self.device)

@@ -88,7 +88,8 @@ def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall,
     ):
         return None
     forward, backward, context = scripts
-    copies = False, False, False, True in needs, bias is not None and bias.data_ptr() != given[4].data_ptr()
+    copies_mask = True in needs and mask is not given[3]
+    copies = False, False, False, copies_mask, bias is not None and bias.data_ptr() != given[4].data_ptr()
     stock_strides = () if kernel is None else memory_order.token_major_strides((*query.shape[:3], value.shape[3]))
     used = *inputs[:3], mask, bias
     module.remember(*given, used, copies, forward, backward, stock_strides, context, draws_seed, planned, route.backend)

@@ -33,7 +33,6 @@ struct Preparation {
 };
 
 struct Entry {
-  const Entry* self = this;
   Fingerprint fingerprint;
   Object settings, planned, backend;
   std::array<Preparation, GIVEN> preparations;
@@ -44,8 +43,24 @@ struct Entry {
   int64_t determinism;
 };
 
-// An entry is owned by a tensor that holds its address, since compiled autograd accepts no other object in a node.
-const Entry& entry_in(const at::Tensor& owner) { return **static_cast<const Entry* const*>(owner.const_data_ptr()); }
+// A tensor that owns an object and holds its address, since compiled autograd accepts nothing else in a node.
+template <typename Owned>
+at::Tensor owner_of(std::unique_ptr<Owned> object) {
+  auto destroy = [](void* address) {
+    if (!Py_IsInitialized()) return;
+    pybind11::gil_scoped_acquire gil;
+    delete *static_cast<Owned**>(address);
+    delete static_cast<Owned**>(address);
+  };
+  return at::from_blob(new Owned*(object.release()), {1}, destroy, at::TensorOptions(at::kCPU).dtype(at::kLong));
+}
+
+template <typename Owned>
+Owned* owned_by(const at::Tensor& owner) {
+  return owner.defined() ? *static_cast<Owned* const*>(owner.const_data_ptr()) : nullptr;
+}
+
+const Entry& entry_in(const at::Tensor& owner) { return *owned_by<Entry>(owner); }
 
 // These are never destroyed, since Python may have shut down by then.
 auto& entries = *new std::unordered_map<size_t, at::Tensor>;
@@ -129,7 +144,7 @@ bool suits_script(const Entry& entry, const Tensors& tensors) {
 }
 
 struct Forward {
-  const at::Tensor& owner;
+  const at::Tensor &owner, &kept;
   Tensors& tensors;
   void* stream;
 };
@@ -140,11 +155,12 @@ struct Attention : torch::autograd::Function<Attention> {
   static at::Tensor forward(AutogradContext* ctx, Input, Input, Input, const std::optional<at::Tensor>&,
                             Forward* call) {
     Tensors tensors = call->tensors;  // the script may put copies in the operands' places
-    entry_in(call->owner).forward.run(tensors, call->stream);
+    entry_in(call->owner).forward.run(tensors, call->stream, owned_by<Kept>(call->kept));
     variable_list saved(call->tensors.begin(), call->tensors.begin() + SAVED);
     saved[OUTPUT] = tensors[OUTPUT], saved[STATISTICS] = tensors[STATISTICS];
     ctx->save_for_backward(std::move(saved));
     ctx->saved_data["entry"] = call->owner;
+    if (call->kept.defined()) ctx->saved_data["kept"] = call->kept;
     return tensors[OUTPUT];
   }
 
@@ -157,7 +173,9 @@ struct Attention : torch::autograd::Function<Attention> {
     if (suits_script(entry, tensors)) {
       c10::DeviceGuard guard(incoming[0].device());
       if (void* stream; find_stream(entry, incoming[0], &stream)) {
-        entry.backward.run(tensors, stream);
+        const auto kept = ctx->saved_data.find("kept");
+        entry.backward.run(tensors, stream,
+                           kept == ctx->saved_data.end() ? nullptr : owned_by<Kept>(kept->second.toTensor()));
         return {tensors[D_QUERY], tensors[D_KEY], tensors[D_VALUE], tensors[D_BIAS], {}};
       }
     }
@@ -172,10 +190,10 @@ struct Attention : torch::autograd::Function<Attention> {
   }
 };
 
-// Reads a call's arguments: the given tensors, or None for each, and then any hashable settings.
+// Reads a call's arguments: the given tensors, or None for each; any hashable settings; and the mask's cache or None.
 struct Call {
   const at::Tensor* given[GIVEN] = {};
-  PyObject* settings;
+  PyObject *settings, *cache;
   Fingerprint fingerprint;
   size_t hash;
 
@@ -204,6 +222,7 @@ struct Call {
     const bool tf32 = given[0]->scalar_type() == at::kFloat && python.allows_tf32().is(pybind11::handle(Py_True));
     const Py_hash_t of_settings = PyObject_Hash(settings = arguments[GIVEN]);
     if (of_settings == -1) return PyErr_Clear(), false;
+    fingerprint.push_back((cache = arguments[GIVEN + 1]) == Py_None);
     fingerprint.append({static_cast<int64_t>(keys.included_.raw_repr()),
                         static_cast<int64_t>(keys.excluded_.raw_repr()),
                         static_cast<int64_t>(at::autocast::get_autocast_dtype(device.type())), device.index(),
@@ -224,18 +243,25 @@ at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_ope
   return how.is_copy ? Script::allocate(how.shape, how.strides, how.dtype, given).copy_(view) : view;
 }
 
+// The owner of a constant mask's `Kept`. It lies in the mask's cache, and so dies with the mask.
+at::Tensor kept_in(PyObject* cache) {
+  if (cache == Py_None) return {};
+  if (PyObject* found = PyDict_GetItemString(cache, "native")) return THPVariable_Unpack(found);
+  const at::Tensor owner = owner_of(std::make_unique<Kept>());
+  pybind11::handle{cache}["native"] = pybind11::reinterpret_steal<Object>(THPVariable_Wrap(owner));
+  return owner;
+}
+
 // The output, or no tensor if Python must serve this call after all.
 at::Tensor serve(const at::Tensor& owner, const Call& call) {
   const Entry& entry = entry_in(owner);
+  const at::Tensor kept = kept_in(call.cache);
   pybind11::gil_scoped_release no_gil;
   const at::Tensor& query = *call.given[0];
   c10::DeviceGuard guard(query.device());
   void* stream;
-  int capturing = 0;  // a captured graph draws its seeds on the GPU
-  if (!find_stream(entry, query, &stream) ||
-      (entry.draws_seed && (driver.is_capturing(stream, &capturing) || capturing))) {
-    return {};
-  }
+  if (!find_stream(entry, query, &stream)) return {};
+  if (entry.draws_seed && is_capturing(stream)) return {};  // a captured graph draws its seeds on the GPU
   Tensors tensors;
   for (int index = 0; index < GIVEN; ++index) {
     if (call.given[index])
@@ -244,18 +270,18 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   if (entry.draws_seed) tensors[SEED] = draw_seed(query.device());
   at::Tensor output;
   if (entry.trains) {
-    Forward forward{owner, tensors, stream};
+    Forward forward{owner, kept, tensors, stream};
     const auto bias = tensors[BIAS].defined() ? std::optional(tensors[BIAS]) : std::nullopt;
     output = Attention::apply(tensors[QUERY], tensors[KEY], tensors[VALUE], bias, &forward);
   } else {
-    entry.forward.run(tensors, stream);
+    entry.forward.run(tensors, stream, owned_by<Kept>(kept));
     output = std::move(tensors[OUTPUT]);
   }
   if (entry.stock_strides.empty()) return output;
   return Script::allocate(output.sizes(), entry.stock_strides, output.scalar_type(), output).copy_(output);
 }
 
-// attend(query, key, value, mask, bias, settings) returns the output, or None.
+// attend(query, key, value, mask, bias, settings, cache) returns the output, or None.
 PyObject* attend(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   HANDLE_TH_ERRORS
   Call call;
@@ -293,7 +319,7 @@ PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   HANDLE_TH_ERRORS
   Call call;
   if (!call.read(arguments)) Py_RETURN_NONE;
-  auto more = [&](int index) { return pybind11::reinterpret_borrow<Object>(arguments[GIVEN + 1 + index]); };
+  auto more = [&](int index) { return pybind11::reinterpret_borrow<Object>(arguments[GIVEN + 2 + index]); };
   auto entry = std::make_unique<Entry>();
   const pybind11::tuple used = more(0), copies = more(1);
   for (int index = 0; index < GIVEN; ++index) {
@@ -310,13 +336,7 @@ PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   entry->context = PyLong_AsVoidPtr(more(5).ptr());
   entry->draws_seed = more(6).cast<bool>();
   entry->planned = more(7), entry->backend = more(8), entry->determinism = determinism();
-  Entry* owned = entry.release();
-  auto destroy = [owned](void*) {
-    if (!Py_IsInitialized()) return;
-    pybind11::gil_scoped_acquire gil;
-    delete owned;
-  };
-  at::Tensor owner = at::from_blob(&owned->self, {1}, destroy, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  at::Tensor owner = owner_of(std::move(entry));
   // Freeing an entry can run Python code, and so let another thread in. The map is whole again by then.
   std::unordered_map<size_t, at::Tensor> evicted;
   if (entries.size() >= MOST_ENTRIES) evicted.swap(entries);

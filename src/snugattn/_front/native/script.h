@@ -7,6 +7,8 @@
 #include <ATen/ops/empty_strided.h>
 
 #include <array>
+#include <map>
+#include <mutex>
 #include <vector>
 
 namespace snugattn {
@@ -18,7 +20,7 @@ using Tensors = std::array<at::Tensor, PLACES>;
 
 // The first registers hold each place's address, the seed's two words, and then the program's sizes.
 constexpr int SEED_WORDS = PLACES, FIRST_SIZE = PLACES + 2;
-enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE };
+enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE, RECALL, KEEP };
 
 // The functions of NVIDIA's driver that we call, by their addresses, so that no CUDA header is needed.
 struct Driver {
@@ -31,6 +33,11 @@ struct Driver {
   int (*current_stream)(int32_t ordinal, void** stream);  // PyTorch's
 };
 inline Driver driver;
+
+inline bool is_capturing(void* stream) {
+  int status = 0;
+  return driver.is_capturing(stream, &status) || status;
+}
 
 void after_failure(int status, bool may_retry);  // throws, unless it has freed memory for another try
 
@@ -46,10 +53,38 @@ struct LaunchConfig {  // a CUlaunchConfig
   uint32_t attribute_count;
 };
 
+// What scripts have derived from one constant mask. It follows the rules of `derived`, in `_core/mask_cache.py`.
+class Kept {
+ public:
+  using Key = std::vector<int64_t>;
+
+  at::Tensor find(const Key& key, void* stream) {
+    std::lock_guard lock(mutex);
+    const auto& by_stream = tensors[key];
+    if (!by_stream.empty() && is_capturing(stream)) {
+      static auto& in_graphs = *new std::map<const void*, at::Tensor>;
+      const at::Tensor& ready = by_stream.begin()->second;
+      return in_graphs[ready.const_data_ptr()] = ready;
+    }
+    const auto found = by_stream.find(stream);
+    return found == by_stream.end() ? at::Tensor() : found->second;
+  }
+
+  void keep(const Key& key, void* stream, const at::Tensor& tensor) {
+    std::lock_guard lock(mutex);
+    if (!is_capturing(stream)) tensors[key].emplace(stream, tensor);
+  }
+
+ private:
+  static inline std::mutex mutex;
+  std::map<Key, std::map<void*, at::Tensor>> tensors;
+};
+
 struct Script {
   std::vector<int64_t> code, registers;
 
-  void run(Tensors& tensors, void* stream) const {
+  // `kept` is null unless the mask is a constant.
+  void run(Tensors& tensors, void* stream, Kept* kept) const {
     constexpr int MOST_MAPS = 16, MOST_PARAMETERS = 256, MOST_AXES = 5;
     alignas(128) char maps[MOST_MAPS][128];
     c10::SmallVector<int64_t, 256> r(registers.begin(), registers.end());
@@ -65,6 +100,7 @@ struct Script {
         for (int word : {0, 1}) r[SEED_WORDS + word] = tensors[SEED].const_data_ptr<int32_t>()[word];
       }
     }
+    Kept::Key key;
     const int64_t* next = code.data();
     while (next != code.data() + code.size()) {
       const int64_t opcode = *next++, place = *next++;
@@ -95,6 +131,19 @@ struct Script {
           put(place, tensors[place].sum_to_size(model.sizes()).to(model.scalar_type()));
           break;
         }
+        case RECALL: {
+          const int64_t count = *next++, *numbers = next, skipped = next[count];
+          next += count + 1;
+          if (!kept) break;
+          key.assign(numbers, numbers + count);
+          for (int64_t& number : key) number = r[number];
+          if (at::Tensor found = kept->find(key, stream); found.defined())
+            put(place, std::move(found)), next += skipped;
+          break;
+        }
+        case KEEP:
+          if (kept) kept->keep(key, stream, tensors[place]);
+          break;
         case DROP:
           tensors[place].reset();
           break;

@@ -1,4 +1,4 @@
-"""Makes the block lists, of the tiles that the masks leave: once for a constant mask, and else at each call."""
+"""Makes the block lists, of the tiles that the masks leave: once for constant masks, and else at each call."""
 
 from __future__ import annotations
 
@@ -49,6 +49,6 @@ class BlockListPass:
         self.instructions: tuple[Instruction, ...] = (Step(kernel, math.prod(shape[:3]), arguments, (buffer,)),)
         if variant.by_length:  # even under a band, since the same lists may serve without it
             self.instructions += (Let("_", _sort_by_length, (slot, tiles)),)
-        if len(problem.masks) == 1:
-            key = owned_axis, tile.queries, tile.keys, shape
-            self.instructions = (Derive(slot.name, Value("masks[0]"), key, self.instructions),)
+        masks = tuple(Value(f"masks[{index}]") for index in range(len(problem.masks)))
+        key = owned_axis, tile.queries, tile.keys, *shape
+        self.instructions = (Derive(slot.name, masks, key, self.instructions),)
