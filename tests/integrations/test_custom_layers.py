@@ -11,7 +11,7 @@ from torch.nn import functional
 import snugattn
 from snugattn._integrations import layer_config, layers
 
-from support import shared_attention
+from support import shared_attention as attention
 from support.children import run_code
 from support.shared_attention import attend, attend_and_count
 from support.sites import served, sizes_called
@@ -68,7 +68,7 @@ class Fused(nn.Module):
 
 class ThroughItsModule(Fused):
     def forward(self, x):
-        return merged(shared_attention.attend(*self.project(x)))
+        return merged(attention.attend(*self.project(x)))
 
 
 class Projections(Fused):
@@ -150,8 +150,22 @@ def test_shared_attention_sees_its_modules_later_settings(monkeypatch):
     model, x = Fused(), torch.randn(2, 5, WIDTH)
     stock = copy.deepcopy(model)
     snugattn.enable(model)
-    monkeypatch.setattr(shared_attention, "SCALE", 9.0)
+    monkeypatch.setattr(attention, "SCALE", 9.0)
     torch.testing.assert_close(model(x), stock(x))
+
+
+class ReadsASetting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Fused()
+
+    def forward(self, x):
+        return self.block(x) * (attention.SCALE or 1)
+
+
+def test_using_the_module_of_an_attention_of_the_same_name_makes_no_layer(monkeypatch):
+    monkeypatch.setattr(attention, "attention", attend, raising=False)
+    assert snugattn.enable(ReadsASetting()) == ["block"]
 
 
 class CountedAttention(Projections):
@@ -160,12 +174,12 @@ class CountedAttention(Projections):
 
 
 def test_shared_attention_that_assigns_a_global_is_left_alone():
-    model, before = CountedAttention(), shared_attention.CALLS
+    model, before = CountedAttention(), attention.CALLS
     assert not snugattn.preflight(model).ok
     with pytest.warns(RuntimeWarning, match="cannot reach 1 CountedAttention"):
         snugattn.enable(model)
     model(torch.randn(2, 5, WIDTH))
-    assert before + 1 == shared_attention.CALLS
+    assert before + 1 == attention.CALLS
 
 
 class HiddenAttention(Projections):

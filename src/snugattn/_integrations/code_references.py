@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,9 +22,15 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*[names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
 
 
-def assigns_globals(code: CodeType) -> bool:
-    inner = (assigns_globals(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)) or any(inner)
+@functools.cache
+def _operands(code: CodeType, *operations: str) -> frozenset[str]:
+    """The names on which the code and its inner functions do these bytecode operations."""
+    inner = [_operands(constant, *operations) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname in operations).union(*inner)
+
+
+def assigns_globals(function: FunctionType) -> bool:
+    return bool(_operands(function.__code__, "STORE_GLOBAL", "DELETE_GLOBAL"))
 
 
 def is_helper(found: object, caller: FunctionType) -> bool:
@@ -35,8 +42,9 @@ def is_helper(found: object, caller: FunctionType) -> bool:
     return scopes[0] is scopes[1] or packages.isdisjoint(_LIBRARIES)
 
 
-def members(module: ModuleType, names: set[str]) -> dict[str, object]:
-    """The module's attributes of these names that are loaded already. Of other modules, only its own submodules."""
+def members(module: ModuleType, caller: FunctionType) -> dict[str, object]:
+    """The module's loaded attributes that the caller may read. Of other modules, only its own submodules."""
+    names = _operands(caller.__code__, "LOAD_ATTR", "LOAD_METHOD")
     found = {name: vars(module)[name] for name in names if name in vars(module)}
     prefix = f"{module.__name__}."
     return {name: x for name, x in found.items() if not isinstance(x, ModuleType) or x.__name__.startswith(prefix)}

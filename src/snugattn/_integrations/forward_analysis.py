@@ -82,7 +82,7 @@ def _helpers(caller: FunctionType, name: str) -> list[FunctionType]:
     found, modules = [caller.__globals__.get(name)], [caller.__globals__.get(one) for one in names]
     for module in modules:  # the list grows as submodules are found
         if isinstance(module, ModuleType) and is_helper(module, caller):
-            inner = members(module, names)
+            inner = members(module, caller)
             found.append(inner.get(name))
             modules += inner.values()
     return [one for one in found if isinstance(one, FunctionType) and is_helper(one, caller)]

@@ -105,7 +105,7 @@ class _Rebinder:
             if found.__name__ == "xformers" and "memory_efficient_attention" in names:
                 return xformers
             if is_helper(found, caller):
-                changes = self._changes(members(found, names), caller, names)
+                changes = self._changes(members(found, caller), caller, names)
                 return _with(found, **changes) if changes else None
             return _stand_ins().get(found.__name__) if PYTORCHS_NAME in names else None
         if is_builtin_attention(found):
@@ -121,7 +121,7 @@ class _Rebinder:
     def _rebind(self, function: FunctionType) -> Callable[..., Any] | None:
         names, scope = names_in(function.__code__), function.__globals__
         changes = self._changes({name: scope[name] for name in names if name in scope}, function, names)
-        if not changes or (scope is not self._home and assigns_globals(function.__code__)):
+        if not changes or (scope is not self._home and assigns_globals(function)):
             return None
         # torch.compile would look the globals up in the module of that name, and files what it compiled under the code.
         private = {name: value for name, value in scope.items() if name != "__name__"} | changes
