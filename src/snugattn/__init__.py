@@ -14,6 +14,7 @@ __all__ = [
     "Decision",
     "Unsupported",
     "attention",
+    "attention_with_cache",
     "disable",
     "distributed",
     "enable",
@@ -32,6 +33,7 @@ _MODULE_OF = {
     "Decision": "._decision",
     "Unsupported": "._decision",
     "attention": "._front.api",
+    "attention_with_cache": "._front.kv_cache",
     "disable": "._integrations.switch",
     "enable": "._integrations.switch",
     "explain": "._front.api",
@@ -47,6 +49,7 @@ if _TYPE_CHECKING:
     from ._counts import stats
     from ._decision import Decision, Unsupported
     from ._front.api import attention, explain
+    from ._front.kv_cache import attention_with_cache
     from ._front.merge import merge
     from ._front.sdpa import scaled_dot_product_attention
     from ._integrations.patch import patch_torch

@@ -10,7 +10,8 @@ from torch import Tensor
 from . import _counts, _dispatch
 from ._backends.base import Point, Saved
 from ._compat import torch_internals
-from ._core import memory_order
+from ._core import kv_cache, mask_cache, memory_order
+from ._core.kv_cache import CacheInputs
 from ._core.problem import Direction, Gradients, Inputs, Needs, Options, Problem
 
 _NO_NEEDS = Needs()
@@ -42,6 +43,19 @@ def forward(found: _dispatch.Route, inputs: Inputs, keep_statistics: bool) -> tu
     if output.stride() != found.output_strides:
         output = memory_order.with_strides(output, found.output_strides)
     return output, statistics
+
+
+def on_one_device(inputs: CacheInputs) -> CacheInputs:
+    """Checks the lengths, offsets and pages that are on the host, and puts them beside the cache."""
+    kv_cache.check_values(inputs)
+    return CacheInputs.of([x if x is None else mask_cache.placed(x, inputs.key.device) for x in inputs])
+
+
+def with_cache(found: _dispatch.Route, inputs: CacheInputs) -> Tensor | tuple[Tensor, Tensor]:
+    output, statistics = forward(found, inputs, found.options.return_lse)  # type: ignore[arg-type]
+    if inputs.new_key is not None:  # a kernel's writes are hidden from autograd, which may have saved the cache
+        torch.autograd.graph.increment_version(inputs[1:3])
+    return (output, lse(statistics)) if found.options.return_lse else output
 
 
 def backward(saved: Saved, options: Options, needs: Needs, backend: str | None) -> Gradients:

@@ -1,9 +1,18 @@
 """The benchmark's measurements. tests/cli has the tests of the command."""
 
+import pytest
 import torch
 
 from snugattn._bench import contestants, measure
 from snugattn._bench.workloads import Workload
+
+
+@pytest.mark.parametrize("page_size", [0, 8])
+def test_a_cached_row_attends_to_the_keys_of_its_reference(device, page_size):
+    row = Workload("few", 3, 4, 1, 64, 16, "float32", 2, padding=True, forward_only=True, page_size=page_size)
+    found = measure.race(row, torch.device(device), 1)["forward"]
+    assert found["backend"]["default"] == ("tiled" if device == "cpu" else "triton")
+    assert all(one["error"] < measure.ERROR_LIMITS["float32"] for one in found["contestants"].values())
 
 
 def test_only_a_tf32_row_allows_tf32_and_only_while_it_runs(monkeypatch, device):

@@ -79,6 +79,8 @@ def _absent(variant):
         "d_lse": variant.lse_gradient,
         **dict.fromkeys(("lists.pointer", "query_lists.pointer", "schedule.lists.pointer"), variant.masks),
         **dict.fromkeys(("sizes.table", "sizes.lengths"), variant.lengths or variant.packed),
+        "sizes.table.pages": variant.cache and variant.cache.pages,
+        "sizes.table.offsets": variant.cache and variant.cache.offsets,
     }
     return {name for name, given in present.items() if not given}
 

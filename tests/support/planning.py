@@ -7,8 +7,11 @@ from unittest.mock import patch
 import torch
 
 import snugattn
-from snugattn import masks
-from snugattn._core.problem import Direction, Problem
+from snugattn import _dispatch, masks
+from snugattn._core.kv_cache import CacheInputs
+from snugattn._core.problem import Direction, Options, Problem
+from snugattn._core.visibility import Band
+from snugattn._hardware import devices
 from snugattn._hardware.cards import ARCHITECTURES
 
 from .children import run_code
@@ -68,6 +71,23 @@ def plan(gpu, size, dtype, queries=4096, keys=4096, *, batches=2, key_heads=8, t
         "passed_over": [build.role.value for build, kernel in new if isinstance(kernel, Reason) or kernel.excess()],
         "mask_accesses": sorted({kind.access.name for build, _ in new for kind in build.variant.masks}),
     }
+
+
+def plan_with_cache(gpu, queries, page_size, packed):
+    """The shared memory of each kernel of a call that appends to a cache."""
+    from .machine_code import absent_arguments_in_use
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    query, new = (empty(1 if packed else 4, heads, queries, 128) for heads in (8, 2))
+    cache, pages = empty(4, 2, page_size or 4096, 128), empty(4, 256, dtype=torch.int32) if page_size else None
+    tables = pages, empty(5, dtype=torch.int32) if packed else None
+    inputs = CacheInputs(query, cache, cache, empty(4, dtype=torch.int64), new, new, *tables)
+    problem = inputs.problem(Options(0.1, band=Band(end_right=0)))
+    decision = _dispatch.explain(problem, devices.named(gpu), "triton")
+    assert not absent_arguments_in_use(), absent_arguments_in_use()
+    return {kernel.name: kernel.shared_bytes for kernel in decision.kernels}
 
 
 def planned(expression, setup="", **variables):

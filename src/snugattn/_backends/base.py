@@ -79,6 +79,8 @@ class Plan(ABC):
 
         Every back end saves just this, so any plan's backward can follow any plan's forward. A compiled graph then need
         not record who ran it, and saved tensors may come back with other strides.
+
+        For a problem with a cache, the inputs are `CacheInputs`, and it appends first.
         """
 
     @abstractmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,17 @@ Attend = Callable[["Case"], Tensor]
 
 _REFERENCE_BLOCK = 1 << 23  # scores that the reference holds at a time
 _PADDING_BIAS = -10000.0  # as diffusers has it
+
+
+def _cache(key: Tensor, value: Tensor, lengths: Tensor, page_size: int, generator: torch.Generator) -> dict[str, Any]:
+    """The arguments by which `attention_with_cache` reads these keys and values."""
+    pages = None
+    if page_size:
+        order = torch.randperm(len(key) * key.shape[2] // page_size, generator=generator, device=key.device)
+        pools = (x.transpose(1, 2).unflatten(1, (-1, page_size)).flatten(0, 1)[order] for x in (key, value))
+        key, value = (pool.transpose(1, 2) for pool in pools)
+        pages = order.argsort().view(len(lengths), -1).int()
+    return {"key_cache": key.detach(), "value_cache": value.detach(), "lengths": lengths.int(), "pages": pages}
 
 
 class Case:
@@ -42,6 +54,7 @@ class Case:
             self.mask = real
         if w.added_padding:
             self.bias = (~real * _PADDING_BIAS).to(self.query.dtype).repeat(1, w.heads, 1, 1)
+        self.cache = None if w.page_size is None else _cache(self.key, self.value, lengths, w.page_size, generator)
         self._references: dict[tuple[int, int], list[Tensor]] = {}
 
     def forward(self, attend: Attend) -> list[Tensor]:

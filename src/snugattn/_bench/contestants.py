@@ -12,8 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._backends import registry
 from .._compat.torch_internals import stock_attention
+from .._counts import stats
 from .._decision import Unsupported
 from .._front.api import attention, explain
+from .._front.kv_cache import attention_with_cache
 from .._hardware import devices
 from . import sparse_peers
 from .case import Attend, Case
@@ -34,11 +36,20 @@ def _options(case: Case) -> dict[str, Any]:
 
 
 def ours(backend: str | None) -> Attend:
-    return lambda case: attention(case.query, case.key, case.value, backend=backend, **_options(case))
+    def attend(case: Case) -> Tensor:
+        if case.cache is not None:
+            return attention_with_cache(case.query, backend=backend, **case.cache)  # type: ignore[no-any-return]
+        return attention(case.query, case.key, case.value, backend=backend, **_options(case))  # type: ignore[no-any-return]
+
+    return attend
 
 
 def served_by(case: Case, mode: str, backend: str | None = None) -> str:
     with torch.set_grad_enabled(mode == "training"):
+        if case.cache is not None:
+            before = stats()
+            ours(backend)(case)
+            return next(name for name, calls in stats().items() if calls > before.get(name, 0))
         return explain(case.query, case.key, case.value, backend=backend, **_options(case)).backend
 
 

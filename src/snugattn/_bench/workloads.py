@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     window: int | None = None  # a causal sliding window of this many keys
     block_size: int | None = None  # of a block-sparse layout: a random tenth of the blocks, and the diagonal ones
     documents: tuple[int, int] | None = None  # the shortest and the longest of causal packed (varlen) documents
+    page_size: int | None = None  # the padded keys are in a KV cache, with shuffled pages of this size, or 0 for none
     derivative: str | None = None  # "jvp", or "second" for double backward
     tf32: bool = False  # whether float32 matmuls may be TF32
 
@@ -42,7 +43,7 @@ class Workload(NamedTuple):
 
     @property
     def in_means(self) -> bool:
-        return not (self.is_vae or self.is_sparse or self.derivative or self in MORE)
+        return not (self.is_vae or self.is_sparse or self.derivative or self in (*CACHED, *MORE))
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -89,7 +90,10 @@ DERIVATIVES = (
     Workload("second-65536", 1, 4, 65536, 65536, 64, "bfloat16", derivative="second"),
 )
 
-ON_GPU = (*DENSE, *SPARSE, *DERIVATIVES)
+_RAGGED = Workload("decode-ragged", 64, 32, 1, 4096, 128, "bfloat16", key_heads=8, padding=True, forward_only=True)
+CACHED = (_RAGGED._replace(page_size=0), _RAGGED._replace(name="decode-paged", page_size=16))
+
+ON_GPU = (*DENSE, *SPARSE, *CACHED, *DERIVATIVES)
 
 # Other models, batches, resolutions and prompts, then TF32 and other JVPs. They run only when asked for by name.
 MORE = (

@@ -14,9 +14,10 @@ BOOL_MASK = "bool mask"
 BLOCK_SPARSE = "block-sparse layout"
 KEY_LENGTHS = "key lengths"
 PACKED = "packed sequences"
+KV_CACHE = "KV cache"
 MASKS = frozenset((CAUSAL, WINDOW, BOOL_MASK, BLOCK_SPARSE, KEY_LENGTHS, PACKED))
 
-_NAMES = {"lengths": KEY_LENGTHS, "packing": PACKED, "packed": PACKED}
+_NAMES = {"lengths": KEY_LENGTHS, "packing": PACKED, "packed": PACKED, "cache": KV_CACHE}
 _NOT_FEATURES = frozenset(
     (
         *("query", "key", "value", "scale", "options", "needs"),  # every call has them

@@ -112,6 +112,16 @@ class TableLayout(NamedTuple):
     aligned: bool  # starts on a 16-byte boundary
 
 
+class CacheKind(NamedTuple):
+    """How a call on a KV cache gives its tables; see kv_cache.py. The dtype of one that is absent is None."""
+
+    appends: bool
+    page_size: int  # or 0 without pages
+    lengths: torch.dtype
+    pages: torch.dtype | None
+    offsets: torch.dtype | None
+
+
 def _layout(tensor: torch.Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), tensor.dtype)
 
@@ -150,6 +160,7 @@ class Problem(NamedTuple):
     tangents: tuple[Needs, ...] = ()  # for each direction of differentiation, which inputs have a tangent
     bias_tangent: TableLayout | None = None  # the layout of the bias's tangent in the first direction
     shares_card: bool = False  # ring attention's communication runs beside this call, and holds some SMs
+    cache: CacheKind | None = None  # the keys are in a KV cache, and `keys` is the most that each sequence can have
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, needs: Needs) -> Problem:

@@ -66,11 +66,11 @@ def head_logits(name: str, value: object, query: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def alibi(value: object, query: torch.Tensor) -> torch.Tensor:
-    """Checks ALiBi slopes, and returns them as (B or 1, H)."""
+def alibi(value: object, query: torch.Tensor, sequences: int | None = None) -> torch.Tensor:
+    """Checks ALiBi slopes, and returns them as (B or 1, H). B is `sequences`, or else the query's batch size."""
     slopes = floats("alibi", value)
     same_device("alibi", slopes, query.device)
-    batches, heads = query.shape[:2]
+    batches, heads = query.shape[0] if sequences is None else sequences, query.shape[1]
     if slopes.shape not in ((heads,), (1, heads), (batches, heads)):
         raise ValueError(f"alibi must have the shape ({heads},) or ({batches}, {heads}), got {tuple(slopes.shape)}")
     if slopes.requires_grad and torch.is_grad_enabled():
@@ -95,14 +95,14 @@ def broadcast(name: str, table: torch.Tensor, scores: Sequence[int]) -> torch.Te
     return table[(None,) * missing] if missing else table
 
 
-def _is_constant(value: torch.Tensor) -> bool:
-    return not value.requires_grad and forward_ad.unpack_dual(value).tangent is None
+def has_tangent(value: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(value).tangent is not None
 
 
 def _number(name: str, value: object) -> float:
     if isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
         return float(value)
-    if isinstance(value, torch.Tensor) and value.ndim == 0 and _is_constant(value):
+    if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad and not has_tangent(value):
         return float(value)
     raise TypeError(f"{name} must be a number that needs no derivative, got {type(value).__name__}")
 
@@ -114,6 +114,30 @@ def count(name: str, value: object, hint: str = "") -> int:
     if number < 0:
         raise ValueError(f"{name} must not be negative, got {number}{hint}")
     return number  # type: ignore[return-value]
+
+
+def counts(name: str, values: Sequence[int] | None) -> None:
+    for index, number in enumerate(values or ()):
+        count(f"{name}[{index}]", number)
+
+
+def offsets(name: str, values: Sequence[int] | None) -> None:
+    """Checks cu_seqlens, unless they are None because the host cannot read them."""
+    counts(name, values)
+    for index in range(1, len(values or ())):
+        if values and values[index] < values[index - 1]:
+            raise ValueError(
+                f"{name} must not decrease, got {values[index]} after {values[index - 1]}; "
+                "offsets are the running sum of the lengths, starting from 0"
+            )
+
+
+def integers(name: str, value: torch.Tensor, axes: int) -> torch.Tensor:
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, got {value.dtype}")
+    if tensor(name, value).ndim != axes:
+        raise ValueError(f"{name} must have {'1 axis' if axes == 1 else f'{axes} axes'}, got {tuple(value.shape)}")
+    return value
 
 
 def cap(name: str, value: object) -> float:

@@ -30,6 +30,7 @@ class Causal(Mask):
     """
 
     align: str = "top_left"
+    _is_band = True
 
     def __post_init__(self) -> None:
         _check_align(self.align)
@@ -50,6 +51,7 @@ class Window(Mask):
     left: int | None
     right: int | None
     align: str = "top_left"
+    _is_band = True
 
     def __post_init__(self) -> None:
         _check_align(self.align)

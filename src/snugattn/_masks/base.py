@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat import tracing
 from .._core import mask_cache, validate
-from .._core.visibility import EVERYTHING, FAR, Visibility, changed, dense_rows
+from .._core.visibility import EVERYTHING, FAR, Band, Visibility, changed, dense_rows
 from . import picture
 
 _CONJUNCTIONS = (Tensor.__and__, Tensor.__rand__, Tensor.bitwise_and, torch.bitwise_and)
@@ -32,6 +32,7 @@ class _Resolved(NamedTuple):
 
 class Mask:
     _last: _Resolved | None = None
+    _is_band = False  # it depends only on how far a key is from a diagonal
 
     def _terms(self) -> tuple[Mask | Tensor, ...]:
         """The plain masks and tensors that must all allow a key."""
@@ -124,6 +125,14 @@ def band_and_tensor(mask: object) -> tuple[object, Tensor | None]:
     if type(mask) is _All and len(mask._all) == 2 and isinstance(mask._all[1], Tensor):
         return mask._all  # type: ignore[return-value]
     return (None, mask) if isinstance(mask, Tensor) else (mask, None)
+
+
+def band_of(mask: Mask) -> Band | None:
+    """The mask's band at any lengths, or None if it hides more than a band does."""
+    for term in mask._terms():
+        if not isinstance(term, Mask) or not term._is_band:
+            return None
+    return resolve(mask, (1, 1, FAR, FAR), None).band
 
 
 def _extent_of(term: Mask | Tensor) -> Extent:

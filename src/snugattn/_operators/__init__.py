@@ -1,6 +1,6 @@
-"""The three registered operators, through which tracers and transforms see attention."""
+"""The registered operators, through which tracers and transforms see attention."""
 
-from . import decomposition, registration
+from . import decomposition, kv_cache, registration
 from .call import OperatorCall
 
-__all__ = ["OperatorCall", "decomposition", "registration"]
+__all__ = ["OperatorCall", "decomposition", "kv_cache", "registration"]

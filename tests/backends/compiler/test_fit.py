@@ -67,6 +67,17 @@ def test_decoding_under_padding_is_pipelined():
         assert set(steps) == ({32, 64} if target == "sm_90" else {64})
 
 
+def test_paged_caches_compile_and_are_pipelined(request):
+    cases = [("sm_90", 1, 16, False), ("sm_86", 90, 24, True), ("gfx1100", 1, 256, False), ("sm_86", 2048, 16, False)]
+    if request.config.getoption("--whole-fit"):
+        cases = [(target, *case[1:]) for target in KIB for case in (*cases, (target, 1, 0, True))]
+    for (target, *_), kernels in zip(cases, planned(f"[plan_with_cache(*case) for case in {cases}]"), strict=True):
+        assert "append to the cache" in kernels
+        two_tiles_each_of_keys_and_values = 2 * 2 * 64 * 128 * 2
+        if target in ("sm_86", "sm_90") and "forward" not in kernels:
+            assert kernels["forward over split keys"] >= two_tiles_each_of_keys_and_values
+
+
 def test_a_kernel_that_reads_an_absent_mask_is_noticed():
     """As every kernel did under Triton 3.5. Here the kernel is told of a mask that the call does not have."""
     run_code("""

@@ -56,7 +56,7 @@ class HopperKernels(PortableKernels):
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         if HopperRole.FORWARD in kernels:
-            return HopperForward(context, kernels[HopperRole.FORWARD], kernels.get(Role.KEY_LIST))
+            return HopperForward(context, kernels[HopperRole.FORWARD], kernels)
         return super()._forward(context, kernels)
 
     def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:

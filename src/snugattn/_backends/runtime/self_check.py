@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..._core.kv_cache import CacheInputs
 from ..._core.problem import Direction, Inputs, Needs, Options, Problem
 from ..._hardware.devices import Device
 from ..base import Plan, Point, Saved
@@ -24,7 +25,7 @@ _Role = TypeVar("_Role")
 class Sample(NamedTuple):
     """A whole call, on the CPU, with the incoming gradients for its backward."""
 
-    inputs: Inputs
+    inputs: Inputs | CacheInputs
     directions: tuple[Direction, ...]
     d_output: Tensor
     d_lse: Tensor | None
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
 
         directions = tuple(Direction(*each(direction)) for direction in self.directions)
         d_output, d_lse = each((self.d_output, self.d_lse))
-        return Sample(Inputs.of(each(self.inputs.flat())), directions, d_output, d_lse, self.options, self.needs)
+        return Sample(self.inputs.of(each(self.inputs.flat())), directions, d_output, d_lse, self.options, self.needs)
 
 
 class Run(NamedTuple):
@@ -50,8 +51,8 @@ class Run(NamedTuple):
 class Check(NamedTuple):
     """The run that exercises one kernel, and the results that the kernel writes.
 
-    Results are named "output", "lse", "t_output", "t_lse", or as in `Gradients`. Each has its tolerance, as a share
-    of the largest right value.
+    Results are named "output", "lse", "t_output", "t_lse", "key_cache", "value_cache", or as in `Gradients`. Each
+    has its tolerance, as a share of the largest right value.
     """
 
     run: Run
@@ -66,11 +67,13 @@ class Trial(Generic[_Role]):
 
 
 def _results(sample: Sample, run: Run) -> dict[str, Tensor]:
-    inputs, directions = sample.inputs, sample.directions
-    plan = run.plan_for(Problem.of(inputs, sample.options, sample.needs).along(directions))
+    inputs: Any = sample.inputs
+    directions, cached = sample.directions, isinstance(inputs, CacheInputs)
+    problem = inputs.problem(sample.options) if cached else Problem.of(inputs, sample.options, sample.needs)
+    plan = run.plan_for(problem.along(directions))
     output, statistics = plan.forward(inputs, True)
     assert statistics is not None
-    found = {"output": output}
+    found = {"output": output, **({"key_cache": inputs.key, "value_cache": inputs.value} if cached else {})}
     if directions:
         found["t_output"], found["t_lse"] = plan.tangent(Point(inputs, output, statistics, directions))
     if run.with_backward:

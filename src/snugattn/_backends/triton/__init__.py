@@ -38,6 +38,8 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         f"with alibi it takes lengths up to {_LONGEST_WITH_ALIBI:,}": problem.alibi and length > _LONGEST_WITH_ALIBI,
         "Triton's interpreter multiplies bfloat16 wrongly": interpreted and forced and problem.dtype == torch.bfloat16,
     }
+    if problem.cache:
+        refusals[f"it takes no KV cache at head size {problem.widest_head}"] = kernel_choice.has_large_head(problem)
     if problem.tangents:
         refusals |= {
             "it takes derivatives along one direction only": len(problem.tangents) > 1,

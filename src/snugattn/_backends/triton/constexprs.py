@@ -13,6 +13,7 @@ from .variant import BACKWARDS, FORWARDS, LISTS, SCANNED_TILES, Access, Build, R
 
 # The flags that a `Variant` hands on under the same name.
 _FLAGS = [name for name in Spec._fields if isinstance(Variant._field_defaults.get(name), bool)]
+_SMALLEST_SCALAR_PAGE = 16  # smaller pages are so many to a tile that each key looks up its own
 
 
 class Dialect(NamedTuple):
@@ -103,13 +104,19 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
     tested = any(form.present.value for form in masks)
     all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
     all_inner = all_inner and (tile.one_loop or not loops_over_queries)  # else the edge's loop serves shifted rows
+    page_size = variant.cache.page_size if variant.cache else 0
+    paged = variant.cache is not None and variant.cache.pages is not None
     constants = {
+        "cached": variant.cache is not None,
+        "paged": paged,
+        "page_size": page_size,
+        "tile_pages": -(-tile.keys // page_size) if page_size >= _SMALLEST_SCALAR_PAGE else 0,
         "block_q": tile.queries,
         "block_k": tile.keys,
         "mask_count": len(variant.masks),
         "loops_over_queries": loops_over_queries,
         "transposed": loops_over_queries and role is not Role.D_BIAS,
-        "one_loop": tile.one_loop or tested,
+        "one_loop": tile.one_loop or tested or paged,
         "all_inner": all_inner,
         "branches": variant.sparse or variant.right,
         "listed": listed,
@@ -122,7 +129,7 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "lse_delta_load": _lse_delta_load(variant, tile) if dialect.vector_lse_delta else 1,
         "pdl": dialect.pdl,
         "precision": _precision(variant, dialect),
-        "transposes_values": dialect.transposes_floats and _transposes_values(variant, tile),
+        "transposes_values": dialect.transposes_floats and not paged and _transposes_values(variant, tile),
         "approximate_tanh": dialect.approximate_tanh and variant.dtype != torch.float32,
         "aligned": bool(variant.masks or variant.bias),
         **{name: getattr(variant, name) for name in _FLAGS},

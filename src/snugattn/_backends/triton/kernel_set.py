@@ -59,6 +59,7 @@ class PortableKernels(KernelSet[Build]):
     writes: ClassVar[Mapping[KernelRole, tuple[str, ...]]] = {
         **dict.fromkeys((Role.FORWARD, Role.DECODE, Role.COMBINE, Role.SOFTMAX), OUTPUTS),
         **dict.fromkeys((Role.BACKWARD, Role.DOUBLE_BACKWARD, Role.D_SOFTMAX), GRADIENTS),
+        Role.APPEND: ("key_cache", "value_cache"),
         Role.JVP: ("t_output", "t_lse"),
         Role.COMBINE_DKDV: ("key", "value"),
         Role.D_BIAS: ("bias",),
@@ -98,13 +99,14 @@ class PortableKernels(KernelSet[Build]):
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         if Role.DECODE in kernels:
             return Decode(context, kernels)
-        return Forward(context, kernels[Role.FORWARD], kernels.get(Role.KEY_LIST))
+        return Forward(context, kernels[Role.FORWARD], kernels)
 
     def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
         return Backward(context, kernels).program()
 
     def _sample(self, problem: Problem, kernels: Kernels) -> Sample:
-        return samples.sample_of(problem, *samples.lengths_for([*builds_of(kernels).values()], variant_of(problem)))
+        make = samples.cache_sample_of if problem.cache else samples.sample_of
+        return make(problem, *samples.lengths_for([*builds_of(kernels).values()], variant_of(problem)))
 
     def trials(self, problem: Problem, device: Device, kernels: Kernels) -> Iterator[Trial[KernelRole]]:
         def run(splits: Splits, with_backward: bool) -> Run:

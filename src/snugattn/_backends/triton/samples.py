@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._core import mask_bits
+from ..._core.kv_cache import CacheInputs
 from ..._core.problem import Direction, Inputs, Problem
 from ..._core.visibility import FAR, Band
 from ..base import LARGEST_FUSED_HEAD
@@ -18,6 +20,7 @@ from .variant import ROW_ALIGNMENT, Access, Build, TableKind, Variant, variant_o
 
 _BATCHES = 2
 _LARGEST_HEAD = LARGEST_FUSED_HEAD + 8  # the kernels for larger ones do not depend on the head
+_ODD_PAGE = 24  # stands for every page size that no kernel is compiled for
 _CPU = torch.device("cpu")
 
 
@@ -84,3 +87,23 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     )
     d_lse = normal(batches, 2, queries, dtype=torch.float32) if options.return_lse else None
     return Sample(inputs, directions, normal(batches, 2, queries, value_size), d_lse, options, problem.needs)
+
+
+def cache_sample_of(problem: Problem, queries: int, keys: int) -> Sample:
+    """A call on a cache with a long sequence and a short one. Its pages are in reverse order."""
+    kind, plain = problem.cache, sample_of(problem._replace(packed=0), queries, queries + keys)
+    assert kind is not None
+    assert isinstance(plain.inputs, Inputs)
+    query, *caches, _, sinks, alibi = plain.inputs[:6]
+    new = [cache[:, :, :queries].flip(1, 2) if kind.appends else None for cache in caches]
+    lengths, pages, offsets = torch.tensor([keys - 5, keys // 3], dtype=kind.lengths, device=_CPU), None, None
+    if kind.pages:
+        size = kind.page_size if variant_of(problem).cache.page_size else _ODD_PAGE  # type: ignore[union-attr]
+        columns = cdiv(queries + keys, size)
+        padded = (pad(cache, (0, 0, 0, columns * size - queries - keys)) for cache in caches)
+        caches = [cache.unflatten(2, (columns, size)).transpose(1, 2).flatten(0, 1).flip(0) for cache in padded]
+        pages = torch.arange(_BATCHES * columns, dtype=kind.pages, device=_CPU).flip(0).view(_BATCHES, columns)
+    if kind.offsets:
+        query, new = query[:1], [x if x is None else x[:1] for x in new]
+        offsets = torch.tensor([0, queries - 3, queries - 2], dtype=kind.offsets, device=_CPU)
+    return plain._replace(inputs=CacheInputs.of((query, *caches, lengths, *new, pages, offsets, sinks, alibi)))

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ..._core.problem import CacheKind
 from ..._hardware.devices import Device
 from ..compiler.recipe import COUNT, FLOAT, STRIDE, Recipe, Scalar, fix_keys, pointer
 from ..runtime.kernel_set import KernelRole
 from .constexprs import Dialect, specs_of
+from .kernels.append import attention_append
 from .kernels.backward import attention_backward
 from .kernels.backward_combine_dkdv import attention_combine_dkdv
 from .kernels.backward_dbias import BiasGradient, attention_dbias
@@ -20,7 +22,7 @@ from .kernels.common.block_lists import BlockLists
 from .kernels.common.dropout import Dropout
 from .kernels.common.mask_loads import Table
 from .kernels.common.scores import Scoring
-from .kernels.common.seqlen import Band, Sizes
+from .kernels.common.seqlen import Band, KVCache, Sizes
 from .kernels.common.tangents import Tangents
 from .kernels.common.tile_ops import View
 from .kernels.decode import SplitKV, attention_decode
@@ -45,6 +47,7 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     Role.DOUBLE_BACKWARD: attention_double_backward,
     Role.SOFTMAX: softmax_rows,
     Role.D_SOFTMAX: softmax_gradient_rows,
+    Role.APPEND: attention_append,
 }
 fix_keys(*_FUNCTIONS.values())
 
@@ -59,6 +62,11 @@ def _table(kind: TableKind | None) -> Table:
     return Table(pointer(kind.dtype if kind else torch.bool, alignment), stride, stride, stride, STRIDE)
 
 
+def _kv_cache(kind: CacheKind) -> KVCache:
+    lengths, offsets, pages = (pointer(dtype or torch.int32) for dtype in (kind.lengths, kind.offsets, kind.pages))
+    return KVCache(lengths, STRIDE, offsets, STRIDE, pages, STRIDE, STRIDE, COUNT, COUNT, COUNT)
+
+
 def parameters(variant: Variant) -> dict[str, Any]:
     """Every kernel's run-time parameters, by name."""
     rows, sums = view(variant.dtype, variant.alignment), view(torch.float32, variant.alignment)
@@ -68,7 +76,10 @@ def parameters(variant: Variant) -> dict[str, Any]:
     masks = tuple(map(_table, variant.masks or (None,)))
     lists = BlockLists(pointer(torch.int32), STRIDE, STRIDE, STRIDE, COUNT, COUNT)
     per_head = _table(TableKind(Access.SCATTERED, torch.float32))
+    table = _kv_cache(variant.cache) if variant.cache else pointer(torch.int64)
+    appended = _table(TableKind(Access.SCATTERED, variant.dtype))
     return {
+        **dict.fromkeys(("new_key", "new_value", "key_cache", "value_cache"), appended),
         **dict.fromkeys(("query", "key", "value", "output", "d_output", "d_query", "t_output"), rows),
         **dict.fromkeys(("statistics", "d_lse", "max_sum_delta", "t_lse", "t_lse_delta"), pointer(torch.float32)),
         "lse_delta": lse_delta,
@@ -84,7 +95,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "builder": BlockListBuilder(pointer(torch.int32), COUNT, COUNT, COUNT, COUNT),
         "masks": masks,
         "scoring": Scoring(FLOAT, FLOAT, FLOAT, masks, _table(variant.bias), per_head, dropout),
-        "sizes": Sizes(COUNT, COUNT, COUNT, COUNT, keys, Band(*[COUNT] * 4), pointer(torch.int64), COUNT, COUNT),
+        "sizes": Sizes(COUNT, COUNT, COUNT, COUNT, keys, Band(*[COUNT] * 4), table, COUNT, COUNT),
         **dict.fromkeys(("scores", "d_weights"), pointer(torch.float32, ROW_ALIGNMENT)),
         **dict.fromkeys(("weights", "d_scores"), pointer(variant.dtype, ROW_ALIGNMENT)),
         "rows": RowLengths(COUNT, Scalar("i32", ROW_ALIGNMENT)),

@@ -9,14 +9,16 @@ from typing import NamedTuple
 import torch
 
 from ..._core import features, mask_bits
-from ..._core.problem import Needs, Problem, TableLayout
+from ..._core.problem import CacheKind, Needs, Problem, TableLayout
 from ..runtime.kernel_set import KernelRole
 
 # What a variant can express, and so what the portable kernels serve.
 FEATURES = features.MASKS | {"bias", "dropout", "softcap", "alibi", "sinks", "return_lse", "tangents", "deterministic"}
+FEATURES |= {features.KV_CACHE}
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 SCANNED_TILES = 32  # of a mask, that a decode CTA which `trims` reads before its main loop
+_LARGEST_COMPILED_PAGE = 1024
 _BIAS_TILE = 64
 _BIAS_CTAS = 1024  # enough to fill any card
 
@@ -24,6 +26,7 @@ _BIAS_CTAS = 1024  # enough to fill any card
 class Role(KernelRole):
     """The portable kernels."""
 
+    APPEND = "append to the cache"
     KEY_LIST = "forward list of tiles"
     FORWARD = "forward"
     DECODE = "forward over split keys"  # in place of FORWARD, for few queries
@@ -44,7 +47,7 @@ class Role(KernelRole):
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
 FORWARDS = (Role.FORWARD, Role.DECODE, Role.JVP)  # a problem has one of these at most
-FORWARD_PASS = (Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
+FORWARD_PASS = (Role.APPEND, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
 BACKWARDS = (Role.BACKWARD, Role.DOUBLE_BACKWARD)  # and one of these at most
 
 
@@ -99,6 +102,7 @@ class Variant(NamedTuple):
     key_tangent: bool = False
     value_tangent: bool = False
     bias_tangent: TableKind | None = None
+    cache: CacheKind | None = None  # its page size is 0 unless the kernel is compiled for it
 
     @property
     def aligned_keys(self) -> bool:
@@ -148,6 +152,8 @@ class Variant(NamedTuple):
         bare = Variant(self.dtype, self.head_size, self.value_size)
         if role in (Role.COMBINE_DKDV, Role.COMBINE):
             return bare
+        if role is Role.APPEND:
+            return bare._replace(packed=self.packed, cache=self.cache)
         if role is Role.PREPROCESS:
             return bare._replace(folded=self.folded, lse_gradient=self.lse_gradient)
         shared = self._replace(lse_gradient=False, d_bias_dtype=self.d_bias_dtype if role is Role.D_BIAS else None)
@@ -218,6 +224,12 @@ def d_bias_form(problem: Problem) -> tuple[tuple[int, ...], torch.dtype]:
     return problem.bias.shape, problem.bias.dtype
 
 
+def _cache_kind(kind: CacheKind) -> CacheKind:
+    """Kernels are compiled for the usual page sizes, which spares them a division for each key."""
+    is_usual = kind.page_size.bit_count() == 1 and kind.page_size <= _LARGEST_COMPILED_PAGE
+    return kind._replace(appends=False, page_size=kind.page_size if is_usual else 0)
+
+
 def variant_of(problem: Problem) -> Variant:
     options, tangents = problem.options, problem.tangents[0] if problem.tangents else Needs()
     plain = problem.bias is None and not problem.alibi
@@ -247,6 +259,7 @@ def variant_of(problem: Problem) -> Variant:
         key_tangent=tangents.key,
         value_tangent=tangents.value,
         bias_tangent=problem.bias_tangent and _table_kind(problem.bias_tangent, problem.keys),
+        cache=problem.cache and _cache_kind(problem.cache),
     )
 
 

@@ -14,7 +14,7 @@ from ...._core.problem import Problem
 from ...._core.symbolic import opaque
 from ...._hardware.devices import Device
 from ..variant import SCANNED_TILES, Build, Tile, Variant, variant_of
-from .sizes import FEW_KEYS, cdiv, largest_divisor, query_tiles, row_bytes, sequence_queries, sequences
+from .sizes import FEW_KEYS, cdiv, largest_divisor, query_tiles, row_bytes, sequence_keys, sequence_queries, sequences
 
 _FEW_ROWS = 16  # the least that an MMA takes
 _MANY_ROWS = 64
@@ -128,17 +128,25 @@ def cheapest(work: Work, keys: int) -> tuple[int, int]:
     return _search(work, cdiv(keys, unit) * unit)
 
 
+def _is_mixed(problem: Problem) -> bool:
+    """Whether the call may have both prompts and single tokens, as a step of continuous batching has."""
+    return problem.cache is not None and sequences(problem) > problem.batches
+
+
 def packed_heads(problem: Problem, rows: int) -> int:
     """How many of a group's query heads share a tile (packed GQA): all that fit with their queries and share masks."""
     if any(mask.strides[1] for mask in problem.masks):
         return 1
-    return largest_divisor(problem.group, rows // sequence_queries(problem))
+    # Among prompts there may be many single tokens, each of which should read its keys only once.
+    return largest_divisor(problem.group, rows if _is_mixed(problem) else rows // sequence_queries(problem))
 
 
 def suits(problem: Problem, device: Device) -> bool:
     """Whether the decode kernel serves the problem in place of the forward kernel."""
     if problem.packed and (problem.masks or problem.bias):
         return False
+    if _is_mixed(problem) and problem.group > 1:
+        return True
     if problem.keys <= FEW_KEYS:  # they need no splitting, but a group's heads can still share a tile
         return packed_heads(problem, _FEW_ROWS) > 1
     idle = 2 * query_tiles(problem, _MANY_ROWS) <= device.sm_count
@@ -206,5 +214,5 @@ def key_splits(problem: Problem, device: Device, build: Build) -> int:
     work = _work(problem, device, build.tile.queries)
     if build.variant.trims:
         work = work._replace(longest_split=SCANNED_TILES * build.tile.keys)
-    keys = min(problem.keys_in_band, problem.keys * problem.batches // sequences(problem))  # of an average sequence
+    keys = min(problem.keys_in_band, sequence_keys(problem))
     return cheapest(work, keys)[1]

@@ -19,7 +19,7 @@ _SEQUENCES_WORTH_FUSING = 6
 
 def has_large_head(problem: Problem) -> bool:
     """Whether the head is too large for a fused kernel, so that passes/large_head.py serves it."""
-    sparse = problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
+    sparse = problem.cache or problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
     in_float32 = _LARGEST_SPARSE_FLOAT32_HEAD if sparse else _LARGEST_FLOAT32_HEAD
     if problem.tangents:
         in_float32 = _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD if problem.training else _LARGEST_FLOAT32_HEAD
@@ -36,6 +36,7 @@ def roles(problem: Problem, device: Device) -> list[Role]:
     # Over few keys, making a block list would cost more than it can save. A layout's is made only once.
     listed = bool(problem.masks) and (problem.keys > FEW_KEYS or max(problem.options.blocks) > 1)
     wanted = {
+        Role.APPEND: problem.cache is not None and problem.cache.appends,
         Role.KEY_LIST: listed and not (decodes and decode.variant(problem).trims),
         Role.FORWARD: not decodes and not tangents,
         Role.JVP: tangents,

@@ -20,6 +20,11 @@ def sequence_queries(problem: Problem) -> int:
     return cdiv(problem.queries, max(problem.packed - 2, 1))
 
 
+def sequence_keys(problem: Problem) -> int:
+    """The average number of keys in a sequence, or the most that it can have in a cache."""
+    return problem.keys if problem.cache else problem.keys // max(problem.packed - 2, 1)
+
+
 def row_bytes(problem: Problem) -> int:
     """The size of one key or one value, whichever is larger."""
     return problem.widest_head * problem.dtype.itemsize

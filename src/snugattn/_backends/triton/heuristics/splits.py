@@ -8,7 +8,7 @@ from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ..variant import BACKWARDS, Build, Role
 from . import decode
-from .sizes import cdiv, key_tiles, largest_divisor
+from .sizes import cdiv, key_tiles, largest_divisor, sequence_keys
 
 _QUERIES_WORTH_A_SPLIT = 512  # fewer do not repay the kernel that combines the splits (H200)
 _QUERIES_WORTH_A_SPLIT_BY_HEAD = 64
@@ -30,7 +30,7 @@ def _swizzle(problem: Problem, device: Device) -> int:
 
     Tiles of unequal length end best if the short ones of all heads come last, but only so many heads' keys stay in L2.
     """
-    keys = max(min(problem.keys_in_band, problem.keys // max(problem.packed - 2, 1)), _TILE_ROWS)
+    keys = max(min(problem.keys_in_band, sequence_keys(problem)), _TILE_ROWS)
     head_bytes = problem.group * keys * (problem.head_size + problem.value_size) * problem.dtype.itemsize
     return largest_divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
 

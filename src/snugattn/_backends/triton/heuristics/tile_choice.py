@@ -19,6 +19,7 @@ _TALLEST = 128
 _USUAL_ROWS = 64
 _SMALLEST = 16  # rows that an MMA needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
+_APPENDED_HEADS = 8  # of one token, that a CTA writes to a cache
 _TINY = 32  # queries
 _SHORT = 224  # the longest sequence that gets the `short` tiles. The next two replace it on a well-filled H100
 _SHORT_BACKWARD = 384
@@ -105,6 +106,8 @@ def _first_tile(role: KernelRole, problem: Problem, variant: Variant, device: De
         return _for_layouts(_without_cap(tile, variant), problem)
     if role is Role.DECODE:
         return decode.tile(problem, device)
+    if role is Role.APPEND:
+        return Tile(_APPENDED_HEADS, _SMALLEST, 4, 1)
     if role is Role.COMBINE:
         return decode.combine_tile(problem, device)
     if role is Role.PREPROCESS and _is_tiny(problem, device):

@@ -100,9 +100,9 @@ def _add_tile(
 ) -> tl.tensor:
     if spec.packed:  # the tile's queries may belong to several sequences
         last_query = tl.minimum((at.query_tile + 1) * spec.block_q, sizes.queries) - 1
-        first = find_sequence(sizes, at.batch, QUERIES, at.query_tile * spec.block_q, 1, 0)
+        first = find_sequence(sizes, at.batch, QUERIES, at.query_tile * spec.block_q, 1, 0, spec)
         # Counted from 0, because Triton 3.4 fails on a loop that starts at a while loop's result.
-        for step in range(find_sequence(sizes, at.batch, QUERIES, last_query, 1, 0) + 1 - first):
+        for step in range(find_sequence(sizes, at.batch, QUERIES, last_query, 1, 0, spec) + 1 - first):
             scorer = scorer_at(scoring, sizes, sequence_at(sizes, at.batch, first + step, spec), at.head, spec)
             acc = _add_sequence(acc, operands, scorer, at, spec)
     else:

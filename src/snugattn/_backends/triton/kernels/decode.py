@@ -12,7 +12,6 @@ import triton.language as tl
 
 from .common.block_lists import BlockLists, tile_iterator
 from .common.block_range import BlockRange, all_edge_if, key_block_range, split_of
-from .common.cta_tile import key_value_of
 from .common.mask_loads import Table, head_table
 from .common.pdl import launch_dependents, wait_for_inputs
 from .common.scores import Scorer, Scoring, apply_cheap_masks, packed_heads_scorer
@@ -20,7 +19,7 @@ from .common.seqlen import QUERIES, Sizes, flat_head_index, inside, tile_at_slot
 from .common.softmax import statistics_at, store_statistics
 from .common.spec import Spec
 from .common.tile_ops import View, load_rows, packed_row_pointers, row_pointers_at, store_rows
-from .forward import ForwardParams, attend
+from .forward import ForwardParams, attend, keys_to_attend
 
 
 class SplitKV(NamedTuple):
@@ -80,7 +79,7 @@ def attention_decode(
     params = ForwardParams(
         load_rows(packed_row_pointers(query, batch, heads, queries, wanted), spec.qk, True),
         queries,
-        key_value_of(key, value, sequence, first_head // sizes.group),
+        keys_to_attend(key, value, sequence, first_head // sizes.group, spec),
         packed_heads_scorer(scoring, sizes, sequence, heads[:, None], first_head, spec),
     )
     bounds = split_of(key_block_range(sequence, first_query, tile_queries, spec), split, split_kv.splits, spec.block_k)

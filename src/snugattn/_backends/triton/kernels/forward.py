@@ -10,6 +10,7 @@ from .common.cta_tile import KeyValue, key_value_of, load_query_rows, query_prol
 from .common.dropout import keep_mask
 from .common.mainloop import mainloop
 from .common.mask_loads import Table, head_table
+from .common.paging import load_paged_tile, load_tile_pages, paged_head
 from .common.pdl import wait_for_inputs
 from .common.scores import (
     Scorer,
@@ -21,7 +22,7 @@ from .common.scores import (
     logits_of,
     scorer_at,
 )
-from .common.seqlen import Sizes, inside
+from .common.seqlen import SeqlenInfo, Sizes, inside
 from .common.softmax import softmax_finalize, softmax_init, softmax_step, statistics_at, store_statistics
 from .common.spec import Spec
 from .common.tile_ops import View, add_matmul, load_tile, load_tile_to_transpose, matmul_nt, scaled, zeros
@@ -32,8 +33,23 @@ class ForwardParams(NamedTuple):
 
     q: tl.tuple
     queries: tl.tensor
-    kv: KeyValue
+    kv: KeyValue  # of `PagedHead`s, if the cache is paged
     scorer: Scorer
+
+
+@triton.jit
+def keys_to_attend(key: View, value: View, sequence: SeqlenInfo, key_head: tl.tensor, spec: Spec) -> KeyValue:
+    if spec.paged:
+        found = KeyValue(paged_head(key, key_head), paged_head(value, key_head))
+    else:
+        found = key_value_of(key, value, sequence, key_head)
+    return found
+
+
+@triton.jit
+def _prefetch_pages(start: tl.tensor, params: ForwardParams, spec: Spec) -> tl.tuple:
+    """Loads a tile's pages one step early, or the pipeline would spend half of its stages on waiting for them."""
+    return load_tile_pages(params.scorer.sizes.table, params.scorer.sequence, start, spec)
 
 
 @triton.jit
@@ -52,10 +68,15 @@ def _step(
     apply_mask: tl.tensor,
     spec: Spec,
 ) -> tl.tuple:
-    softmax, acc, bias = state
+    softmax, acc, bias, pages = state
     queries = params.queries[:, None]
     keys = start + tl.arange(0, spec.block_k)[None, :]
-    k = load_tile(params.kv.key, start, spec.block_k, spec.qk, check_bounds)
+    if spec.paged:
+        k = load_paged_tile(
+            params.kv.key, params.scorer.sizes.table, params.scorer.sequence, pages, start, spec.qk, spec
+        )
+    else:
+        k = load_tile(params.kv.key, start, spec.block_k, spec.qk, check_bounds)
     inputs = load_tile_inputs(params.scorer, queries, keys, start, start, apply_mask, spec)
     if spec.prefetches_bias:
         inputs = TileInputs(queries, keys, start, start, bias, inputs.masks)
@@ -66,19 +87,25 @@ def _step(
         bias = _prefetch_bias(start + spec.block_k, params, spec)
     if spec.dropout:
         weights = tl.where(keep_mask(params.scorer.dropout, queries, keys), weights, 0.0)
-    if spec.transposes_values:
+    if spec.paged:
+        v = load_paged_tile(
+            params.kv.value, params.scorer.sizes.table, params.scorer.sequence, pages, start, spec.v, spec
+        )
+        pages = _prefetch_pages(start + spec.block_k, params, spec)
+    elif spec.transposes_values:
         v = load_tile_to_transpose(params.kv.value, start, spec.block_k, spec.v, check_bounds)
     else:
         v = load_tile(params.kv.value, start, spec.block_k, spec.v, check_bounds)
-    return softmax, add_matmul(scaled(acc, rescale[:, None]), weights, v, spec), bias
+    return softmax, add_matmul(scaled(acc, rescale[:, None]), weights, v, spec), bias, pages
 
 
 @triton.jit
 def attend(params: ForwardParams, key_tiles: TileIterator, sink: tl.tensor, spec: Spec) -> tl.tuple:
     """Runs the main loop and normalises. Returns (the output rows, their row max, their row sum)."""
     bias = _prefetch_bias(key_tiles.bounds.first, params, spec) if spec.prefetches_bias else tl.cast(0.0, tl.float32)
-    state = (softmax_init(spec), zeros(spec.block_q, spec.v), bias)
-    softmax, acc, _ = mainloop(_step, state, params, key_tiles, spec.block_k, spec)
+    pages = _prefetch_pages(key_tiles.bounds.first, params, spec) if spec.paged else tl.cast(0, tl.int32)
+    state = (softmax_init(spec), zeros(spec.block_q, spec.v), bias, pages)
+    softmax, acc, _, _ = mainloop(_step, state, params, key_tiles, spec.block_k, spec)
     row_max, row_sum, output_scale = softmax_finalize(softmax, sink, params.scorer, params.q[0].dtype, spec)
     if spec.dropout:
         output_scale = output_scale * params.scorer.dropout.gain
@@ -105,7 +132,7 @@ def attention_forward(
     params = ForwardParams(
         load_query_rows(query, tile, spec.qk, spec),
         tile.first_query + tl.arange(0, spec.block_q),
-        key_value_of(key, value, sequence, tile.key_head),
+        keys_to_attend(key, value, sequence, tile.key_head, spec),
         scorer_at(scoring, sizes, sequence, head, spec),
     )
     sink = tl.load(head_table(sinks, sequence.batch, head).pointer) if spec.sinks else 0.0

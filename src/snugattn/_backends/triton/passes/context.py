@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...._core import mask_cache
+from ...._core.kv_cache import CacheInputs
 from ...._core.problem import Inputs, Problem, TableLayout
 from ...._hardware.devices import Device
 from ... import dropout
@@ -27,6 +28,7 @@ from ..kernels.common.scores import Scoring
 from ..kernels.common.seqlen import Band, Sizes
 from ..kernels.common.tile_ops import View
 from ..variant import Build, alignment_of
+from . import kv_cache
 
 PortableKernel = BuiltKernel[Build]
 Kernels = Mapping[KernelRole, PortableKernel]
@@ -81,8 +83,11 @@ class LaunchContext:
         self.alignment = alignment_of(p.dtype, p.head_size, p.value_size)
         self.scoring = _scoring(p)
         band = Band(*(min(side, _WIDEST_BAND) for side in p.options.band))
-        sequences = Slot("sequences") if p.ragged else 0
+        sequences = Slot("sequences") if p.ragged and not p.cache else 0
         self.sizes = Sizes(p.batches, p.heads, p.group, p.queries, p.keys, band, sequences, p.packed, splits.swizzle)
+        self.sizes_without_cache = self.sizes
+        if p.cache:
+            self.sizes = self.sizes._replace(table=kv_cache.tables(p.cache))
         self.sinks = Table(Slot("sinks"), p.heads if p.sinks > 1 else 0, 1, 0, 0) if p.sinks else NO_TABLE
 
     def preparation(self, *more_operands: str) -> list[Instruction]:
@@ -95,16 +100,17 @@ class LaunchContext:
             if block > 1:  # only a layout may be on the host
                 found.append(Let(name, _beside, (Slot(name), query)))
         if p.alibi:
-            found.append(Let("alibi", _slopes, (Slot("alibi"), p.batches)))
+            found.append(Let("alibi", _slopes, (Slot("alibi"), p.packed - 2 if p.cache and p.packed else p.batches)))
         if p.options.dropout:
             found.append(Let("seed, seed_low, seed_high", dropout.kernel_arguments, (Slot("seed"), query)))
-        if p.ragged:
+        if p.ragged and not p.cache:
             found.append(Let("sequences", _beside, (Slot("packing" if p.packed else "lengths"), query)))
         return found
 
     def program(self, more_parameters: Sequence[str], instructions: Sequence[Instruction], result: Any) -> Sized:
-        """A program whose first parameters are the fields of `Inputs`."""
-        return Program(self.device, (*Inputs._fields, *more_parameters), instructions, result).sized()
+        """A program whose first parameters are the fields of `Inputs`, or of `CacheInputs`."""
+        inputs = CacheInputs if self.problem.cache else Inputs
+        return Program(self.device, (*inputs._fields, *more_parameters), instructions, result).sized()
 
     def slots(self, length: int, size: int) -> int:
         """The number of CTAs that a head has along an axis, as kernels/common/seqlen.py counts them."""

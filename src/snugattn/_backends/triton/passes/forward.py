@@ -13,6 +13,7 @@ from ...runtime.program import Sized
 from ..heuristics.sizes import cdiv
 from ..kernels.decode import SplitKV
 from ..variant import Role
+from . import kv_cache
 from .block_lists import NO_LISTS, BlockListPass
 from .context import OPERANDS, Kernels, LaunchContext, PortableKernel, view
 
@@ -22,9 +23,11 @@ def _in_float32(sinks: Tensor) -> Tensor:
 
 
 class Forward:
-    def __init__(self, context: LaunchContext, kernel: PortableKernel, lister: PortableKernel | None = None) -> None:
+    def __init__(self, context: LaunchContext, kernel: PortableKernel, kernels: Kernels) -> None:
+        """`kernel` is the one that attends, and `kernels` has those that prepare for it."""
         p = self.problem = context.problem
-        self.context, self.kernel = context, kernel
+        self.context, self.kernel, lister = context, kernel, kernels.get(Role.KEY_LIST)
+        self.appending = kv_cache.append(p, kernels[Role.APPEND], context.sizes) if Role.APPEND in kernels else []
         self.lister = None if lister is None else BlockListPass(context, lister)
         self.lists = NO_LISTS if self.lister is None else self.lister.lists
         strides = operands.writable_strides(p.query, p.output_shape, context.alignment)
@@ -48,7 +51,7 @@ class Forward:
 
     def program(self, keep_statistics: bool) -> Sized:
         """The program that takes `Inputs` and returns (output, statistics or None)."""
-        instructions = self.context.preparation()
+        instructions = self.appending + self.context.preparation()
         if self.problem.sinks:
             instructions.append(Let("sinks", _in_float32, (Slot("sinks"),)))
         instructions += (*(self.lister.instructions if self.lister else ()), *self._steps(keep_statistics))
@@ -59,7 +62,7 @@ class Decode(Forward):
     """Forward for few queries: the decode kernel, then the combine kernel if the keys are split."""
 
     def __init__(self, context: LaunchContext, kernels: Kernels) -> None:
-        super().__init__(context, kernels[Role.DECODE], kernels.get(Role.KEY_LIST))
+        super().__init__(context, kernels[Role.DECODE], kernels)
         self.combiner = kernels[Role.COMBINE]
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
@@ -78,5 +81,6 @@ class Decode(Forward):
         steps = [Step(self.kernel, tiles * splits, arguments, tuple(makes))]
         if splits > 1:
             slices = cdiv(p.value_size, self.combiner.build.tile.queries)
-            steps.append(Step(self.combiner, rows * slices, (self.output, statistics, split_kv, context.sizes)))
+            arguments = self.output, statistics, split_kv, context.sizes_without_cache
+            steps.append(Step(self.combiner, rows * slices, arguments))
         return steps

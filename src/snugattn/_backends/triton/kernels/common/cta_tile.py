@@ -22,9 +22,9 @@ class KeyValue(NamedTuple):
 
 @triton.jit
 def key_value_of(key: View, value: View, sequence: SeqlenInfo, key_head: tl.tensor) -> KeyValue:
-    batch = sequence.batch
+    index = sequence.index
     return KeyValue(
-        head_matrix(key, batch, key_head, sequence.keys), head_matrix(value, batch, key_head, sequence.keys)
+        head_matrix(key, index, key_head, sequence.keys), head_matrix(value, index, key_head, sequence.keys)
     )
 
 

@@ -67,7 +67,7 @@ class TileInputs(NamedTuple):
 def packed_heads_scorer(
     scoring: Scoring, sizes: Sizes, sequence: SeqlenInfo, head: tl.tensor, first_head: tl.tensor, spec: Spec
 ) -> Scorer:
-    slope = tl.load(head_table(scoring.alibi, sequence.batch, head).pointer) if spec.alibi else scoring.scale
+    slope = tl.load(head_table(scoring.alibi, sequence.index, head).pointer) if spec.alibi else scoring.scale
     dropout = head_dropout(scoring.dropout, flat_head_index(sizes, sequence, head), spec.dropout)
     return Scorer(scoring, sizes, sequence, head, first_head, head if spec.bias_by_row else first_head, slope, dropout)
 

@@ -69,6 +69,10 @@ class Spec(NamedTuple):
     lengths: tl.constexpr  # each batch has its own number of keys
     packed: tl.constexpr  # sequences are packed end to end (varlen)
     aligned: tl.constexpr  # a packed sequence's tiles start on multiples of the tile size, not at its first row
+    cached: tl.constexpr  # the keys are in a KV cache, and `Sizes.table` is a `KVCache`
+    paged: tl.constexpr  # that cache is paged
+    page_size: tl.constexpr  # its pages' size, or 0 if that is known only at run time
+    tile_pages: tl.constexpr  # the pages under a tile of keys, or 0 if each key looks up its own
     grouped: tl.constexpr  # several query heads may share a key head (GQA)
     dropout: tl.constexpr  # dropout is applied to the weights
     lse_gradient: tl.constexpr  # the log-sum-exp has a gradient too

@@ -1,0 +1,127 @@
+"""`tiled` on a KV cache: it appends by indexing, gathers the keys of a few sequences at a time, and attends as usual.
+
+On the host it reads the lengths, and gathers only the keys in use. On a GPU reading would wait, so it gathers every
+slot that a sequence could have, and hides the others.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._core import kv_cache
+from ..._core.kv_cache import CacheInputs
+from ..._core.problem import Gradients, Inputs, Needs, Problem, statistics_dtype
+from ..._core.symbolic import Call
+from ..._core.visibility import FAR
+from ..._hardware.devices import Device
+from .. import sinks
+from ..base import Plan, Saved
+from . import blocks
+from .passes import Tiled
+
+_ELEMENTS_AT_ONCE = 1 << 26  # of gathered keys, or of the outputs that packed sequences each have for all the queries
+
+
+def _query_bounds(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
+    """Each sequence's first query and its stop."""
+    total = inputs.query.shape[2]
+    if inputs.q_offsets is None:
+        first = torch.zeros_like(inputs.lengths, dtype=torch.int64)
+        return first, first + total
+    offsets = inputs.q_offsets.long().clamp(0, total).cummax(0).values
+    return offsets[:-1], offsets[1:]
+
+
+def _append(inputs: CacheInputs) -> None:
+    """Writes the new keys and values, except those whose slot or page does not exist."""
+    assert inputs.new_key is not None
+    assert inputs.new_value is not None
+    (batches, _, queries, _), (count, _, size, _) = inputs.query.shape, inputs.key.shape
+    tokens, (first, stop) = torch.arange(batches * queries, device=inputs.key.device), _query_bounds(inputs)
+    row = tokens % queries
+    owner = tokens // queries if inputs.q_offsets is None else torch.searchsorted(stop, row, right=True)
+    owner = owner.clamp(max=len(first) - 1)
+    held = inputs.lengths.long().clamp(-1, FAR)[owner]
+    position = held + row - first[owner]
+    exists = (row >= first[owner]) & (row < stop[owner]) & (held >= 0) & (position < inputs.capacity)
+    position = position.clamp(0, inputs.capacity - 1)
+    page = owner if inputs.pages is None else inputs.pages[owner, position // size].long()
+    exists &= (page >= 0) & (page < count)
+    # Leaving a write out would need its count on the host. It repeats a good one, or else puts back what is there.
+    tokens = tokens.where(exists, exists.int().argmax())
+    place = page[tokens].clamp(0, count - 1), slice(None), position[tokens] % size
+    for cache, new in ((inputs.key, inputs.new_key), (inputs.value, inputs.new_value)):
+        rows = new[tokens // queries, :, row[tokens]]
+        with torch.inference_mode():  # in which a cache may have been made
+            cache[place] = rows.where(exists.any(), cache[place])
+
+
+def _gathered(cache: Tensor, pages: Tensor | None, some: slice, keys: int) -> Tensor:
+    """The first keys or values of some sequences, (sequences, Hkv, keys, D). A page that does not exist is zeros."""
+    if pages is None:
+        return cache[some, :, :keys]
+    numbers = pages[some, : -(-keys // cache.shape[2])].long()
+    existing = numbers.clamp(0, len(cache) - 1)
+    found = cache[:, :, :keys].transpose(0, 1)[:, existing].masked_fill_((existing != numbers)[..., None, None], 0.0)
+    return found.flatten(2, 3)[:, :, :keys].transpose(0, 1)
+
+
+class TiledCache(Plan):
+    method = "matrix products over blocks of queries, on keys that are gathered from the cache"
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.problem, self.device = problem, device
+
+    def remade(self) -> Call:
+        return Call(TiledCache, (self.problem, self.device))
+
+    def _attend(self, inputs: CacheInputs, query: Tensor, some: slice, keys: int, **bounds: Tensor) -> list[Tensor]:
+        """The output and the statistics of some sequences, over this many slots of each."""
+        key, value = (_gathered(cache, inputs.pages, some, keys) for cache in (inputs.key, inputs.value))
+        alibi = None if inputs.alibi is None else inputs.alibi.expand(len(inputs.lengths), -1)[some]
+        plain = Inputs(query, key, value, sinks=inputs.sinks, alibi=alibi, **bounds)  # type: ignore[arg-type]
+        return [*Tiled(Problem.of(plain, self.problem.options, Needs()), self.device).forward(plain, True)]  # type: ignore[list-item]
+
+    def _by_sequence(self, inputs: CacheInputs, output: Tensor, statistics: Tensor) -> None:
+        for index, (batch, rows, _, keys) in enumerate(kv_cache.sequences(inputs)):
+            place = slice(batch, batch + 1), slice(None), rows
+            if keys and rows.stop > rows.start:
+                found = self._attend(inputs, inputs.query[place], slice(index, index + 1), keys)
+                output[place], statistics[(slice(None), *place)] = found
+
+    def _without_reading(self, inputs: CacheInputs, output: Tensor, statistics: Tensor) -> None:
+        p, (first, stop) = self.problem, _query_bounds(inputs)
+        held = inputs.lengths.long().clamp(-1, p.keys)
+        keys = (held + (stop - first) * (inputs.new_key is not None)).clamp(max=p.keys).masked_fill(held < 0, 0)
+        step = max(_ELEMENTS_AT_ONCE // (max(p.key_heads * p.keys, p.heads * p.queries) * p.widest_head), 1)
+        for some in (slice(start, start + step) for start in range(0, len(keys), step)):
+            if not p.packed:
+                found = self._attend(inputs, inputs.query[some], some, p.keys, lengths=keys[some])
+                output[some], statistics[:, some] = found
+                continue
+            # Each sequence is a batch with all the queries, and a packing in which only its own ones see keys.
+            zero, far = torch.zeros_like(keys[some]), torch.full_like(keys[some], FAR)
+            table = (zero, first[some], stop[some], far, zero, zero, far, far, zero, zero, keys[some], zero)
+            query = inputs.query.expand(len(zero), -1, -1, -1)
+            found = self._attend(inputs, query, some, p.keys, packing=torch.stack(table, 1).view(-1, 3, 4))
+            rows = torch.arange(p.queries, device=keys.device)
+            owned, owner = ((rows >= first[some, None]) & (rows < stop[some, None])).int().max(0)
+            output[0] = found[0][owner, :, rows].transpose(0, 1).where(owned.bool()[:, None], output[0])
+            statistics[:, 0] = found[1][:, owner, :, rows].permute(1, 2, 0).where(owned.bool(), statistics[:, 0])
+
+    def forward(self, inputs: CacheInputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        p = self.problem
+        output = inputs.query.new_empty_strided(p.output_shape, p.output_strides).zero_()
+        statistics = output.new_zeros((2, *p.output_shape[:3]), dtype=statistics_dtype(p.dtype))
+        statistics[0] = -torch.inf
+        if inputs.sinks is not None:
+            statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
+        if not p.empty:
+            if inputs.new_key is not None:
+                _append(inputs)
+            (self._by_sequence if blocks.on_host(inputs.lengths) else self._without_reading)(inputs, output, statistics)
+        return output, statistics
+
+    def backward(self, saved: Saved) -> Gradients:
+        raise NotImplementedError  # the front refuses a call that wants a gradient
