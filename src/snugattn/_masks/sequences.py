@@ -16,7 +16,7 @@ from .._compat import tracing
 from .._core import mask_cache, validate
 from .._core.visibility import FAR, Visibility, changed
 from . import packing
-from .base import Extent, Mask, describe
+from .base import Extent, Mask, _Resolved, describe
 
 Integers = Sequence[int] | Tensor
 _Held = list[int] | Tensor
@@ -253,3 +253,26 @@ class Packed(_SequenceMask):
             if offsets and offsets[0] > 0:
                 text += f" <no leading 0: the {name} before {offsets[0]} are in no sequence>"
         return text
+
+
+class PackedForOneCall(Mask):
+    """`Packed(q_offsets, k_offsets) & band`, for a caller that makes its mask anew in every layer, as flash-attn's do.
+
+    The offsets are vectors of integers, of one length, and `rows` are the call's (1, heads, queries). If the offsets
+    are on the call's GPU there is nothing more to check, so it is resolved at once, which spares the host much time.
+    """
+
+    def __init__(
+        self, q_offsets: Tensor, k_offsets: Tensor, band: Mask | None, rows: tuple[int, ...], device: torch.device
+    ) -> None:
+        self._offsets, self._band = (q_offsets, None if k_offsets is q_offsets else k_offsets), band
+        if tracing.needs_operators(q_offsets, k_offsets) or not q_offsets.device == k_offsets.device == device:
+            return
+        if _values(q_offsets) is None:
+            found = Visibility(packing=packing.table(q_offsets, k_offsets, None))
+            found = found if band is None else band._narrow(found, rows[2], FAR)
+            self._last = _Resolved((rows, device), range(FAR), [], [], found)
+
+    def _terms(self) -> tuple[Mask | Tensor, ...]:
+        packed = Packed(*self._offsets)
+        return (packed,) if self._band is None else (packed, self._band)
