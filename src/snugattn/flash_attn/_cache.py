@@ -17,7 +17,7 @@ from .._core import mask_cache, validate
 from .._masks.bands import Window
 from .._masks.base import Mask
 from . import _call, _layouts, _rotary
-from ._layouts import Dense, Varlen, integers
+from ._layouts import Dense, Varlen, check_axes, integers
 
 _OWN_KEY = Window(0, 0, "bottom_right")
 _DENSE, _VARLEN = Dense(None), Varlen(None)
@@ -75,7 +75,7 @@ def cache_of(
     axes = Dense.AXES if offsets is None else Varlen.AXES
     for name, x, wanted in (("q", q, axes), ("k_cache", k_cache, Dense.AXES), ("v_cache", v_cache, Dense.AXES)):
         if not isinstance(x, Tensor) or x.ndim != len(wanted):
-            _call.check_axes(name, x, wanted)
+            check_axes(name, x, wanted)
     sequences = q.shape[0] if offsets is None else integers("cu_seqlens_q", offsets).shape[0] - 1
     if table is not None and validate.tensor("block_table", table).ndim != 2:
         raise ValueError(f"block_table must be (sequences, pages for each), got {tuple(table.shape)}")
@@ -115,7 +115,7 @@ class NewTokens(NamedTuple):
                 raise ValueError("rotary_cos and rotary_sin need k and v, since the cache holds rotated keys")
             return
         for name, x in (("k", self.k), ("v", self.v)):
-            _call.check_axes(name, x, Dense.AXES if self.offsets is None else Varlen.AXES)
+            check_axes(name, x, Dense.AXES if self.offsets is None else Varlen.AXES)
         if given_lengths is None:
             raise ValueError("k and v need cache_seqlens, which says where to write them")
         dense_after_int = self.offsets is None and not isinstance(given_lengths, Tensor)

@@ -14,7 +14,7 @@ from .._core.problem import Inputs, Options, statistics_dtype
 from .._front.api import attention
 from .._front.arguments import autocast_dtype, normalise
 from . import _passes
-from ._layouts import Dense
+from ._layouts import Dense, check_axes
 
 BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -38,11 +38,6 @@ class Scoring(NamedTuple):
             "softcap": None if isinstance(softcap, (float, int)) and softcap <= 0 else softcap,
             "alibi": alibi.detach() if isinstance(alibi, Tensor) and alibi.requires_grad else alibi,
         }
-
-
-def check_axes(name: str, x: Tensor, axes: tuple[str, ...]) -> None:
-    if validate.floats(name, x).ndim != len(axes):
-        raise ValueError(f"{name} must have {len(axes)} axes ({', '.join(axes)}), got {tuple(x.shape)}") from None
 
 
 def check_operands(axes: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -78,7 +73,7 @@ def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
         raise ValueError(
             f"qkv must have {num_heads_q} query heads, and as many of k as of v, got {qkv.shape[2]} in all"
         )
-    return tuple(qkv.split([num_heads_q, key_heads, key_heads], 2))
+    return tuple(qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2))
 
 
 def keeping_halves(
@@ -119,6 +114,11 @@ def results(layout: Dense, found: Any, with_lse: bool) -> tuple[Tensor, Any]:
     if with_lse:
         return layout.queries_back(found[0]).contiguous(), layout.lse_back(found[1].detach())
     return layout.queries_back(found).contiguous(), None
+
+
+def infinite_where_empty(lse: Tensor) -> Tensor:
+    """The log-sum-exp as flash-attn 2 has it: +inf for a query that sees no key, where ours is -inf."""
+    return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
 def forward(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import mask_cache, validate
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask
-from .._masks.sequences import KeyLengths, Packed
+from .._masks.sequences import KeyLengths, Packed, PackedForOneCall
 
 _CAUSAL = Causal("bottom_right")
 _window = functools.lru_cache(64)(Window)
@@ -126,6 +126,11 @@ class Padded(Dense):
         return self._queries.collect(x, -torch.inf).T.contiguous()
 
 
+def check_axes(name: str, x: Tensor, axes: tuple[str, ...]) -> None:
+    if validate.floats(name, x).ndim != len(axes):
+        raise ValueError(f"{name} must have {len(axes)} axes ({', '.join(axes)}), got {tuple(x.shape)}") from None
+
+
 def dense(k: Tensor, causal: bool, window_size: Any) -> Dense:
     return Dense(band(causal, window_size, k.shape[1] if isinstance(k, Tensor) and k.ndim == 4 else None))
 
@@ -184,9 +189,11 @@ def varlen(
     whole = seqused_q is None and seqused_k is None and leftpad_k is None
     mask = varlen_band(causal, window_size, max_seqlen_k, same and whole)
     own_slopes = isinstance(alibi_slopes, Tensor) and alibi_slopes.ndim == 2 and alibi_slopes.shape[0] != 1
+    if not isinstance(q, Tensor) or q.ndim != 3:
+        check_axes("q", q, Varlen.AXES)
+    (tokens, heads, _), device = q.shape, q.device
     if whole and not own_slopes:
-        return Varlen(_within(Packed(cu_seqlens_q, None if same else cu_seqlens_k), mask))
-    device = validate.tensor("q", q).device
+        return Varlen(PackedForOneCall(cu_seqlens_q, cu_seqlens_k, mask, (1, heads, tokens), device))
     q_starts, q_stops = _bounds("seqused_q", cu_seqlens_q, seqused_q, device)
     k_starts, k_stops = _bounds("seqused_k", cu_seqlens_k, seqused_k, device)
     if leftpad_k is not None:
@@ -194,7 +201,7 @@ def varlen(
         k_starts = k_stops.minimum(k_starts + skipped.clamp(min=0))
     if own_slopes:
         q_width, k_width = int(max_seqlen_q), int(max_seqlen_k)
-        queries = _Slots(q_stops - q_width, q_starts, q_stops, q_width, q.shape[0])
+        queries = _Slots(q_stops - q_width, q_starts, q_stops, q_width, tokens)
         keys = _Slots(k_starts, k_starts, k_stops, k_width, validate.tensor("k", k).shape[0])
         return Padded(_within(KeyLengths(k_stops - k_starts), mask), queries, keys)
     # The unused tokens between two sequences become a sequence too, in which no key counts.

@@ -16,14 +16,9 @@ from ._call import Scoring
 from ._layouts import Dense, Varlen
 
 
-def _empty_rows_infinite(lse: Tensor) -> Tensor:
-    """flash-attn 2 gives +inf for a query that sees no key, where snugattn and flash-attn 3 give -inf."""
-    return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
-
-
 def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Adds an empty tensor in the place of flash-attn's dropout weights, which are as large as the scores."""
-    return out, _empty_rows_infinite(lse), out.new_empty(0)
+    return out, _call.infinite_where_empty(lse), out.new_empty(0)
 
 
 def flash_attn_func(
@@ -208,7 +203,7 @@ def flash_attn_with_kvcache(
         Scoring(0.0, softmax_scale, softcap, alibi_slopes),
     )
     out, lse = _cache.attend(q, None, cache, cache_leftpad, new, mask, scoring, bool(return_softmax_lse))
-    return out if lse is None else (out, _empty_rows_infinite(lse))
+    return out if lse is None else (out, _call.infinite_where_empty(lse))
 
 
 def _flash_attn_forward(

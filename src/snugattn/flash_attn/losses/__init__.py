@@ -1,0 +1,1 @@
+"""The losses of flash-attn that its clients import, in plain PyTorch."""

@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from support.flash_calls import PLACES
+
+
+@pytest.fixture(params=PLACES)
+def place(request, monkeypatch):
+    """Each device, where new tensors are then made. flash-attn has no `backend=`, so the variable forces one."""
+    if request.param.backend:
+        monkeypatch.setenv("SNUGATTN_BACKEND", request.param.backend)
+    with torch.device(request.param.device):
+        yield request.param
