@@ -21,10 +21,12 @@ from .._compat.import_hook import when_imported
 from . import code_references, overrides
 
 _CAUSAL_BIAS = "torch.nn.attention.bias"
+_VARLEN = "torch.nn.attention.varlen"  # since torch 2.10. It is slow to import, so the patch waits for the program
 _merge_masks = MultiheadAttention.merge_masks
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _open_patches: list["_Patch"] = []
+_varlen_functions: dict[str, tuple[Any, Any]] = {}  # by name, PyTorch's and the stand-in
 
 
 class _InvalidCall(ValueError, TypeError, RuntimeError):
@@ -99,11 +101,30 @@ def _mend_causal_bias() -> None:
     kind.__torch_function__ = classmethod(hook)
 
 
+def _switch_varlen() -> None:
+    """Puts the varlen stand-ins in place while a patch is open, and else PyTorch's functions."""
+    with _lock:
+        for name, pair in _varlen_functions.items():
+            if getattr(sys.modules[_VARLEN], name, None) in pair:
+                setattr(sys.modules[_VARLEN], name, pair[bool(_open_patches)])
+
+
+def _join_varlen() -> None:
+    from .torch_varlen import stand_in
+
+    for name in ("varlen_attn", "varlen_attn_out"):
+        stock: Any = getattr(sys.modules[_VARLEN], name, None)
+        if getattr(stock, "__globals__", None) is vars(sys.modules[_VARLEN]):  # and not somebody else's wrapper
+            _varlen_functions[name] = stock, stand_in(stock, lambda: bool(_open_patches), _InvalidCall)
+    _switch_varlen()
+
+
 @functools.cache
 def _prepare() -> None:
     # torch lists these once. If it found the patch there, its compiler would never again show the builtin to a mode.
     torch.overrides.get_overridable_functions()
     when_imported(_CAUSAL_BIAS, _mend_causal_bias)
+    when_imported(_VARLEN, _join_varlen)
 
 
 class _Patch(AbstractContextManager[None]):
@@ -129,6 +150,7 @@ class _Patch(AbstractContextManager[None]):
             if not _open_patches and MultiheadAttention.merge_masks is _merge_masks:
                 MultiheadAttention.merge_masks = _notice_fast_path  # type: ignore[method-assign]
             _open_patches.append(self)
+            _switch_varlen()
 
     def __enter__(self) -> None:
         return None
@@ -139,6 +161,7 @@ class _Patch(AbstractContextManager[None]):
                 _open_patches.remove(self)
             if _open_patches:
                 return
+            _switch_varlen()
             if functional.scaled_dot_product_attention is scaled_dot_product_attention:
                 functional.scaled_dot_product_attention = torch_internals.stock_attention
             if MultiheadAttention.merge_masks is _notice_fast_path:
@@ -147,6 +170,8 @@ class _Patch(AbstractContextManager[None]):
 
 def patch_torch() -> AbstractContextManager[None]:
     """Makes `torch.nn.functional.scaled_dot_product_attention` ours, at once and in every thread.
+
+    It does the same for the functions of `torch.nn.attention.varlen`, where torch has that module.
 
     As a context manager it lasts until the block ends, or until the last of several overlapping blocks does. Keep
     `backward()` inside the block if the model uses checkpointing, which calls attention again.
