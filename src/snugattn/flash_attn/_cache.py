@@ -1,4 +1,4 @@
-"""Translates flash-attn's calls on a key-value cache to `attention_with_cache`. No tensor's value is read here.
+"""Translates flash-attn's calls on a key-value cache to `attention_with_cache`. Nothing here waits for a GPU.
 
 A cache is (batch, capacity, heads, head size), or with a block table (pages, page size, heads, head size). The other
 ways to say where a sequence lies become page tables too: a batch index is one page as long as the cache, and a left pad
@@ -7,18 +7,21 @@ is pages of one slot.
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._compat import tracing
 from .._core import mask_cache, validate
+from .._front.kv_cache import attention_with_cache
 from .._masks.bands import Window
 from .._masks.base import Mask
 from . import _call, _layouts, _rotary
 from ._layouts import Dense, Varlen, check_axes, integers
 
+_CACHE_AXES = ("batch or pages", "slots", "heads", "head size")
 _OWN_KEY = Window(0, 0, "bottom_right")
 _DENSE, _VARLEN = Dense(None), Varlen(None)
 
@@ -26,7 +29,7 @@ _DENSE, _VARLEN = Dense(None), Varlen(None)
 class Cache(NamedTuple):
     keys: Tensor
     values: Tensor
-    lengths: Tensor  # before the call
+    lengths: Tensor  # before the call. A negative one marks a padding row, which writes nothing and sees nothing
     pages: Tensor | None
 
     @property
@@ -34,17 +37,42 @@ class Cache(NamedTuple):
         """The most keys that a sequence can have."""
         return self.keys.shape[1] * (1 if self.pages is None else self.pages.shape[1])
 
-    def call(self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, **options: Any) -> Any:
-        """Writes k and v, which have a token for each query or are None, and attends. Returns snugattn's layout."""
-        layout = _DENSE if offsets is None else _VARLEN
-        new = {} if k is None else {"key": layout.keys(k), "value": layout.keys(v)}
-        operands = layout.queries(q), self.keys.transpose(1, 2), self.values.transpose(1, 2), self.lengths
-        function: Any = sys.modules["snugattn"].attention_with_cache
-        return _call.keeping_halves(function, *operands, pages=self.pages, q_offsets=offsets, **new, **options)
+    def call(self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Writes k and v, which have a token for each query or are None, and returns (output, log-sum-exp or None)."""
+        layout, lengths = _DENSE if offsets is None else _VARLEN, self.lengths
+        if lengths.is_cpu and not tracing.hides_values(lengths) and (lengths < 0).any():
+            return self._call_without_padding(q, k, v, offsets, options)
+        k, v = (k, v) if k is None else (layout.keys(k), layout.keys(v))
+        tensors = layout.queries(q), self.keys.transpose(1, 2), self.values.transpose(1, 2), lengths
+        found = attention_with_cache(*tensors, key=k, value=v, pages=self.pages, q_offsets=offsets, **options)
+        return _call.results(layout, found, options["return_lse"])
+
+    def _call_without_padding(
+        self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, options: dict[str, Any]
+    ) -> tuple[Tensor, Any]:
+        """Leaves the padding rows out, since `attention_with_cache` refuses a negative length that it can read."""
+        picked = rows = (self.lengths >= 0).nonzero()[:, 0]
+        if offsets is not None:
+            starts, stops = offsets.cpu()[:-1][rows, None], offsets.cpu()[1:][rows, None]
+            tokens = torch.arange(len(q), device="cpu")
+            picked = tokens[((tokens >= starts) & (tokens < stops)).any(0)]
+            offsets = pad((stops - starts)[:, 0].cumsum(0), (1, 0))
+        if (slopes := options.get("alibi")) is not None and slopes.shape[:-1] == self.lengths.shape:
+            options = options | {"alibi": slopes[rows]}
+        rest = Cache(
+            self.keys, self.values, self.lengths[rows], rows[:, None] if self.pages is None else self.pages[rows]
+        )
+        out, lse = rest.call(*[x if x is None else x[picked] for x in (q, k, v)], offsets, options)  # type: ignore[call-arg]
+
+        def spread(x: Tensor, axis: int, fill: float) -> Tensor:
+            whole = x.new_full((*x.shape[:axis], len(q), *x.shape[axis + 1 :]), fill)
+            return whole.index_copy_(axis, picked.to(x.device), x)
+
+        return spread(out, 0, 0.0), lse if lse is None else spread(lse, int(offsets is not None), -torch.inf)
 
     def after_writing(self, k: Tensor, v: Tensor, offsets: Tensor | None) -> Cache:
         """Appends tokens that are not one for each query. They serve as their own queries, which see one key each."""
-        self.call(k, k, v, offsets, mask=_OWN_KEY)
+        self.call(k, k, v, offsets, {"mask": _OWN_KEY, "return_lse": False})
         added = k.shape[1] if offsets is None else mask_cache.placed(offsets, self.lengths.device).diff()
         return Cache(self.keys, self.values, (self.lengths + added).where(self.lengths >= 0, 0), self.pages)
 
@@ -56,12 +84,13 @@ class Cache(NamedTuple):
         """The cache from each sequence's first valid slot on. It is a copy unless it `has_even_slots`."""
         (count, size), device = self.keys.shape[:2], self.keys.device
         pages = torch.arange(count, device=device)[:, None] if self.pages is None else self.pages.long()
+        pages, lengths = mask_cache.placed(pages, device), mask_cache.placed(self.lengths, device)
         leftpad = leftpad.clamp(min=0)
         places = leftpad[:, None] + torch.arange(self.capacity, device=device)
         page = pages.gather(1, (places // size).clamp(max=pages.shape[1] - 1))
         slots = (page * size + places % size).where(places < self.capacity, -1)
         keys, values = (x.flatten(0, 1).unsqueeze(1) for x in (self.keys, self.values))
-        return Cache(keys, values, self.lengths - leftpad, slots)
+        return Cache(keys, values, lengths - leftpad, slots)
 
 
 def _per_sequence(name: str, given: Any, sequences: int, device: torch.device) -> Tensor:
@@ -73,16 +102,22 @@ def cache_of(
 ) -> Cache:
     """Checks and gathers the arguments that say what each sequence's cache holds, and where."""
     axes = Dense.AXES if offsets is None else Varlen.AXES
-    for name, x, wanted in (("q", q, axes), ("k_cache", k_cache, Dense.AXES), ("v_cache", v_cache, Dense.AXES)):
+    for name, x, wanted in (("q", q, axes), ("k_cache", k_cache, _CACHE_AXES), ("v_cache", v_cache, _CACHE_AXES)):
         if not isinstance(x, Tensor) or x.ndim != len(wanted):
             check_axes(name, x, wanted)
+    (heads, size), shape = q.shape[-2:], k_cache.shape
+    if shape[3] != size or shape[2] == 0 or heads % shape[2] or shape[:3] != v_cache.shape[:3]:
+        raise ValueError(
+            f"k_cache and v_cache must be alike, ({', '.join(_CACHE_AXES)}), with heads that divide q's {heads} and "
+            f"keys of its head size, {size}, got {tuple(shape)} and {tuple(v_cache.shape)}"
+        )
     sequences = q.shape[0] if offsets is None else integers("cu_seqlens_q", offsets).shape[0] - 1
     if table is not None and validate.tensor("block_table", table).ndim != 2:
         raise ValueError(f"block_table must be (sequences, pages for each), got {tuple(table.shape)}")
     if rows is not None:
         rows = _per_sequence("cache_batch_idx", rows, sequences, q.device)
         table = rows[:, None] if table is None else table[rows]
-    elif table is None and k_cache.shape[0] > sequences:
+    elif table is None and shape[0] > sequences:
         k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
     if isinstance(lengths, Tensor) and lengths.ndim:
         return Cache(k_cache, v_cache, integers("cache_seqlens", lengths, sequences), table)
@@ -107,15 +142,22 @@ class NewTokens(NamedTuple):
     positions: Tensor | None = None  # of each sequence's first one, if not the cache's lengths
 
     def check(self, cache: Cache, given_lengths: Any) -> None:
-        """Checks what `attention_with_cache` cannot know. `given_lengths` is cache_seqlens as the caller gave it."""
+        """Checks them, before anything is written. `given_lengths` is cache_seqlens as the caller gave it."""
         if (self.k is None) != (self.v is None) or (self.cos is None) != (self.sin is None):
             raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
         if self.k is None:
             if self.cos is not None:
                 raise ValueError("rotary_cos and rotary_sin need k and v, since the cache holds rotated keys")
             return
-        for name, x in (("k", self.k), ("v", self.v)):
-            check_axes(name, x, Dense.AXES if self.offsets is None else Varlen.AXES)
+        sequences = cache.lengths.shape[0]
+        if self.offsets is not None:
+            integers("cu_seqlens_k_new", self.offsets, sequences + 1)
+        for name, x, held in (("k", self.k, cache.keys), ("v", self.v, cache.values)):
+            axes, outer = (Dense.AXES, (sequences,)) if self.offsets is None else (Varlen.AXES, ())
+            if not isinstance(x, Tensor) or x.ndim != len(axes):
+                check_axes(name, x, axes)
+            if x.shape != (wanted := (*outer, self.k.shape[-3], *held.shape[2:])):
+                raise ValueError(f"{name} must be ({', '.join(axes)}), here {wanted}, got {tuple(x.shape)}")
         if given_lengths is None:
             raise ValueError("k and v need cache_seqlens, which says where to write them")
         dense_after_int = self.offsets is None and not isinstance(given_lengths, Tensor)
@@ -155,19 +197,18 @@ def attend(
     k, v, options = new.k, new.v, scoring.keywords()
     if options.pop("dropout"):
         raise NotImplementedError(f"dropout_p must be 0 with a block_table, got {scoring.dropout_p}")
+    options["mask"], options["return_lse"] = mask, with_lse
     if new.cos is not None:  # without a mask, flash-attn puts every query at the first new position
         q = new.rotated(q, cache.lengths, q_offsets, int(mask is not None))
         k = new.rotated(k, cache.lengths, new.offsets, 1)
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, cache.lengths.shape[0], q.device)
-        cache = Cache(cache.keys, cache.values, mask_cache.placed(cache.lengths, q.device), cache.pages)
     if k is not None and (
         new.offsets is not q_offsets or k.shape[-3] != q.shape[-3] or not (leftpad is None or cache.has_even_slots())
     ):
         cache, k, v = cache.after_writing(k, v, new.offsets), None, None
     cache = cache if leftpad is None else cache.without(leftpad)
-    found = cache.call(q, k, v, q_offsets, mask=mask, return_lse=with_lse, **options)
-    return _call.results(_DENSE if q_offsets is None else _VARLEN, found, with_lse)
+    return cache.call(q, k, v, q_offsets, options)
 
 
 class _WithoutBackward(torch.autograd.Function):

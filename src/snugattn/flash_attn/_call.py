@@ -16,7 +16,7 @@ from .._front.arguments import autocast_dtype, normalise
 from . import _passes
 from ._layouts import Dense, check_axes
 
-BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+_BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 _HALVES = (torch.float16, torch.bfloat16)
 _LEAST_DROPOUT = 2.0**-33  # below this no weight is ever dropped. Clients pass 1e-30 to be given a log-sum-exp
 
@@ -76,7 +76,7 @@ def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     return tuple(qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2))
 
 
-def keeping_halves(
+def _keeping_halves(
     function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, /, *more: Any, **keywords: Any
 ) -> Any:
     """Calls one of snugattn's functions. As in flash-attn, autocast leaves operands of one 16-bit dtype alone."""
@@ -89,7 +89,7 @@ def keeping_halves(
 
 def _normalised(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Inputs, Options]:
     operands = layout.queries(q), layout.keys(k), layout.keys(v)
-    return keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
+    return _keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
 
 
 def attend(
@@ -102,8 +102,8 @@ def attend(
             found = found if with_lse else found[0]
         else:
             operands = layout.queries(q), layout.keys(k), layout.keys(v)
-            found = keeping_halves(attention, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
-    except BAD_INPUT:
+            found = _keeping_halves(attention, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
+    except _BAD_INPUT:
         check_operands(layout.AXES, q, k, v)  # only now, to spare every good call its cost
         raise
     return results(layout, found, with_lse)
