@@ -57,6 +57,7 @@ RELEASED_OPTIONS = {
     "--causal --mask --bias --dropout --backend --json",
     "bench": "--turns --chart --json --way --no-jobs",
     "gpus": "--json",
+    "comfyui": "--per-model --json",
     "run": "--compare",
 }
 

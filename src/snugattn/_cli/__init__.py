@@ -7,13 +7,14 @@ import typer
 from .._version import __version__
 from .bench import bench
 from .check import check
+from .comfyui import comfyui
 from .doctor import doctor
 from .explain import explain
 from .gpus import gpus
 from .run import SETTINGS, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, doctor, explain, bench, gpus):
+for command in (check, doctor, explain, bench, gpus, comfyui):
     app.command()(command)
 app.command(context_settings=SETTINGS)(run)
 
