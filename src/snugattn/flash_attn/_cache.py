@@ -62,7 +62,8 @@ class Cache(NamedTuple):
         rest = Cache(
             self.keys, self.values, self.lengths[rows], rows[:, None] if self.pages is None else self.pages[rows]
         )
-        out, lse = rest.call(*[x if x is None else x[picked] for x in (q, k, v)], offsets, options)  # type: ignore[call-arg]
+        k, v = (k, v) if k is None else (k[picked], v[picked])
+        out, lse = rest.call(q[picked], k, v, offsets, options)
 
         def spread(x: Tensor, axis: int, fill: float) -> Tensor:
             whole = x.new_full((*x.shape[:axis], len(q), *x.shape[axis + 1 :]), fill)
