@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 
 transformers = pytest.importorskip("transformers")
 
@@ -30,6 +31,10 @@ _OPTIONS = {
     | {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2]}, "head_dim": 8},
     "llava": {"text_config": _GROUPED, "vision_config": _PICTURES, "image_token_index": 49, "image_seq_length": 4},
     "data2vec-vision": _PICTURES,
+    "diffllama": _GROUPED,
+    "jetmoe": {name: size for name, size in _SIZES.items() if name != "num_attention_heads"}
+    | {"num_key_value_heads": 2, "kv_channels": 8, "num_local_experts": 2},
+    "deepseek_v3": _SIZES | _LATENT,
     "deepseek_v32": _SIZES | _LATENT | {"index_topk": WINDOW, "index_n_heads": 16, "index_head_dim": 16},
     "deepseek_v4": _SIZES | {"sliding_window": WINDOW, "n_routed_experts": 8, "moe_intermediate_size": 16},
     "pegasus_x": {"vocab_size": 50, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "block_size": 4},
@@ -44,3 +49,36 @@ def tiny(name, implementation="eager", **changes):
     kind = getattr(transformers, _CLASSES.get(name, "AutoModelForCausalLM"))
     config = transformers.AutoConfig.for_model(name, **copy.deepcopy(_OPTIONS[name] | changes))
     return kind.from_config(config, attn_implementation=implementation).eval()
+
+
+# Small pages and steps, so that prompts are cut into chunks, share a step with single tokens, and share pages.
+_PROMPTS = [[*range(3, 3 + length)] for length in (19, 1, 6)] + [[30, 9, 41], [*range(3, 14), 44, 45]]
+_NEW_TOKENS = 7
+LAYERS_UPDATE_PAGES = hasattr(transformers.ContinuousBatchingConfig, "page_size")  # in 5.17, attention does that
+
+
+def generate_batch(model, prompts=_PROMPTS, persistent=False, **settings):
+    """Each prompt's result from continuous batching."""
+    page = "page_size" if LAYERS_UPDATE_PAGES else "block_size"
+    settings = {page: 4, "num_blocks": 64, "max_batch_tokens": 16, "return_logprobs": True} | settings
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=_NEW_TOKENS, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(**settings),
+        progress_bar=False,
+        persistent_manager=persistent,
+    )
+    assert [(result.error, len(result.generated_tokens)) for result in results.values()] == [(None, _NEW_TOKENS)] * len(
+        prompts
+    )
+    return list(results.values())
+
+
+def assert_batches_as_eager(model, eager, **settings):
+    """Checks the tokens of continuous batching, and their probabilities, against one pass over each whole text."""
+    for prompt, result in zip(_PROMPTS, generate_batch(model, **settings), strict=True):
+        tokens = torch.tensor([prompt + result.generated_tokens[:-1]], device=eager.device)
+        with torch.no_grad():
+            best = eager(tokens).logits[0, len(prompt) - 1 :].log_softmax(-1).max(-1)
+        assert result.generated_tokens == best.indices.tolist()
+        assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)

@@ -4,15 +4,21 @@ from collections.abc import Iterable
 from typing import Any
 
 NAME = "snugattn"  # as an `attn_implementation`
+PAGED_NAME = f"paged|{NAME}"  # what transformers 5.17 makes of it during continuous batching
 
 # What a transformers model says that it supports.
 SDPA_FLAG = "_supports_sdpa"
-FUSED_FLAGS = (SDPA_FLAG, "_supports_flash_attn", "_supports_flex_attn")
+FLASH_FLAG = "_supports_flash_attn"
+FUSED_FLAGS = (SDPA_FLAG, FLASH_FLAG, "_supports_flex_attn")
 INTERFACE_FLAG = "_supports_attention_backend"
 
 
+def chosen_in(config: object) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
 def implementation_of(model: Any) -> str | None:
-    return getattr(model.config, "_attn_implementation", None)
+    return chosen_in(model.config)
 
 
 def has_choice(model: Any) -> bool:

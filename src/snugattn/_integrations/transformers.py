@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from .._front.api import attention
 from .._masks.bands import Causal, Window
-from . import interception
+from .._masks.base import Mask
+from . import interception, transformers_batching
 from .forward_analysis import words_in_forward
-from .internals import NAME
+from .internals import NAME, PAGED_NAME
 from .transformers_mask_forms import BOOLS_OR_NONE, EAGER_ONLY, FLOATS, mask_form
 from .transformers_masks import CAUSAL, FULL, DescribedMask, for_attention, is_packed_batch, make_mask, materialised
+from .transformers_towers import PACKING
 
 _CAUSAL = Causal()
 _REFUSED = {
@@ -34,8 +36,8 @@ def _mentions(kind: type, word: str) -> bool:
 
 def _refuse_what_would_be_ignored(options: dict[str, Any]) -> None:
     found = [f"{meaning} ({name}=)" for name, meaning in _REFUSED.items() if options.get(name) is not None]
-    if "Paged" in type(options.get("cache")).__name__:
-        found.append("a paged cache")
+    if "Paged" in type(options.get("cache")).__name__ and "write_index" not in options:
+        found.append("a paged cache outside continuous batching")
     if found:
         raise ValueError(f'attn_implementation="{NAME}" cannot take {" or ".join(found)}; use "eager" for this')
 
@@ -104,11 +106,17 @@ def attend(
         )
     if len(query) == 1 != len(key):  # learnt queries
         query = query.expand(len(key), -1, -1, -1)
-    (batches, heads, queries, _), keys = query.shape, key.shape[2]
     softcap, sinks = rest.get("softcap") or None, rest.get("s_aux") if rest.get("sinks") is None else rest["sinks"]
-    # PyTorch's function has no soft cap and no sinks, and a right result comes first.
-    is_intercepted = softcap is None and sinks is None and interception.is_intercepted()
-    mask: Any = attention_mask
+    mask: Any = rest.get(PACKING, attention_mask)
+    if "write_index" in rest:  # continuous batching
+        if rest.get("block_table") is not None:
+            unpaged = position_bias is not None or indices is not None or dropout
+            scoring = {"scale": scaling, "softcap": softcap, "sinks": None if sinks is None else sinks.flatten()}
+            return transformers_batching.decode(module, query, key, value, rest, bool(unpaged), scoring), None
+        key, value, mask = transformers_batching.gathered(module, query, key, value, mask, rest)
+    (batches, heads, queries, _), keys = query.shape, key.shape[2]
+    # PyTorch's function has no soft cap, no sinks and no offsets, and a right result comes first.
+    is_intercepted = softcap is None and sinks is None and not isinstance(mask, Mask) and interception.is_intercepted()
     bias, as_one_row = position_bias, False
     if mask is None:
         # From the top left, as a static cache's unused keys come last. A single query follows all that it is given.
@@ -138,6 +146,15 @@ def attend(
     return output.view(batches, queries, heads, -1) if as_one_row else output, None
 
 
+def _attend_paged(module: nn.Module, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    if "write_index" not in keywords:
+        raise ValueError(
+            f'attn_implementation="{PAGED_NAME}" is for continuous batching, and this {type(module).__name__} gave it '
+            f'no paged cache; use generate() with "{NAME}"'
+        )
+    return attend(module, *arguments, **keywords)
+
+
 def register() -> bool:
     """Registers our attention, and our masks lest padding be dropped. False if transformers lacks either registry."""
     try:
@@ -146,5 +163,6 @@ def register() -> bool:
     except ImportError:
         return False
     AttentionInterface.register(NAME, attend)
+    AttentionInterface.register(PAGED_NAME, _attend_paged)
     AttentionMaskInterface.register(NAME, make_mask)
     return True

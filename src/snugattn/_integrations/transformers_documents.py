@@ -1,17 +1,14 @@
 """Finds the documents that are packed (varlen) into the rows of a transformers model's batch.
 
 transformers looks for them only when there is no cache and no padding mask, and does not show `position_ids` to a mask
-function. So a text model's `forward` is wrapped, to note what it was given for as long as it runs. It is wrapped in the
-class, since a hook would miss peft's direct calls. The wrapper leaves other models of that class as they are.
+function. So a text model's `forward` is wrapped, to note what it was given for as long as it runs.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -23,6 +20,7 @@ from .._compat.onnx import running_max
 from .._core import mask_cache
 from .forward_analysis import words_in_forward
 from .internals import NAME, implementation_of
+from .transformers_forward import Forward, as_one_pass, wrap_forward
 
 # An attribute of a model that stays on "sdpa", and is served because its layers call PyTorch's function themselves.
 CALLS_PYTORCH = "_snugattn_calls_pytorch"
@@ -31,8 +29,6 @@ _TEXT_AND_MROPE_ROWS = 4  # multimodal rope has three rows of positions. With fo
 _PADDING_POSITION = 1  # RoBERTa's, and what `generate` has long used
 
 Remedy = Callable[[Tensor, Tensor], dict[str, Any]]  # (document starts, tokens that are no padding) -> more keywords
-
-_wrappers: set[Callable[..., Any]] = set()
 
 
 class _Running(threading.local):
@@ -52,12 +48,18 @@ def is_running() -> bool:
     return _running.call is not None
 
 
-def _wrapped(forward: Callable[..., Any], names: list[str], remedy: Remedy | None) -> Callable[..., Any]:
+def _wrapped(kind: type, forward: Forward) -> Forward | None:
+    """Vision and audio towers take no `input_ids`. An encoder and its decoder are each wrapped on their own."""
+    names = list(inspect.signature(forward).parameters)[1:]
+    if "input_ids" not in names or "decoder_input_ids" in names:
+        return None
+    remedy = _remedy_for(kind)
     position_index = names.index("position_ids") if "position_ids" in names else None
     encoder_index = names.index("encoder_hidden_states") if "encoder_hidden_states" in names else None
 
-    @functools.wraps(forward)
     def noting_documents(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if "write_index" in keywords:  # continuous batching, which keeps its requests apart itself
+            return as_one_pass(forward, self, *arguments, **keywords)
         positions = _argument(arguments, keywords, "position_ids", position_index)
         offsets = keywords.get("cu_seq_lens_q")
         has_encoder = _argument(arguments, keywords, "encoder_hidden_states", encoder_index) is not None
@@ -78,7 +80,6 @@ def _wrapped(forward: Callable[..., Any], names: list[str], remedy: Remedy | Non
         finally:
             _running.call = outer
 
-    _wrappers.add(noting_documents)
     return noting_documents
 
 
@@ -87,21 +88,8 @@ def _argument(arguments: tuple[Any, ...], keywords: dict[str, Any], name: str, i
 
 
 def watch(model: nn.Module) -> bool:
-    """Wraps `forward` in the class of a text model, and returns whether this is one.
-
-    Vision and audio towers take no `input_ids`. An encoder and its decoder are each wrapped on their own.
-    """
-    kind: Any = next(base for base in type(model).__mro__ if "forward" in vars(base))
-    stock = kind.forward
-    if stock not in _wrappers:
-        names = list(inspect.signature(stock).parameters)[1:]
-        if "input_ids" not in names or "decoder_input_ids" in names:
-            return False
-        kind.forward = _wrapped(stock, names, _remedy_for(kind))
-    for name, held in list(vars(model).items()):  # accelerate's hooks hold on to the bound method
-        if isinstance(held, MethodType) and held.__func__ is kind.forward.__wrapped__:
-            vars(model)[name] = MethodType(kind.forward, model)
-    return True
+    """Wraps `forward` in the class of a text model, and returns whether this is one."""
+    return wrap_forward(model, _wrapped)
 
 
 def _restarts(positions: Tensor, present: Tensor) -> Tensor:

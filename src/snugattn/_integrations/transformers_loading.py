@@ -35,6 +35,7 @@ def _on_choice(model: nn.Module, implementation: object) -> None:
     if implementation == NAME:
         _join_tables(model)
         transformers_documents.watch(model)
+        transformers_models.follow_packing(model)
 
 
 def _is_part_of_another() -> bool:
@@ -48,6 +49,7 @@ def _on_built(root: nn.Module, _: object) -> None:
     if not named or _is_part_of_another():
         return
     transformers_models.fall_back(root)
+    transformers_models.follow_packing(root)
     modules = {module for model in named for module in model.modules()}
     for module in modules:
         rebinding.convert(module)
@@ -63,6 +65,7 @@ def _on_unpickled(model: nn.Module, _: object) -> None:
     remember(model)
     if "config" in vars(model) and transformers_documents.is_served(model):
         transformers_models.follow_documents(model)
+        transformers_models.follow_packing(model)
 
 
 def _after(kind: type, name: str, then: Callable[[nn.Module, object], None]) -> None:

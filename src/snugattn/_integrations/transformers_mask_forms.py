@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .forward_analysis import takes_a_mask, words_in_forward
-from .internals import FUSED_FLAGS, SDPA_FLAG
+from .internals import FLASH_FLAG, FUSED_FLAGS, SDPA_FLAG
 
 # The forms, from the safest to the cheapest.
 EAGER_ONLY = 0  # floats, for layers that have run on nothing but eager attention, so their `is_causal` may be wrong
@@ -74,15 +74,20 @@ def _handles_masks(module: nn.Module) -> bool:
     return not is_model(module) and (takes_a_mask(kind) or is_named_attention(kind))
 
 
+def _is_vouched_for(module: nn.Module, model: nn.Module, flag: str) -> bool:
+    """Whether the model has the flag, which vouches only for the package that set it."""
+    voucher = next((base for base in type(model).__mro__ if flag in vars(base)), None)
+    return voucher is not None and getattr(model, flag) and package_of(voucher) == package_of(type(module))
+
+
 def _form_for(module: nn.Module, model: nn.Module) -> int:
-    """The cheapest form that a module understands. A model's flags vouch only for the package that set them."""
+    """The cheapest form that a module understands."""
     flag = next((flag for flag in FUSED_FLAGS if getattr(model, flag, False)), "")
     if not flag and uses_interface(module):
         return EAGER_ONLY
-    voucher = next((base for base in type(model).__mro__ if flag in vars(base)), None)
     if "sdpa" in words_in_forward(type(module)):  # it asks for that name, and takes any other for eager attention
         return FLOATS
-    if voucher is None or package_of(voucher) != package_of(type(module)):
+    if not _is_vouched_for(module, model, flag):
         return BOOLS if vars(model).get(PREVIOUS) == "sdpa" else FLOATS  # the dtype that it has been running with
     edits_mask = uses_interface(module) and "masked_fill" in words_in_forward(type(module))  # so `is_causal` is unused
     return BOOLS_OR_NONE if flag == SDPA_FLAG and not edits_mask else BOOLS
@@ -100,9 +105,21 @@ def _judged(
         yield from _judged(child, model, config, (module, name), inside)
 
 
+def _living_models() -> list[nn.Module]:
+    return [model for reference in _models.valuerefs() if (model := reference()) is not None]
+
+
+def layers_fit_for_flash(config: object) -> list[nn.Module]:
+    """The attention layers under a configuration, or none unless they are all said to work with flash-attn."""
+    models = [model for model in _living_models() if vars(model).get("config") is config]
+    found = [(module, model) for model in models for *_, module in _judged(model, model, id(config), (model, ""))]
+    if not all(_is_vouched_for(module, model, FLASH_FLAG) for module, model in found):
+        return []
+    return [module for module, _ in found if uses_interface(module)]
+
+
 def _choose(config: int) -> _Choice:
-    models = [model for reference in _models.valuerefs() if (model := reference()) is not None]
-    found = [entry for model in models for entry in _judged(model, model, config, (model, ""))]
+    found = [entry for model in _living_models() for entry in _judged(model, model, config, (model, ""))]
     places = {(weakref.ref(parent), name, weakref.ref(module)) for _, parent, name, module in found if name}
     form = min((entry[0] for entry in found), default=None)
     if form == BOOLS_OR_NONE and not any(getattr(x, "is_causal", True) for *_, x in found if uses_interface(x)):

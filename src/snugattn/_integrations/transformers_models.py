@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from . import rebinding, transformers_documents
+from . import rebinding, transformers_batching, transformers_documents, transformers_towers
 from .forward_analysis import words_in_forward
 from .internals import FUSED_FLAGS, INTERFACE_FLAG, NAME, SDPA_FLAG, choose, has_choice, implementation_of
 from .transformers import register
@@ -49,12 +49,17 @@ def _obstacle(layer: nn.Module, model: Any) -> str | None:
     return None if has_choice(model) and register() else "this release of transformers has no place for it"
 
 
+def _owners(root: nn.Module) -> dict[nn.Module, Any]:
+    """The layers that use transformers' interface, each with the innermost model around it."""
+    return {module: model for model in models_in(root) for module in model.modules() if uses_interface(module)}
+
+
 def interface_layers(root: nn.Module) -> dict[nn.Module, str | None]:
     """The layers that use transformers' interface, each with the reason why it cannot call ours, if there is one.
 
     The innermost model around a layer decides, and models that share a configuration decide together.
     """
-    owners = {module: model for model in models_in(root) for module in model.modules() if uses_interface(module)}
+    owners = _owners(root)
     reasons = {id(model.config): reason for layer, model in owners.items() if (reason := _obstacle(layer, model))}
     return {layer: reasons.get(id(model.config)) for layer, model in owners.items()}
 
@@ -78,6 +83,12 @@ def follow_documents(model: nn.Module) -> None:
         AttentionMaskInterface.register("sdpa", sdpa_mask_with_documents)
 
 
+def follow_packing(root: nn.Module) -> None:
+    """Takes the offsets that transformers keeps for flash-attn: those of its towers, and of continuous batching."""
+    transformers_towers.watch(_owners(root))
+    transformers_batching.install()
+
+
 def _calls_pytorch(model: nn.Module) -> bool:
     return any(map(rebinding.calls_attention, model.modules()))
 
@@ -95,6 +106,8 @@ def convert(root: nn.Module) -> None:
         remember(model)
         if can or _calls_pytorch(model):
             follow_documents(model)
+    if any(choices.values()):
+        follow_packing(root)
 
 
 def fall_back(root: nn.Module) -> None:
