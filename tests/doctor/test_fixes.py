@@ -97,3 +97,54 @@ def test_sageattention_2_is_replaced_by_a_wheel_for_this_torch():
 def test_snugattn_run_comes_first_only_where_it_is_known_to_work(machine, place):
     fixes = diagnosed(traceback(NO_IMAGE, "xformers/ops.py") + machine)["findings"][0]["fixes"]
     assert next((index for index, fix in enumerate(fixes) if "snugattn run" in fix["commands"][0]), None) == place
+
+
+MODERN = "\ntorch 2.8.0+cu128\nPython version: 3.12.1"
+NO_FLASH = "ModuleNotFoundError: No module named 'flash_attn'"
+TOGGLED = "ImportError: it cannot be used: the package for FlashAttention{} doesn't seem to be installed."
+UNUSABLE = "RuntimeError: Flash Attention {}backend 'flash' is not usable because of missing package or the version"
+
+
+@pytest.mark.parametrize(
+    ("text", "module"),
+    [
+        (NO_FLASH, "flash_attn"),
+        (f"{NO_FLASH}\nGTX 1080", "flash_attn"),
+        (traceback("assert FLASH_ATTN_2_AVAILABLE\nAssertionError", "/a/attention.py"), "flash_attn"),
+        (TOGGLED.format(2), "flash_attn"),
+        (UNUSABLE.format(""), "flash_attn"),
+        ("ERROR: Failed building wheel for flash-attn\nFailed to build flash-attn", "flash_attn"),
+        ("Failed to build `flash-attn==2.8.3`", "flash_attn"),
+        ("ImportError: /e/site-packages/flash_attn_2_cuda.so: undefined symbol: _ZN3c104cuda9SetDeviceE", "flash_attn"),
+        ("ImportError: DLL load failed while importing flash_attn_2_cuda", "flash_attn"),
+        (traceback("ImportError: version `GLIBC_2.32' not found", "flash_attn/a.py"), "flash_attn"),
+        ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "flash_attn"),
+        ("RuntimeError: FlashAttention only support fp16 and bf16 data type", "flash_attn"),
+        (traceback(NO_IMAGE, "flash_attn/flash_attn_interface.py"), "flash_attn"),
+        ("ImportError: cannot import name 'flash_attn_with_kvcache' from 'flash_attn'", "flash_attn"),
+        ("ModuleNotFoundError: No module named 'flash_attn_interface'", "flash_attn_interface"),
+        (TOGGLED.format(3), "flash_attn_interface"),
+        (UNUSABLE.format("3 "), "flash_attn_interface"),
+    ],
+)
+def test_the_drop_in_leads_where_flash_attn_is_missing_or_broken(text, module):
+    assert commands(diagnosed(text + MODERN)).splitlines()[0] == f"snugattn run --provide {module} PROGRAM.py"
+    assert commands(diagnosed(text + MODERN)).count("snugattn run") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{NO_FLASH}\ntorch 2.4.1+cu121",
+        f"ImportError: cannot import name 'flash_attn_unpadded_func' from 'flash_attn.flash_attn_interface'{MODERN}",
+        f"ModuleNotFoundError: No module named 'flash_attn.flash_attention'{MODERN}",
+        f"No module named 'flash_attn_interface', falling back to flash-attn 2{MODERN}",
+    ],
+)
+def test_the_drop_in_is_not_offered_where_it_would_not_help(text):
+    assert "snugattn run" not in commands(diagnosed(text))
+
+
+def test_the_portable_build_gets_the_drop_in_from_its_own_python():
+    text = f"To use it, the `flash-attn` package must be installed first.{MODERN}{PORTABLE}"
+    assert ".\\python_embeded\\python.exe -m snugattn run --provide flash_attn" in commands(diagnosed(text))

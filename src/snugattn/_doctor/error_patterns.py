@@ -170,6 +170,9 @@ _ERRORS = {
         r"FlashAttention is only supported on CUDA [\d.]{1,5} and above",
     ),
     "other-wheel": (r"is not a supported wheel on this platform",),
+    "flash-attn-not-built": (
+        rf"(?:Failed building wheel for|Failed to build|Could not build wheels for) {_Q}flash[-_]attn(?![\w-])",
+    ),
     "not-published": (r"No matching distribution found for (?:torch|torchvision|torchaudio|triton|xformers)(?![\w-])",),
     "old-torch": (
         r"(?:module 'torch(?:\.nn|\.nn\.functional|\.library)?' has no attribute"
@@ -187,6 +190,7 @@ _ERRORS = {
         r"assert FLASH_ATTN_[23]_AVAILABLE",
         r"the package (?:flash_attn\w{0,10}|for FlashAttention\d) (?:seems to be not|doesn't seem to be) installed",
         r"not found in your environment: flash_attn",
+        r"Flash Attention (?:3 )?backend '\w{1,40}' is not usable because of missing package",
         rf"(?:{_FLASH}|Sage ?[Aa]ttention) is not (?:installed|available)",
         r"Cannot find a working triton installation",
     ),

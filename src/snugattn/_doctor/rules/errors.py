@@ -33,6 +33,7 @@ _RULES: dict[str, Callable[[ErrorCase], Finding]] = {
     "other-wheel": loader_errors.other_wheel,
     "no-attention": missing_errors.no_attention,
     "flash-attn-for-xformers": missing_errors.flash_attn_for_xformers,
+    "flash-attn-not-built": missing_errors.flash_attn_not_built,
     "not-published": missing_errors.not_published,
     "old-torch": missing_errors.old_torch,
     "other-release": missing_errors.other_release,

@@ -14,9 +14,11 @@ _NAMED = {
     r"bitsandbytes": "bitsandbytes",
     r"named \W?xformers": "xformers",
     r"named \W?sageattn3": "sageattn3",
-    r"named \W?flash_attn_(interface|3)|FLASH_ATTN_3": "flash-attn-3",
+    r"named \W?flash_attn_(interface|3)|FLASH_ATTN_3|Flash ?Attention ?3": "flash-attn-3",
     r"(?i)flash": "flash-attn",
 }
+# The attention functions of release 2, which our drop-in has. Those of release 1 were called "unpadded".
+_IN_OUR_FLASH_ATTN = r"(name|attribute) '(_wrapped)?_?flash_attn_(?!unpadded)\w*(func|kvcache|ward)'"
 _OTHER_PYTHON = "If it is installed, the program runs in another Python."
 
 
@@ -79,7 +81,18 @@ def missing(case: ErrorCase) -> Finding:
     if not case.tried and (probing or listing or error_patterns.CARRIES_ON.search(case.failure.message)):
         finding.title = f"The program carries on without {package}"
         return finding.as_note()
+    if name == "flash-attn-3":  # only for a program that stops without it: some that merely prefer it misread it
+        finding.fixes = case.remedies.with_drop_in(name, finding.fixes)
     return finding
+
+
+def flash_attn_not_built(case: ErrorCase) -> Finding:
+    cause = (
+        "PyPI has only its source. Its setup looks for a wheel for exactly this torch, CUDA and Python, and otherwise "
+        "compiles, which needs the CUDA toolkit, tens of gigabytes of memory and often hours."
+    )
+    fixes = [case.remedies.wheel("flash-attn")]
+    return case.finding("not-built", "flash-attn", "flash-attn could not be built", cause, fixes)
 
 
 def not_published(case: ErrorCase) -> Finding:
@@ -124,6 +137,8 @@ def other_release(case: ErrorCase) -> Finding:
         return case.finding("too-old", name, "sageattention is too old for this program", cause, fixes)
     cause = "The program uses a name that another release of it has."
     fixes = [case.remedies.wheel(name, "the release that the program asks for"), *case.remedies.without(name)]
+    if case.says(_IN_OUR_FLASH_ATTN):
+        fixes = case.remedies.with_drop_in(name, fixes)
     return case.finding("other-release", name, f"The program was written for another {name}", cause, fixes)
 
 

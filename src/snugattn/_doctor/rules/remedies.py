@@ -238,11 +238,7 @@ class Remedies:
         if name in known_packages.ATTENTION:
             what = f"Remove {name}. Most programs then use PyTorch's attention"
         fixes = [Fix(what, [self.shell.pip(f"uninstall {name}")])]
-        runs = self._runs_snugattn()
-        if name == "xformers" and runs is not False:
-            what = f"Start the program with snugattn in xformers' place. {self._needs_snugattn()}"
-            fixes.insert(0 if runs else 1, Fix(what, [f"{self.shell.snugattn} run PROGRAM.py"]))
-        return fixes
+        return self.with_drop_in(name, fixes) if name == "xformers" else fixes
 
     # snugattn in their place.
 
@@ -256,6 +252,16 @@ class Remedies:
     def _needs_snugattn(self) -> str:
         versions = f", on Python {dotted(known_packages.OLDEST_PYTHON)} and torch {OLDEST_TORCH} or later"
         return f"It must be installed in the same environment{versions * (not self._runs_snugattn())}"
+
+    def with_drop_in(self, name: str, fixes: list[Fix]) -> list[Fix]:
+        """Adds the fix that runs the program with our drop-in for a package. It leads if it is known to work here."""
+        runs = self._runs_snugattn()
+        if runs is False or self.snapshot.source == "binary":
+            return fixes
+        option = "" if name == "xformers" else f" --provide {known_packages.module(name)}"
+        what = f"Start the program with snugattn in the place of {name}. {self._needs_snugattn()}"
+        place = 0 if runs else 1
+        return [*fixes[:place], Fix(what, [f"{self.shell.snugattn} run{option} PROGRAM.py"]), *fixes[place:]]
 
     def other_attention(self, name: str | None) -> list[Fix]:
         if name is not None and name in known_packages.ATTENTION:
