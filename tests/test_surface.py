@@ -58,7 +58,7 @@ RELEASED_OPTIONS = {
     "bench": "--turns --chart --json --way --no-jobs",
     "gpus": "--json",
     "comfyui": "--per-model --json",
-    "run": "--compare",
+    "run": "--compare --provide --without",
 }
 
 

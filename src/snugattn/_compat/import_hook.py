@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 
-class _Loader:
+class WrappedLoader:
     """Wraps a module's own loader, to run the callback after the module."""
 
     def __init__(self, own: Any, then: Callable[[], object]) -> None:
@@ -42,7 +42,7 @@ class _Watcher(threading.local):
         finally:
             self._asking = False
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._then)  # type: ignore[assignment]
+            spec.loader = WrappedLoader(spec.loader, self._then)  # type: ignore[assignment]
         return spec
 
 

@@ -46,6 +46,16 @@ def _distribution(name: str, version: str, modules: Iterable[str]) -> object:
     return Distribution()
 
 
+def own_spec(name: str) -> ModuleSpec | None:
+    """The spec of one of our modules, or None if we lack it or its parent."""
+    try:
+        return importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not name.startswith(f"{error.name}."):
+            raise
+        return None
+
+
 class Finder(importlib.abc.MetaPathFinder):
     """Serves `import NAME`, its submodules and its distribution's metadata from our `package`.
 
@@ -69,7 +79,7 @@ class Finder(importlib.abc.MetaPathFinder):
         return self._packages[top] + dot + rest
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        own = importlib.util.find_spec(self._own_name(name)) if self._serves(name) and self.condition() else None
+        own = own_spec(self._own_name(name)) if self._serves(name) and self.condition() else None
         if own is None:
             return None
         spec = ModuleSpec(name, _Alias(own), origin=own.origin)
@@ -87,8 +97,9 @@ class Finder(importlib.abc.MetaPathFinder):
         loaded = {name: module for name, module in list(sys.modules.items()) if self._serves(name)}
         foreign = [name for name, module in loaded.items() if getattr(module, "__name__", None) != self._own_name(name)]
         early = [name for name in self._packages if name in foreign and loaded[name] is not None]
-        if self not in sys.meta_path:
+        if self not in sys.meta_path or not self.condition():
             early += [client for client in self._clients if client in sys.modules]
+        self.condition = lambda: True  # a program's own call outranks the terms on which `snugattn run` offered it
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
         for name in foreign:
             del sys.modules[name]

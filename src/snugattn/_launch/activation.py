@@ -12,11 +12,12 @@ from contextlib import suppress
 from .. import _counts
 from .._compat.import_hook import when_imported
 from .._compat.requirements import check_torch_without_importing, require_torch
-from ..xformers._install import offer
-from . import call_counts, compare, subprocesses
+from . import call_counts, comfyui_attention, compare, subprocesses
+from .drop_ins import hints, provider
 from .startup.snugattn_notices import FOLDER_VARIABLE, say_left_alone, say_once
 
 _torch_is_unfit = False
+_is_patched = False
 
 
 def _leave_alone(error: Exception) -> None:
@@ -36,11 +37,13 @@ def _torch_passes(check: Callable[[], None]) -> bool:
 
 
 def _patch() -> None:
+    global _is_patched
     if _torch_passes(require_torch):
         try:
             from .._integrations.patch import patch_torch
 
             patch_torch()
+            _is_patched = True
         except Exception as error:
             _leave_alone(error)
 
@@ -69,11 +72,13 @@ def switch_on() -> None:
         _counts.listeners.append(call_counts.CallCounts(folder).add)
         with suppress(OSError):
             atexit.register(_summarize_at_exit, folder, os.fstat(2))
+        atexit.register(hints.note_failure)  # the last to be registered runs first
         if os.environ.get(compare.VARIABLE):
             from .compare import hooks
 
             hooks.install(folder)
     subprocesses.install_hooks()
     # Libraries ask for xformers before they import torch, and with an old torch they must find their own.
-    offer(lambda: _torch_passes(check_torch_without_importing))
+    provider.install(lambda: _torch_passes(check_torch_without_importing))
+    comfyui_attention.install_hooks(lambda: _is_patched)
     when_imported("torch", _patch)

@@ -14,6 +14,7 @@ from pathlib import Path
 from .._backends import registry
 from . import mapped_file
 from .compare import RECORD_PREFIX
+from .drop_ins import hints
 from .startup.snugattn_notices import say
 
 PROGRAM_VARIABLE = "_SNUGATTN_PROGRAM"  # the id of the process that `snugattn run` became, which prints the summary
@@ -45,7 +46,7 @@ def _summary(processes: list[Counter[str]]) -> str:
     total = sum(processes, Counter[str]())
     if not total:
         return (
-            "no attention call was served. The program made none through PyTorch's attention or xformers, or it ran "
+            "no attention call was served. The program made none through PyTorch's attention or a drop-in, or it ran "
             "in a Python that lacks snugattn, or in one that a shell started and that ignores PYTHONPATH (it has a "
             "._pth file, -E, -I or -S)."
         )
@@ -62,4 +63,6 @@ def summarize(folder: str) -> None:
 
             for line in report.lines(records.read(folder)):
                 say(line)
+        for line in hints.lines(folder):
+            say(line)
         shutil.rmtree(folder, ignore_errors=True)

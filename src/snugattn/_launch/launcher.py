@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from . import call_counts, compare, interpreters, isolated
+from .drop_ins import choices
 from .startup.snugattn_notices import FOLDER_VARIABLE, say
 
 
@@ -35,11 +36,12 @@ def _reached(command: list[str], environment: Mapping[str, str]) -> list[str]:
         return command
 
 
-def run(words: Sequence[str], comparing: bool = False) -> NoReturn:
-    """Runs the program, and exits with its status. Raises OSError if it cannot be started."""
+def run(words: Sequence[str], comparing: bool = False, chosen: Mapping[str, str] = {}) -> NoReturn:
+    """Runs the program with the `chosen` drop-ins, and exits with its status. Raises OSError if it cannot start."""
     command, folder = interpreters.command_for(words), _shared_folder()
     paths = os.pathsep.join(filter(None, [str(isolated.STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, FOLDER_VARIABLE: folder, compare.VARIABLE: "1" * comparing}
+    environment[choices.VARIABLE] = choices.encoded({**choices.for_program(words), **chosen})
     try:
         command = _reached(command, environment)
         if interpreters.WINDOWS:

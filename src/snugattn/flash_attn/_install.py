@@ -37,11 +37,11 @@ def install_3() -> None:
 
 def offer(condition: Callable[[], bool]) -> None:
     """Installs this package to answer only while `condition()` holds. Otherwise an installed flash-attn does."""
-    _FINDER.condition = condition
     install()
+    _FINDER.condition = condition
 
 
 def offer_3(condition: Callable[[], bool]) -> None:
     """Does what `offer` does for the names of flash-attn 3."""
-    _FINDER_3.condition = condition
     install_3()
+    _FINDER_3.condition = condition

@@ -18,5 +18,5 @@ def install() -> None:
 
 def offer(condition: Callable[[], bool]) -> None:
     """Installs this package to answer only while `condition()` holds. Otherwise an installed xformers does."""
-    _FINDER.condition = condition
     install()
+    _FINDER.condition = condition
