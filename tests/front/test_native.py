@@ -52,6 +52,7 @@ CALLS = {
     "causal": ((2, 4, 70, 70, 64), lambda *_: {"mask": masks.Causal()}),
     "decoding": ((2, 4, 1, 3000, 64), lambda b, q, k: {"mask": padding(b, k)}),
     "expanded mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": padding(b, k).expand(-1, 4, q, -1)}),
+    "small mask": ((1, 1, 130, 130, 64), lambda b, q, k: {"mask": torch.rand(q, k) < 0.9}),
     "window and mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": masks.Window(50, 0) & (torch.rand(q, k) < 0.9)}),
     "bias": ((2, 4, 70, 77, 64), lambda b, q, k: {"bias": torch.randn(4, q, k, dtype=HALF), "softcap": 9.0}),
     "trained bias": ((40, 4, 49, 49, 32), lambda b, q, k: {"bias": torch.randn(4, q, k, requires_grad=True)}),
@@ -235,6 +236,24 @@ def test_a_constant_mask_is_listed_once_and_never_copied(launches, way, checkpoi
 
 @needs_gluon
 @with_a_stand_in
+def test_a_small_call_lists_only_a_constant_mask(launches):
+    inputs = operands(2, 1, 130, 130, 64, HALF)
+
+    def seen(way):
+        mask, found = constant_mask(130), []
+        with way:
+            for given in (mask.clone(), mask, mask, mask.clone()):
+                found += count_lists(launches, lambda: results(inputs, {"mask": given}, False)), launches[-1][2]  # noqa: B023
+        return found
+
+    found = seen(nullcontext())
+    assert found == seen(in_python())
+    assert found[::2] == [0, 1, 0, 0]
+    assert found[1] == found[7] != found[3] == found[5]  # the kernel is told whether it has lists
+
+
+@needs_gluon
+@with_a_stand_in
 def test_lists_are_kept_for_each_stream_and_not_from_a_capture(launches, stream):
     inputs, mask = operands(2, 4, 1030, 1030, 64, HALF), constant_mask()
 
@@ -397,8 +416,9 @@ def test_it_gives_pythons_bits(on_a_gpu, name, dropout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", [in_python, nullcontext], ids=["Python", "C++"])
-def test_a_constant_masks_lists_serve_later_layers_streams_and_graphs(on_a_gpu, way):
-    inputs, mask, captured_first = operands(2, 4, 1030, 1030, 64, HALF), constant_mask(), constant_mask()
+@pytest.mark.parametrize("length", [198, 1030])
+def test_a_constant_masks_lists_serve_later_layers_streams_and_graphs(on_a_gpu, way, length):
+    inputs, mask, captured_first = operands(2, 4, length, length, 64, HALF), *map(constant_mask, [length] * 2)
 
     def run(mask):
         return [x.detach() for x in results(inputs, {"mask": mask}, True)]
@@ -413,7 +433,8 @@ def test_a_constant_masks_lists_serve_later_layers_streams_and_graphs(on_a_gpu, 
             found += run(mask), run(captured_first)
         found.append(run(captured_first))  # before any replay has made what the capture prepared
         graph.replay()
-    torch.testing.assert_close(found, [expected] * len(found), atol=0, rtol=0)
+    torch.testing.assert_close(found, found[:1] * len(found), atol=0, rtol=0)
+    torch.testing.assert_close(found[0], expected, atol=2e-3, rtol=2e-3)  # a short call under the copy has no lists
 
 
 @pytest.mark.gpu

@@ -173,11 +173,18 @@ def test_very_negative_scores_behind_masked_tiles(site, kind, first, stop, mean)
     assert_values(results["value"][0, 0, :, 0], [(first <= j < stop) / 44 for j in range(300)])
 
 
+def list_tiles(monkeypatch, listed):
+    """Has calls of any size make block lists for a bool mask, or go without."""
+    monkeypatch.setattr("snugattn._backends.triton.heuristics.costs.repays", lambda *_, **__: listed)
+    forget_plans(monkeypatch)
+
+
 @pytest.mark.parametrize(
     "site", [site for site in SITES if site.id in ("cpu-tiled", "interpreter", "gpu-triton")], indirect=True
 )
 @pytest.mark.parametrize("shape", [(1, 1, 1, 400), (1, 1, 200, 400)], ids=["padding", "dense"])
-def test_a_bool_masks_empty_tiles_are_not_read(site, shape):
+def test_a_bool_masks_empty_tiles_are_not_read(monkeypatch, site, shape):
+    list_tiles(monkeypatch, True)
     query, key, value = operands(1, 1, 200, 400, 16, HALF)
     mask = (torch.arange(400) % 384 < 60).expand(shape).contiguous()
     expected = site.check(query, key, value, mask=mask, d_output=torch.ones_like(query))
@@ -197,9 +204,10 @@ def test_huge_scores_keep_their_gradient(site, mask):
 
 
 @pytest.mark.parametrize("site", [site for site in SITES if site.id in ("interpreter", "gpu-triton")], indirect=True)
-def test_long_bool_masks_share_lists_between_tiles(monkeypatch, site):
+@pytest.mark.parametrize("listed", [True, False], ids=["shared lists", "no lists"])
+def test_long_bool_masks_share_lists_between_tiles_or_go_without(monkeypatch, site, listed):
     monkeypatch.setattr("snugattn._backends.triton.passes.block_lists._MOST_LISTS", 2)
-    forget_plans(monkeypatch)
+    list_tiles(monkeypatch, listed)
     visible = torch.ones(5, 5, dtype=torch.bool).tril().triu(-1).repeat_interleave(64, 0).repeat_interleave(64, 1)
     site.check(*operands(1, 1, 300, 290, 16, HALF), mask=visible[:300, :290])
 

@@ -35,6 +35,11 @@ def is_constant(tensor: Tensor) -> bool:
     return id(tensor) in _kept
 
 
+def if_constant(tensors: Sequence[Tensor], number: int) -> int:
+    """The number if all the tensors are constants, or else 0."""
+    return number if all(map(_kept.__contains__, map(id, tensors))) else 0
+
+
 def constants_among(tensors: Sequence[Any]) -> dict[int, Tensor]:
     """The constants, by their indices."""
     return {index: tensor for index, tensor in enumerate(tensors) if id(tensor) in _kept}

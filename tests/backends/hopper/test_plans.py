@@ -9,6 +9,7 @@ from snugattn import _dispatch, masks
 from snugattn._backends import hopper
 from snugattn._backends.hopper.heuristics import kernel_choice, schedules, tile_choice, tile_shapes
 from snugattn._backends.hopper.roles import HopperRole
+from snugattn._backends.triton.heuristics.splits import Splits
 from snugattn._backends.triton.variant import Role, Variant
 from snugattn._core import features
 from snugattn._core.problem import Needs, Problem
@@ -79,7 +80,23 @@ def test_each_pass_goes_to_the_faster_kernels():
     assert own(problem(197, 197)) == own(problem(384, 384, heads=1000, mask=masks.Causal())) == [False, False]
     assert [own(problem(512, 512, heads=heads, mask=masks.Causal()))[1] for heads in (64, 1000)] == [False, True]
     assert [own(problem(100, keys, heads=160))[1] for keys in (300, 1500)] == [False, True]
-    assert [own(problem(keys=77, size=size))[0] for size in (80, 128)] == [False, True]
+    assert [own(problem(keys=77, size=size, heads=16))[0] for size in (80, 128)] == [False, True]
+
+
+def test_a_small_call_takes_neither_descriptors_nor_launches_that_it_cannot_repay():
+    def own(length, size, heads):
+        roles = kernel_choice.roles(problem(length, length, size, heads=heads), H100, False)
+        return [role in roles for role in (HopperRole.FORWARD, HopperRole.POSTPROCESS)]
+
+    assert [own(1024, 64, 8), own(1024, 80, 8), own(1024, 80, 32)] == [[False, False], [True, False], [True, True]]
+
+    def splits(queries):
+        found = problem(queries, 4, heads=2)
+        return schedules.backward_splits(
+            Splits(), found, H100, tile_choice.build_of(HopperRole.BACKWARD, found, 132).tile
+        )
+
+    assert [splits(queries).queries for queries in (512, 1024)] == [1, 4]
 
 
 def test_short_main_loops_take_fewer_keys_at_a_step():

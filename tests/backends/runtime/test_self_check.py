@@ -123,7 +123,7 @@ class TestOnAGpu:
             Compiled, "bind", lambda self, *given: (lambda _: None) if self.build.role is role else bind(self, *given)
         )
         with served() as calls, pytest.warns(RuntimeWarning, match="because hopper declined.*gave wrong values"):
-            Site("cuda", None).check(*(x.cuda() for x in operands(1, 2, 600, 800, 64, HALF)))
+            Site("cuda", None).check(*(x.cuda() for x in operands(1, 2, 600, 1700, 64, HALF)))
         assert calls == {"triton": 1}
 
     def test_an_unchecked_kernel_yields_during_capture(self, no_verdicts, inputs):

@@ -96,6 +96,24 @@ def test_a_small_causal_call_shares_out_a_groups_heads():
     assert [prompt(28, 4, 500), prompt(28, 4, 1000), prompt(4, 2, 1024)] == [7, 4, 4]
 
 
+def test_a_call_lists_its_tiles_only_where_that_repays_the_launch():
+    def listed(length, heads, card="H100", **options):
+        found = problem(length, length, heads=heads, **({"masked": True} | options))
+        return [role not in splits_of(found, CARDS[card], builds(found, CARDS[card])).unlisted for role in LISTS]
+
+    assert [listed(256, heads) for heads in (12, 192, 384)] == [[False] * 3, [False, True, True], [True] * 3]
+    assert all(listed(2048, 1))  # one long loop
+    assert all(listed(256, 48, "RTX 3060") + listed(256, 48, dtype=torch.float32))
+    assert all(
+        listed(
+            256,
+            1,
+            masked=False,
+            mask=masks.BlockSparse(torch.eye(8) > 0, 32) & torch.empty(256, dtype=bool, device="meta"),
+        )
+    )
+
+
 def grouped(batches, heads, key_heads, queries, keys, size, mask=None, bias=None):
     query, key = (
         torch.empty(batches, *axes, size, dtype=torch.half, device="meta")

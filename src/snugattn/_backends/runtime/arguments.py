@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..._core.symbolic import Call
 
 
@@ -43,6 +45,7 @@ class TmaSlot:
 Launch = Call  # starts a kernel, once a program has put values in the place of the stand-ins
 
 QUEUE = Value("queue")  # the CUDA context and the stream in which to launch
+NOTHING = torch.empty(0, dtype=torch.int32, device="cpu")  # a null pointer, with the type that the interpreter needs
 
 
 def strides_of(name: str) -> tuple[Any, ...]:

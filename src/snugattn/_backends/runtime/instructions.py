@@ -58,6 +58,7 @@ class Derive(NamedTuple):
     sources: tuple[Value, ...]
     key: tuple[Any, ...]  # integers, which with the sources decide the result
     instructions: tuple[Instruction, ...]
+    wanted: Value | int = 1  # where this is 0, nothing is derived, and the variable's address is null
 
 
 Instruction = Conform | Let | Step | Derive

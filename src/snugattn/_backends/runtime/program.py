@@ -18,7 +18,7 @@ from ..._core import mask_cache, symbolic
 from ..._core.symbolic import Call
 from ..._hardware.devices import Device
 from . import cuda_driver, operands
-from .arguments import QUEUE, Address, Slot, Value
+from .arguments import NOTHING, QUEUE, Address, Slot, Value
 from .instructions import Conform, Derive, Instruction, Let, Step
 from .script import Script, script_of
 
@@ -71,11 +71,12 @@ class _Writer(symbolic.Source):
                 for name, shape, strides, dtype in makes:
                     yield f"{name} = empty({text(tuple(shape))}, {text(strides)}, {text(dtype)})"
                 yield text(kernel.bind(ctas, *arguments))
-            case Derive(name, (source, *others), key, instructions):
+            case Derive(name, (source, *others), key, instructions, wanted):
                 yield "def make():"
                 yield from (f"    {line}" for inner in instructions for line in self.statements(inner))
                 yield f"    return {name}"
-                yield f"{name} = {text(Call(mask_cache.derived, (source, key, self.device, Value('make'), *others)))}"
+                derived = Call(mask_cache.derived, (source, key, self.device, Value("make"), *others))
+                yield f"{name} = {text(derived)} if {text(wanted)} else {text(NOTHING)}"
 
     def prologue(self, parameters: Sequence[str]) -> Iterator[str]:
         text, ordinal, plain = self.expression, self.device.index, functools.partial(_empty, self.device)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core import mask_cache
 from ..._core.symbolic import Symbol
 from .. import dropout
 from . import cuda_driver, operands
@@ -27,7 +28,7 @@ _SHARED = ("output", "statistics", "query", "key", "value", "bias", "seed", "mas
 _RESULTS = ("d_query", "d_key", "d_value", "d_bias")
 _PLACES, _MOST_MAPS, _MOST_PARAMETERS = 24, 16, 256
 _Opcode = enum.IntEnum(
-    "_Opcode", "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE RECALL KEEP", start=0
+    "_Opcode", "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE IF_CONSTANT RECALL KEEP", start=0
 )
 _SCALAR_TYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}  # c10::ScalarType
 
@@ -113,13 +114,16 @@ class _Writer:
                 self.code += _Opcode.SUM_LIKE, self.place(name), self.place(model)
             case Let(_, dropout.kernel_arguments) if self.device.type == "cuda":
                 self.registers[self.place("seed")] = dropout.zero_seed(self.device).data_ptr()
-            case Derive(name, _, key, instructions):
-                self.code += _Opcode.RECALL, self.place(name), len(key), *map(self.register, key), 0
+            case Let(name, mask_cache.if_constant, (_, number)):
+                self.code += _Opcode.IF_CONSTANT, self.new_register(name), self.register(number)
+            case Derive(name, _, key, instructions, wanted):
+                self.code += _Opcode.RECALL, self.place(name), self.register(wanted)
+                self.code += len(key), *map(self.register, key), 0
                 start = len(self.code)
                 for inner in instructions:
                     self.write(inner)
                 self.code += _Opcode.KEEP, self.place(name)
-                self.code[start - 1] = len(self.code) - start  # the words to skip if the tensor was kept
+                self.code[start - 1] = len(self.code) - start  # the words to skip if it is kept or unwanted
             case Step(kernel, ctas, arguments, makes, drops):
                 launch = kernel.bind(ctas, *arguments)
                 if not isinstance(launch, cuda_driver.DirectLaunch):

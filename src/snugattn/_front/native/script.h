@@ -20,7 +20,7 @@ using Tensors = std::array<at::Tensor, PLACES>;
 
 // The first registers hold each place's address, the seed's two words, and then the program's sizes.
 constexpr int SEED_WORDS = PLACES, FIRST_SIZE = PLACES + 2;
-enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE, RECALL, KEEP };
+enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE, IF_CONSTANT, RECALL, KEEP };
 
 // The functions of NVIDIA's driver that we call, by their addresses, so that no CUDA header is needed.
 struct Driver {
@@ -131,10 +131,14 @@ struct Script {
           put(place, tensors[place].sum_to_size(model.sizes()).to(model.scalar_type()));
           break;
         }
+        case IF_CONSTANT:  // in the place of a tensor it has the register that it sets
+          r[place] = kept ? r[*next] : 0;
+          ++next;
+          break;
         case RECALL: {
-          const int64_t count = *next++, *numbers = next, skipped = next[count];
-          next += count + 1;
-          if (!kept) break;
+          const int64_t wanted = r[*next++], count = *next++, *numbers = next, skipped = next[count];
+          next += count + 1 + (wanted ? 0 : skipped);
+          if (!wanted || !kept) break;
           key.assign(numbers, numbers + count);
           for (int64_t& number : key) number = r[number];
           if (at::Tensor found = kept->find(key, stream); found.defined())

@@ -3,6 +3,7 @@
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
+from ...triton.heuristics import costs
 from ...triton.heuristics import kernel_choice as portable
 from ...triton.heuristics.sizes import cdiv, key_tiles, query_tiles
 from ...triton.variant import FORWARD_PASS, Role, variant_of
@@ -19,6 +20,8 @@ _CROWDED_WAVES = 4  # of backward
 _LEAST_KEY_FILL = 0.75  # of backward's tiles
 _SHORTEST_CAUSAL = {False: 768, True: 512}  # by whether the card is crowded
 _LARGEST_QUICK_PORTABLE_HEAD = 160  # above it the portable backward is slow, so this one pays sooner
+# What each pass saves in a small call, as a share of the portable forward's time (H100).
+_FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
 
 
 def takes_layout(problem: Problem) -> bool:
@@ -56,16 +59,30 @@ def _backward_pays(problem: Problem, sm_count: int) -> bool:
     return rows >= _FEWEST_QUERIES or (crowded and problem.queries > 3 * ROWS)
 
 
+def _takes_forward(problem: Problem, device: Device) -> bool:
+    saved = _FORWARD_SAVES * costs.forward_microseconds(problem, device)
+    return _forward_pays(problem, device.sm_count) and costs.repays(saved, launches=0, tensor_maps=3)
+
+
+def _takes_backward(problem: Problem, device: Device) -> bool:
+    if not _backward_pays(problem, device.sm_count):
+        return False
+    # With one tile of keys it makes no further launch, and beside the slow portable kernel it soon repays one.
+    if has_one_key_tile(problem) or problem.widest_head > _LARGEST_QUICK_PORTABLE_HEAD:
+        return True
+    return costs.repays(_BACKWARD_SAVES * costs.forward_microseconds(problem, device), launches=1, tensor_maps=6)
+
+
 def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     """The problem's kernels of both sets, in the order in which they run."""
     usual, needs = portable.roles(problem, device), problem.needs
     forward: list[KernelRole] = [role for role in usual if role in FORWARD_PASS]
     backward: list[KernelRole] = [role for role in usual if role not in FORWARD_PASS]
-    if forced or (Role.DECODE not in usual and _forward_pays(problem, device.sm_count)):
+    if forced or (Role.DECODE not in usual and _takes_forward(problem, device)):
         forward = [Role.KEY_LIST, HopperRole.FORWARD] if problem.masks else [HopperRole.FORWARD]
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (has_one_key_tile(problem) or not problem.deterministic)
-    if one_pass and not problem.masks and (forced or _backward_pays(problem, device.sm_count)):
+    if one_pass and not problem.masks and (forced or _takes_backward(problem, device)):
         backward = [HopperRole.PREPROCESS, HopperRole.BACKWARD, Role.COMBINE_DKDV]
         backward += [] if has_one_key_tile(problem) else [HopperRole.POSTPROCESS]
     return forward + backward

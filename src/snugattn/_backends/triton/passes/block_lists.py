@@ -1,4 +1,7 @@
-"""Makes the block lists, of the tiles that the masks leave: once for constant masks, and else at each call."""
+"""Makes the block lists, of the tiles that the masks leave: once for constant masks, and else at each call.
+
+A call that is too small to repay their launch goes without them, and masks every tile.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import Slot, Value
+from ...._core import mask_cache
+from ...runtime.arguments import NOTHING, Slot, Value
 from ...runtime.instructions import Buffer, Derive, Instruction, Let, Step
 from ...runtime.operands import dense_strides
 from ..heuristics.sizes import cdiv
@@ -16,8 +20,7 @@ from ..kernels.common.block_lists import BlockLists
 from ..variant import Role
 from .context import LaunchContext, PortableKernel
 
-# Its pointer is a tensor because the interpreter needs a type for it.
-NO_LISTS = BlockLists(torch.empty(0, dtype=torch.int32, device="cpu"), 0, 0, 0, 1, 0)
+NO_LISTS = BlockLists(NOTHING, 0, 0, 0, 1, 0)
 _MOST_LISTS = 128  # per head, except for a layout. Beyond it, neighbouring tiles share a list, to keep memory linear
 
 
@@ -51,4 +54,10 @@ class BlockListPass:
             self.instructions += (Let("_", _sort_by_length, (slot, tiles)),)
         masks = tuple(Value(f"masks[{index}]") for index in range(len(problem.masks)))
         key = owned_axis, tile.queries, tile.keys, *shape
-        self.instructions = (Derive(slot.name, masks, key, self.instructions),)
+        derive = Derive(slot.name, masks, key, self.instructions)
+        self.instructions = (derive,)
+        if role in context.splits.unlisted:
+            listed = Value(f"{slot.name}_tiles")
+            counting = Let(listed.expression, mask_cache.if_constant, (Value("masks"), tiles))
+            self.instructions = counting, derive._replace(wanted=listed)
+            self.lists = self.lists._replace(tiles=listed)
