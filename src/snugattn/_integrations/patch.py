@@ -115,7 +115,7 @@ def _join_varlen() -> None:
     for name in ("varlen_attn", "varlen_attn_out"):
         stock: Any = getattr(sys.modules[_VARLEN], name, None)
         if getattr(stock, "__globals__", None) is vars(sys.modules[_VARLEN]):  # and not somebody else's wrapper
-            _varlen_functions[name] = stock, stand_in(stock, lambda: bool(_open_patches), _InvalidCall)
+            _varlen_functions[name] = stock, stand_in(stock, lambda: len(_open_patches) > 0, _InvalidCall)
     _switch_varlen()
 
 

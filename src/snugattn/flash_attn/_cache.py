@@ -32,7 +32,6 @@ class Cache(NamedTuple):
     lengths: Tensor  # before the call. A negative one marks a padding row, which writes nothing and sees nothing
     pages: Tensor | None
 
-    @property
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
         return self.keys.shape[1] * (1 if self.pages is None else self.pages.shape[1])
@@ -87,9 +86,9 @@ class Cache(NamedTuple):
         pages = torch.arange(count, device=device)[:, None] if self.pages is None else self.pages.long()
         pages, lengths = mask_cache.placed(pages, device), mask_cache.placed(self.lengths, device)
         leftpad = leftpad.clamp(min=0)
-        places = leftpad[:, None] + torch.arange(self.capacity, device=device)
+        places = leftpad[:, None] + torch.arange(self.capacity(), device=device)
         page = pages.gather(1, (places // size).clamp(max=pages.shape[1] - 1))
-        slots = (page * size + places % size).where(places < self.capacity, -1)
+        slots = (page * size + places % size).where(places < self.capacity(), -1)
         keys, values = (x.flatten(0, 1).unsqueeze(1) for x in (self.keys, self.values))
         return Cache(keys, values, lengths - leftpad, slots)
 
@@ -124,7 +123,7 @@ def cache_of(
         return Cache(k_cache, v_cache, integers("cache_seqlens", lengths, sequences), table)
     if isinstance(lengths, Tensor):
         return Cache(k_cache, v_cache, integers("cache_seqlens", lengths.expand(sequences)), table)
-    capacity = Cache(k_cache, v_cache, lengths, table).capacity
+    capacity = Cache(k_cache, v_cache, lengths, table).capacity()
     length = capacity if lengths is None else validate.count("cache_seqlens", lengths)
     if length > capacity:
         raise ValueError(f"cache_seqlens must be at most the cache's capacity, {capacity}, got {length}")
@@ -162,13 +161,13 @@ class NewTokens(NamedTuple):
         if given_lengths is None:
             raise ValueError("k and v need cache_seqlens, which says where to write them")
         dense_after_int = self.offsets is None and not isinstance(given_lengths, Tensor)
-        if dense_after_int and given_lengths + self.k.shape[1] > cache.capacity:
+        if dense_after_int and given_lengths + self.k.shape[1] > cache.capacity():
             raise ValueError(
-                f"the cache's capacity, {cache.capacity}, must hold cache_seqlens and the new keys, "
+                f"the cache's capacity, {cache.capacity()}, must hold cache_seqlens and the new keys, "
                 f"got {given_lengths} and {self.k.shape[1]}"
             )
         if self.cos is not None:
-            _rotary.check_tables(self.cos, self.sin, self.k, cache.capacity)
+            _rotary.check_tables(self.cos, self.sin, self.k, cache.capacity())
 
     def rotated(self, x: Tensor, lengths: Tensor, offsets: Tensor | None, step: int) -> Tensor:
         firsts = lengths if self.positions is None else self.positions

@@ -92,13 +92,19 @@ def _normalised(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     return _keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
 
 
+def _with_seed(inputs: Inputs, options: Options) -> tuple[tuple[Any, ...], Any]:
+    """The call as the passes take it, and the seed that was drawn for it, or None if it has no dropout."""
+    seed = draw_seed(inputs.query.device) if options.dropout else None
+    return _passes.flatten(inputs, options, seed), seed
+
+
 def attend(
     layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, deterministic: bool, with_lse: bool
 ) -> tuple[Tensor, Any]:
     """Returns the output, which is contiguous, and the log-sum-exp or None. As in flash-attn, that has no gradient."""
     try:
         if deterministic and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-            found: Any = _passes.attend_deterministically(*_normalised(layout, q, k, v, scoring))
+            found: Any = _passes.Deterministic.apply(*_with_seed(*_normalised(layout, q, k, v, scoring))[0])  # type: ignore[no-untyped-call]
             found = found if with_lse else found[0]
         else:
             operands = layout.queries(q), layout.keys(k), layout.keys(v)
@@ -127,9 +133,8 @@ def forward(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) ->
     with torch.no_grad():
         if not scoring.keywords()["dropout"]:
             return *attend(layout, q, k, v, scoring, False, True), q.new_zeros(2, dtype=torch.int64)
-        inputs, options = _normalised(layout, q, k, v, scoring)
-        seed = draw_seed(q.device)
-        output, lse, _ = _passes.forward(inputs, options, seed)
+        call, seed = _with_seed(*_normalised(layout, q, k, v, scoring))
+        output, lse, _ = _passes.forward(call)
         return layout.queries_back(output).contiguous(), layout.lse_back(lse), seed.long()
 
 
@@ -175,7 +180,8 @@ def backward(
         row_max = layout.lse(softmax_lse).to(wide).nan_to_num(torch.nan, -torch.inf, -torch.inf)
         statistics = torch.stack([row_max, torch.ones_like(row_max)])
         saved = layout.queries(out).to(dtype), statistics, layout.queries(dout).to(dtype)
-        found = _passes.backward(inputs, options, seed, *saved, deterministic=deterministic, more_keys=True)
+        call = _passes.flatten(inputs, options, seed)
+        found = _passes.backward(call, *saved, deterministic=bool(deterministic), more_keys=True)
         ways_back = layout.queries_back, layout.keys_back, layout.keys_back
         for gradient, way_back, computed in zip(gradients, ways_back, found, strict=True):
             if gradient is not None:

@@ -199,7 +199,7 @@ def flash_attn_with_kvcache(
     new = _cache.NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     new.check(cache, cache_seqlens)
     mask, scoring = (
-        _layouts.band(causal, window_size, cache.capacity),
+        _layouts.band(causal, window_size, cache.capacity()),
         Scoring(0.0, softmax_scale, softcap, alibi_slopes),
     )
     out, lse = _cache.attend(q, None, cache, cache_leftpad, new, mask, scoring, bool(return_softmax_lse))
