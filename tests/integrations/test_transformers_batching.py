@@ -35,8 +35,8 @@ def calls(monkeypatch):
     return found
 
 
-def enabled(name):
-    eager = tiny(name)
+def enabled(name, **changes):
+    eager = tiny(name, **changes)
     model = copy.deepcopy(eager)
     snugattn.enable(model)
     return model, eager
@@ -140,8 +140,9 @@ def test_pretrained_smollm2_gives_eagers_tokens(calls):
 def test_cuda_graphs_are_replayed_with_other_offsets(name, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(graph), replay(graph))[1])
-    with torch.device("cuda"):
-        model, eager = enabled(name)
+    torch.use_deterministic_algorithms(False)  # not all of PyTorch's deterministic kernels can be captured
+    experts = {"experts_implementation": "batched_mm"} if name == "gpt_oss" else {}  # the others wait for the GPU
+    model, eager = (one.cuda() for one in enabled(name, **experts))
     with served() as counted:
         assert_batches_as_eager(model, eager, **PADDING)
     assert len(replays) > len(set(replays)) > 0

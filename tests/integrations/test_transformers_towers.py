@@ -56,7 +56,8 @@ def assert_as_eager(model, eager, calls=BLOCKS, **inputs):
 
 
 @pytest.mark.parametrize("name", _TOWERS)
-def test_one_call_for_each_block(name, device):
+def test_one_call_for_each_block(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its convolutions round to TF32
     eager, by_name, enabled = (tower(name, way).to(device) for way in ("eager", "snugattn", "sdpa"))
     snugattn.enable(enabled)
     assert_as_eager(by_name, eager)
