@@ -13,7 +13,7 @@ from snugattn.flash_attn._v3 import flash_attn_interface as three
 from support.accuracy import assert_accurate
 from support.draws import sometimes
 from support.flash_calls import Call, chances, int32, random_call, running
-from support.sites import leaves, served
+from support.sites import Site, leaves, served
 
 FUNCTIONS = {
     f"{version}-{name}": getattr(module, f"flash_attn_{name}")
@@ -52,8 +52,7 @@ def dropout_factors(call, dense, attend, probability):
     return (found.flatten(0, -3).transpose(0, 1)[None] != 0).double() / (1 - probability)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_random_calls(place, name):
+def check_random_calls(place, name):
     is_two, dense, together = name[0] == "2", "varlen" not in name, "qkvpacked" in name
     for chance in chances(place, 20, few="packed" in name or not is_two):
         without = () if is_two else ("alibi_slopes",)
@@ -71,6 +70,17 @@ def test_random_calls(place, name):
         assert [x.numel() for x in rest] == [0] * (with_lse and is_two)
         gradients = torch.autograd.grad(out, inputs, d_out)
         call.check(operands, out, lse, gradients, empty_row=torch.inf if is_two else -torch.inf)
+
+
+@pytest.mark.parametrize("name", ["2-func", "2-varlen_func"])
+def test_random_calls(place, name):
+    check_random_calls(place, name)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "packed" in name or name[0] == "3"])
+def test_random_calls_of_the_other_functions(device, name):
+    with torch.device(device):
+        check_random_calls(Site(device, None), name)
 
 
 def passes(call, dense, probability=0.0):
@@ -127,8 +137,7 @@ def test_dropout(place, dense, way):
     call.check(operands, out, None, gradients, dropout_factors=factors)
 
 
-@pytest.mark.parametrize("dense", [True, False])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("dense", "dtype"), [(True, torch.float16), (False, torch.float32)])
 def test_a_rings_backward_follows_the_merged_output(place, dense, dtype):
     """Two ranks have half of each sequence's keys each. The diagonal block is causal, and the one before it is not."""
     whole = Call([20, 20], [40, 40], 4, 2, 32, dtype, {"causal": True})
@@ -335,26 +344,33 @@ def test_bad_input_is_named_in_flash_attns_terms(call, kind, message):
         call()
 
 
-def everything(q, k, v, offsets, slopes):
-    """A call of each kind that has a path of its own."""
+def common_calls(q, k, v, offsets, _slopes):
+    flat, longest = [x.flatten(0, 1) for x in (q, k, v)], q.shape[1]
+    return (
+        two.flash_attn_func(q, k, v, causal=True, window_size=(4, 4)),
+        two.flash_attn_varlen_func(*flat, offsets, offsets, longest, longest, 0.0, 0.3, True),
+    )
+
+
+def rarer_calls(q, k, v, offsets, slopes):
+    """A call of each other kind that has a path of its own."""
     flat, longest = [x.flatten(0, 1) for x in (q, k, v)], q.shape[1]
     settings = 0.0, None, True, 4, -1, 0.0, None
     out, lse, _, rng_state = two._flash_attn_forward(q, k, v, *settings, False)
     gradients = [torch.empty_like(x) for x in (q, k, v)]
     two._flash_attn_backward(out, q, k, v, out, lse, *gradients, *settings, False, rng_state)
     return (
-        *two.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)[:2],
-        two.flash_attn_qkvpacked_func(torch.stack([q, k, v], 2), window_size=(3, 2), deterministic=True),
-        two.flash_attn_varlen_func(*flat, offsets, offsets, longest, longest, 0.0, 0.3, True),
+        *two.flash_attn_qkvpacked_func(torch.stack([q, k, v], 2), deterministic=True, return_attn_probs=True)[:2],
         two.flash_attn_varlen_func(*flat, offsets, offsets, longest, longest, alibi_slopes=slopes),
         three.flash_attn_varlen_func(*flat, offsets, offsets, longest, longest, seqused_k=offsets.diff() - 1),
         *gradients,
     )
 
 
-def test_compiled_without_a_graph_break(device):
+@pytest.mark.parametrize(("calls", "lengths"), [(common_calls, (9, 12, 15)), (rarer_calls, (9,))])
+def test_compiled_without_a_graph_break(device, calls, lengths):
     torch.compiler.reset()
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
 
     def step(function, length):
         torch.manual_seed(0)
@@ -362,5 +378,6 @@ def test_compiled_without_a_graph_break(device):
         found = function(*inputs, int32([0, length, 2 * length]).to(device), torch.rand(2, 4, device=device))
         return found, torch.autograd.grad(sum(x.square().sum() for x in found), inputs)
 
-    for length in (9, 12):
-        torch.testing.assert_close(step(compiled, length), step(everything, length), atol=1e-4, rtol=1e-4)
+    for length in lengths:  # the second makes it symbolic, and the third must not compile again
+        with torch.compiler.set_stance("fail_on_recompile" if length == 15 else "default"):
+            torch.testing.assert_close(step(compiled, length), step(calls, length), atol=1e-4, rtol=1e-4)

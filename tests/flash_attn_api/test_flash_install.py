@@ -39,6 +39,24 @@ def test_the_probes_pass_without_torch_and_version_3_waits_to_be_asked_for(tmp_p
     run_code(code, PYTHONPATH=tmp_path)
 
 
+def test_a_real_xformers_does_not_find_it(tmp_path):
+    """It would take flash-attn's compiled module, or fail to import. Without flash-attn it uses PyTorch's kernels."""
+    (tmp_path / "xformers/ops/fmha").mkdir(parents=True)
+    (tmp_path / "xformers/ops/fmha/flash.py").write_text(
+        "from importlib.util import *; FOUND = find_spec('flash_attn')"
+    )
+    code = """
+    import sys, snugattn
+    snugattn.flash_attn.install()
+    for _ in range(2):  # before flash_attn has been imported, and after
+        import xformers.ops.fmha.flash
+        assert sys.modules.pop("xformers.ops.fmha.flash").FOUND is None
+        import flash_attn
+        assert flash_attn is snugattn.flash_attn
+    """
+    run_code(code, PYTHONPATH=tmp_path)
+
+
 @pytest.fixture
 def installed(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))

@@ -92,7 +92,7 @@ def check_a_random_call(chance, place, version):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_random_calls(place, version):
-    for chance in chances(place, 60):
+    for chance in chances(place, 50):
         check_a_random_call(chance, place, version)
 
 

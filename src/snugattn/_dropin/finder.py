@@ -8,10 +8,12 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
+
+from .._compat.import_hook import WrappedLoader
 
 
 class _Alias(importlib.abc.Loader):
@@ -26,6 +28,24 @@ class _Alias(importlib.abc.Loader):
     def get_code(self, name: str) -> CodeType:
         """Lets `python -m` run the module."""
         return self._own.loader.get_code(self._own.name)  # type: ignore[union-attr, no-any-return]
+
+
+class _Unaware(WrappedLoader):
+    """Loads a module as if the library of this name were not installed."""
+
+    def __init__(self, own: Any, library: str) -> None:
+        super().__init__(own, lambda: None)
+        self._library = library
+
+    def exec_module(self, module: ModuleType) -> None:
+        loaded = sys.modules.get(self._library)
+        sys.modules[self._library] = None  # type: ignore[assignment]
+        try:
+            super().exec_module(module)
+        finally:
+            del sys.modules[self._library]
+            if loaded is not None:
+                sys.modules[self._library] = loaded
 
 
 def _distribution(name: str, version: str, modules: Iterable[str]) -> object:
@@ -61,13 +81,20 @@ class Finder(importlib.abc.MetaPathFinder):
 
     `clients` are the libraries that look for NAME only once, as they are imported. The finder answers only while
     `condition()` holds, and otherwise an installed library does. If the distribution has other top-level modules,
-    `others` maps their names to ours.
+    `others` maps their names to ours. The modules that it is `hidden_from` would demand the library's compiled code if
+    they found it, and do without if they do not.
     """
 
     def __init__(
-        self, name: str, package: str, version: str, clients: Sequence[str] = (), others: Mapping[str, str] = {}
+        self,
+        name: str,
+        package: str,
+        version: str,
+        clients: Sequence[str] = (),
+        others: Mapping[str, str] = {},
+        hidden_from: Sequence[str] = (),
     ) -> None:
-        self._name, self._version, self._clients = name, version, clients
+        self._name, self._version, self._clients, self._hidden_from = name, version, clients, hidden_from
         self._packages = {name: package, **others}
         self.condition: Callable[[], bool] = lambda: True
 
@@ -78,7 +105,17 @@ class Finder(importlib.abc.MetaPathFinder):
         top, dot, rest = module.partition(".")
         return self._packages[top] + dot + rest
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def _unaware(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        parent = name.rpartition(".")[0]
+        if getattr(sys.modules.get(parent), "__name__", None) != parent:  # it is one of our own drop-ins
+            return None
+        if spec := PathFinder.find_spec(name, path):
+            spec.loader = _Unaware(spec.loader, self._name)  # type: ignore[assignment]
+        return spec
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name in self._hidden_from and self.condition():
+            return self._unaware(name, path)
         own = own_spec(self._own_name(name)) if self._serves(name) and self.condition() else None
         if own is None:
             return None

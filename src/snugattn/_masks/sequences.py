@@ -26,11 +26,7 @@ _SHOWN = 8
 
 def _hold(name: str, given: object) -> _Held:
     if isinstance(given, Tensor):
-        if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
-            raise TypeError(f"{name} must hold integers, got {given.dtype}")
-        if validate.tensor(name, given).ndim != 1:
-            raise ValueError(f"{name} must have 1 axis, got {tuple(given.shape)}")
-        return given
+        return validate.integers(name, given, 1)
     if isinstance(given, (str, bytes)) or not isinstance(given, (list, tuple, Iterable)):
         raise TypeError(f"{name} must be a list or a tensor of integers, got {type(given).__name__}")
     return [validate.count(f"{name}[{index}]", number) for index, number in enumerate(given)]
@@ -67,21 +63,6 @@ def _show(held: _Held) -> str:
         assert isinstance(held, Tensor)
         return describe(held)
     return str(values) if len(values) <= _SHOWN else f"{str(values[: _SHOWN - 2])[:-1]}, ..., {values[-1]}]"
-
-
-def _check_signs(name: str, values: list[int] | None) -> None:
-    for index, number in enumerate(values or ()):
-        validate.count(f"{name}[{index}]", number)
-
-
-def _check_offsets(name: str, offsets: list[int] | None) -> None:
-    _check_signs(name, offsets)
-    for index in range(1, len(offsets or ())):
-        if offsets and offsets[index] < offsets[index - 1]:
-            raise ValueError(
-                f"{name} must not decrease, got {offsets[index]} after {offsets[index - 1]}; "
-                "offsets are the running sum of the lengths, starting from 0"
-            )
 
 
 class _SequenceMask(Mask):
@@ -165,7 +146,7 @@ class KeyLengths(_SequenceMask):
         super().__init__(_hold("lengths", lengths))
 
     def _check(self, *values: list[int] | None) -> None:
-        _check_signs("lengths", values[0])
+        validate.counts("lengths", values[0])
 
     def _combine(self, *tensors: Any) -> Tensor:
         lengths: Tensor = tensors[0]
@@ -214,9 +195,9 @@ class Packed(_SequenceMask):
 
     def _check(self, *values: list[int] | None) -> None:
         queries, keys, lengths = values
-        _check_offsets("q_offsets", queries)
-        _check_offsets("k_offsets", keys)
-        _check_signs("k_lengths", lengths)
+        validate.offsets("q_offsets", queries)
+        validate.offsets("k_offsets", keys)
+        validate.counts("k_lengths", lengths)
         keys = queries if self._held[1] is None else keys
         for index, length in enumerate(lengths or ()):
             if keys is not None and length > keys[index + 1] - keys[index]:

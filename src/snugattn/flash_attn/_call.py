@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class Scoring(NamedTuple):
         return {
             "dropout": 0.0 if isinstance(dropout, float) and 0 <= dropout < _LEAST_DROPOUT else dropout,
             "scale": scale,
-            "softcap": None if isinstance(softcap, (float, int)) and softcap <= 0 else softcap,
+            "softcap": None if isinstance(softcap, (float, int, Real)) and softcap <= 0 else softcap,
             "alibi": alibi.detach() if isinstance(alibi, Tensor) and alibi.requires_grad else alibi,
         }
 

@@ -8,7 +8,7 @@ VERSION = "2.8.3"  # clients compare it as a string, so a minor number of two di
 VERSION_3 = "3.0.0"
 
 _CLIENTS = ["diffusers", "transformers.modeling_utils"]
-_FINDER = Finder("flash_attn", "snugattn.flash_attn", VERSION, _CLIENTS)
+_FINDER = Finder("flash_attn", "snugattn.flash_attn", VERSION, _CLIENTS, hidden_from=["xformers.ops.fmha.flash"])
 _FINDER_3 = Finder(
     "flash_attn_3",
     "snugattn.flash_attn._v3",
