@@ -198,14 +198,18 @@ def attend(
     if options.pop("dropout"):
         raise NotImplementedError(f"dropout_p must be 0 with a block_table, got {scoring.dropout_p}")
     options["mask"], options["return_lse"] = mask, with_lse
-    if new.cos is not None:  # without a mask, flash-attn puts every query at the first new position
-        q = new.rotated(q, cache.lengths, q_offsets, int(mask is not None))
-        k = new.rotated(k, cache.lengths, new.offsets, 1)
+    one_for_each = k is not None and new.offsets is q_offsets and k.shape[-3] == q.shape[-3]
+    if new.cos is not None:
+        # Without a mask, flash-attn puts every query at the first new position.
+        step = int(mask is not None or (q_offsets is None and q.shape[1] == 1))
+        if one_for_each and step and q.dtype == k.dtype:  # together, which halves the launches
+            both = new.rotated(torch.cat([q, k], -2), cache.lengths, q_offsets, 1)
+            q, k = both.split_with_sizes([q.shape[-2], k.shape[-2]], -2)
+        else:
+            q, k = new.rotated(q, cache.lengths, q_offsets, step), new.rotated(k, cache.lengths, new.offsets, 1)
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, cache.lengths.shape[0], q.device)
-    if k is not None and (
-        new.offsets is not q_offsets or k.shape[-3] != q.shape[-3] or not (leftpad is None or cache.has_even_slots())
-    ):
+    if k is not None and not (one_for_each and (leftpad is None or cache.has_even_slots())):
         cache, k, v = cache.after_writing(k, v, new.offsets), None, None
     cache = cache if leftpad is None else cache.without(leftpad)
     return cache.call(q, k, v, q_offsets, options)
