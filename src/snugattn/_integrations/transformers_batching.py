@@ -8,6 +8,7 @@ wrapped instead. They answer as before for every other attention.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ from .internals import NAME, PAGED_NAME, chosen_in
 from .transformers_forward import once_in_pass
 from .transformers_layer_code import hands_on_its_cache, hands_on_its_keywords
 from .transformers_mask_forms import layers_fit_for_flash
+
+Answer = Callable[[dict[str, Any]], bool | None]  # from a function's arguments by name. None leaves it to the function
 
 _PACKAGE = "transformers.generation.continuous_batching."
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -105,37 +108,41 @@ def _takes_offsets(config: object) -> bool:
     return _every_layer(hands_on_its_keywords, config)
 
 
-def _is_like_flash(
-    stock: Callable[..., bool], config: Any = None, requested_attention_implementation: Any = None, **more: Any
-) -> bool:
+def _is_like_flash(given: dict[str, Any]) -> bool | None:
     """A name is asked about to admit the model, and a configuration to plan for its masks."""
-    is_ours = requested_attention_implementation in _NAMES or _takes_offsets(config)
-    return (is_ours and more.get("version") is None) or stock(config, requested_attention_implementation, **more)
+    is_ours = given.get("requested_attention_implementation") in _NAMES or _takes_offsets(given.get("config"))
+    return True if is_ours and given.get("version") is None else None
 
 
-def _needs_mask(stock: Callable[..., bool], config: Any) -> bool:
-    return not _takes_offsets(config) if chosen_in(config) in _NAMES else stock(config)
+def _needs_mask(given: dict[str, Any]) -> bool | None:
+    return not _takes_offsets(given["config"]) if chosen_in(given.get("config")) in _NAMES else None
 
 
-def _check_block_table(stock: Callable[..., None], config: Any, settings: Any, *arguments: Any, **more: Any) -> None:
-    """Leaves the block table on if every layer can use it. A sliding window's keys are in a ring buffer, and cannot."""
-    is_able = _takes_offsets(config) and _every_layer(hands_on_its_cache, config)
-    if not is_able or any(_layer_type(config, index) != _FULL for index in range(config.num_hidden_layers)):
-        stock(config, settings, *arguments, **more)
+def _keeps_block_table(given: dict[str, Any]) -> bool | None:
+    """transformers' function would turn it off. A sliding window cannot use it, as its keys are in a ring buffer."""
+    config: Any = given.get("config")
+    if not (_takes_offsets(config) and _every_layer(hands_on_its_cache, config)):
+        return None
+    return all(_layer_type(config, index) == _FULL for index in range(config.num_hidden_layers)) or None
 
 
-_WRAPPERS: dict[str, Callable[..., Any]] = {
+_ANSWERS: dict[str, Answer] = {
     "is_flash_attention_requested": _is_like_flash,
     "attn_mask_is_needed": _needs_mask,
-    "ensure_block_table_is_available": _check_block_table,
-    "ensure_decode_fast_path_is_available": _check_block_table,  # its name in 5.17
+    "ensure_block_table_is_available": _keeps_block_table,
+    "ensure_decode_fast_path_is_available": _keeps_block_table,  # its name in 5.17
 }
+
+
+def _ask(answer: Answer, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    found = answer(inspect.signature(stock).bind(*arguments, **keywords).arguments)
+    return stock(*arguments, **keywords) if found is None else found
 
 
 def install() -> None:
     """Wraps those functions in each module of continuous batching that has them, unless that has been done."""
     for module in [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGE)]:
-        for name, wrapper in _WRAPPERS.items():
+        for name, answer in _ANSWERS.items():
             stock = vars(module).get(name)
-            if stock is not None and getattr(stock, "func", None) is not wrapper:
-                setattr(module, name, functools.partial(wrapper, stock))
+            if stock is not None and getattr(stock, "func", None) is not _ask:
+                setattr(module, name, functools.partial(_ask, answer, stock))

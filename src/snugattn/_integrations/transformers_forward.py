@@ -7,7 +7,6 @@ pickles as before, and each wrapper must leave the other models of that class as
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -34,9 +33,11 @@ _pass = _Pass()
 def wrap_forward(module: nn.Module, wrap: Wrap) -> bool:
     """Wraps `forward` in the class that defines it, unless that has been done. Returns whether it is wrapped now."""
     kind: Any = next(base for base in type(module).__mro__ if "forward" in vars(base))
-    stock = kind.forward
-    if _wrappers.get(inspect.unwrap(stock, stop=lambda found: _wrappers.get(found) is wrap)) is not wrap:
-        if (wrapper := wrap(kind, stock)) is None:
+    stock = inner = kind.forward
+    while _wrappers.get(inner, wrap) is not wrap:  # another of our wrappers
+        inner = inner.__wrapped__
+    if inner not in _wrappers:
+        if kind is nn.Module or (wrapper := wrap(kind, stock)) is None:
             return False
         kind.forward = functools.wraps(stock)(wrapper)
         _wrappers[wrapper] = wrap

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._core import mask_cache
 from .._masks.sequences import Packed
 from . import interception
-from .internals import NAME, implementation_of
+from .internals import NAME, chosen_in
 from .transformers_forward import Forward, as_one_pass, once_in_pass, wrap_forward
 from .transformers_layer_code import OFFSETS, only_splits_by_offsets
 
@@ -52,7 +52,7 @@ def _packing_layer(kind: type, forward: Forward) -> Forward | None:
         return None
 
     def packing(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if implementation_of(self) == NAME and not interception.is_intercepted():
+        if chosen_in(getattr(self, "config", None)) == NAME and not interception.is_intercepted():
             given = dict(zip(names, arguments, strict=False)) | keywords
             if given.get("attention_mask") is None:
                 return forward(self, **given | _changes(given.get(names[0]), given.get(OFFSETS)))
