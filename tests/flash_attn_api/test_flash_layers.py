@@ -203,11 +203,12 @@ def test_a_norms_dropout_and_given_outputs():
 
 def test_compiled_without_a_graph_break():
     def loss(qkv, labels):
-        q, k, v = embedding(qkv * 1.0).unbind(2)
+        q, k, v = embedding(qkv * 1.0, num_heads_q=1).unbind(2)
         return CrossEntropyLoss(label_smoothing=0.1, inplace_backward=True)(norm(swiglu(q, k), v).view(-1, 8), labels)
 
     torch.compiler.reset()
     embedding, norm = rotary.RotaryEmbedding(4), layer_norm.RMSNorm(8)
-    (qkv,), labels = leaves(torch.randn(1, 3, 3, 1, 8)), torch.arange(3)
+    (qkv,), labels = leaves(torch.randn(1, 4, 3, 8)), torch.arange(4)
+    torch._dynamo.maybe_mark_dynamic(qkv, 2)
     losses = [run(qkv, labels) for run in (torch.compile(loss, fullgraph=True, backend="aot_eager"), loss)]
     torch.testing.assert_close(*[(found, torch.autograd.grad(found, qkv)) for found in losses])

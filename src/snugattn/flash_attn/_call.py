@@ -69,8 +69,8 @@ def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     """q, k and v of a dense `qkv`, which with `num_heads_q` may instead have all their heads on one axis."""
     if num_heads_q is None or validate.tensor("qkv", qkv).ndim != 4:
         return unpack("qkv", qkv, 3, Dense.AXES)
-    key_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
-    if odd or key_heads < 0:
+    key_heads = (qkv.shape[2] - num_heads_q) // 2
+    if key_heads < 0 or num_heads_q + 2 * key_heads != qkv.shape[2]:
         raise ValueError(
             f"qkv must have {num_heads_q} query heads, and as many of k as of v, got {qkv.shape[2]} in all"
         )
