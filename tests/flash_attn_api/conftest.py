@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support.flash_calls import PLACES
+from support.sites import Site
 
 
 @pytest.fixture(params=PLACES)
@@ -11,3 +12,10 @@ def place(request, monkeypatch):
         monkeypatch.setenv("SNUGATTN_BACKEND", request.param.backend)
     with torch.device(request.param.device):
         yield request.param
+
+
+@pytest.fixture
+def by_default(device):
+    """Each device with its usual back ends, for what does not depend on the kernels."""
+    with torch.device(device):
+        yield Site(device, None)

@@ -13,7 +13,7 @@ from snugattn.flash_attn._v3 import flash_attn_interface as three
 from support.accuracy import assert_accurate
 from support.draws import sometimes
 from support.flash_calls import Call, chances, int32, random_call, running
-from support.sites import Site, leaves, served
+from support.sites import leaves, served
 
 FUNCTIONS = {
     f"{version}-{name}": getattr(module, f"flash_attn_{name}")
@@ -52,11 +52,12 @@ def dropout_factors(call, dense, attend, probability):
     return (found.flatten(0, -3).transpose(0, 1)[None] != 0).double() / (1 - probability)
 
 
-def check_random_calls(place, name):
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_random_calls(by_default, name):
     is_two, dense, together = name[0] == "2", "varlen" not in name, "qkvpacked" in name
-    for chance in chances(place, 20, few="packed" in name or not is_two):
+    for chance in chances(by_default, 20, few="packed" in name or not is_two):
         without = () if is_two else ("alibi_slopes",)
-        call = random_call(chance, place, dense=dense, same_lengths=together, same_heads=together, without=without)
+        call = random_call(chance, by_default, dense=dense, same_lengths=together, same_heads=together, without=without)
         call.unbounded_from = call.unbounded_from if is_two else None
         operands, with_lse = call.packed_operands(), sometimes(chance)
         *inputs, d_out = leaves(*in_layout(call, dense, operands))
@@ -70,17 +71,6 @@ def check_random_calls(place, name):
         assert [x.numel() for x in rest] == [0] * (with_lse and is_two)
         gradients = torch.autograd.grad(out, inputs, d_out)
         call.check(operands, out, lse, gradients, empty_row=torch.inf if is_two else -torch.inf)
-
-
-@pytest.mark.parametrize("name", ["2-func", "2-varlen_func"])
-def test_random_calls(place, name):
-    check_random_calls(place, name)
-
-
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "packed" in name or name[0] == "3"])
-def test_random_calls_of_the_other_functions(device, name):
-    with torch.device(device):
-        check_random_calls(Site(device, None), name)
 
 
 def passes(call, dense, probability=0.0):
@@ -115,7 +105,8 @@ def test_random_separate_passes(place, dense):
 
 @pytest.mark.parametrize("dense", [True, False])
 @pytest.mark.parametrize("way", ["autograd", "deterministic", "passes"])
-def test_dropout(place, dense, way):
+@pytest.mark.usefixtures("by_default")
+def test_dropout(dense, way):
     lengths = ([9, 9], [14, 14]) if dense else ([9, 0, 5], [14, 3, 2])
     call = Call(*lengths, options={"causal": True})
     forward, backward = passes(call, dense, 0.25)
@@ -168,10 +159,10 @@ def test_the_passes_take_empty_slices(device, shape):
 
 
 @pytest.mark.parametrize("version", [2, 3])
-def test_only_the_tokens_in_use_count(place, version):
+def test_only_the_tokens_in_use_count(by_default, version):
     """The others hold NaN, and the queries among them give zeros."""
-    for chance in chances(place, 10, few=True):
-        call = random_call(chance, place, dense=False, without=("alibi_slopes",) * (version == 3))
+    for chance in chances(by_default, 10, few=True):
+        call = random_call(chance, by_default, dense=False, without=("alibi_slopes",) * (version == 3))
         operands, count = call.packed_operands(), len(call.keys)
         before, after, spare = (int32([chance.randint(0, 3) for _ in range(count)]) for _ in range(3))
         before, spare = before * (version == 2), spare * (version == 3)

@@ -109,7 +109,8 @@ def test_random_varlen_calls_with_a_block_table(place):
             out.sum().backward()
 
 
-def test_without_lengths_the_whole_cache_counts_and_no_gradient_is_made(place):
+@pytest.mark.usefixtures("by_default")
+def test_without_lengths_the_whole_cache_counts_and_no_gradient_is_made():
     call = Call([2, 2], [9, 9], options={"causal": True})
     operands = call.packed_operands()
     out = two.flash_attn_with_kvcache(*leaves(*(x.unflatten(0, (2, -1)) for x in operands[:3])), causal=True)
@@ -118,7 +119,8 @@ def test_without_lengths_the_whole_cache_counts_and_no_gradient_is_made(place):
 
 
 @pytest.mark.parametrize("form", ["rows", "pages", "left pad", "packed", "fewer keys"])
-def test_a_padding_row_is_harmless(place, form):
+@pytest.mark.usefixtures("by_default")
+def test_a_padding_row_is_harmless(form):
     """Its length is -1, and its pages are another sequence's, as a table that starts as zeros has them."""
     queries = 1 + (form == "fewer keys")
     (k, v), caches = torch.randn(2, 3, 1, 2, 16), torch.randn(2, 3, 8, 2, 16)

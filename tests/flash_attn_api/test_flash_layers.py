@@ -16,11 +16,7 @@ from support.sites import leaves
 
 DTYPES = [torch.bfloat16, torch.float32]
 
-
-@pytest.fixture(autouse=True)
-def on_the_device(device):
-    with torch.device(device):
-        yield
+pytestmark = pytest.mark.usefixtures("by_default")
 
 
 def assert_follows(function, formula, *inputs, roundings=1):
