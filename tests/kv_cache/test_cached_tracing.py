@@ -77,13 +77,18 @@ def test_a_compiled_call_does_not_copy_the_cache():
 
 
 @pytest.mark.gpu
-def test_a_repeated_call_is_a_look_up_and_its_launches():
+def test_a_repeated_call_runs_no_more_python_than_one_with_key_lengths():
     with torch.device("cuda"):
-        scene = Scene([2000, 9], [1, 1], page_size=16)
-    arguments = scene.query, *scene.caches
-    options = scene.arguments | {"mask": masks.Causal("bottom_right")}
-    snugattn.attention_with_cache(*arguments, **options)
-    assert len(python_calls(lambda: snugattn.attention_with_cache(*arguments, **options))) <= 20
+        scene = Scene([2000, 9], [1, 1], appends=False)
+    operands, lengths, causal = (scene.query, *scene.caches), scene.arguments["lengths"], masks.Causal("bottom_right")
+    padding = causal & masks.KeyLengths(lengths.long())
+    calls = (
+        lambda: snugattn.attention_with_cache(*operands, lengths, mask=causal),
+        lambda: snugattn.attention(*operands, mask=padding),
+    )
+    assert torch.equal(*(call() for call in calls))
+    cached, plain = map(python_calls, calls)
+    assert len(cached) <= len(plain), (cached, plain)
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="needs Triton")
