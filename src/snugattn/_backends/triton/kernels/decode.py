@@ -79,7 +79,7 @@ def attention_decode(
     params = ForwardParams(
         load_rows(packed_row_pointers(query, batch, heads, queries, wanted), spec.qk, True),
         queries,
-        keys_to_attend(key, value, sequence, first_head // sizes.group, spec),
+        keys_to_attend(key, value, sizes, sequence, first_head // sizes.group, spec),
         packed_heads_scorer(scoring, sizes, sequence, heads[:, None], first_head, spec),
     )
     bounds = split_of(key_block_range(sequence, first_query, tile_queries, spec), split, split_kv.splits, spec.block_k)

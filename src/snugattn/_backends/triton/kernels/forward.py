@@ -10,7 +10,7 @@ from .common.cta_tile import KeyValue, key_value_of, load_query_rows, query_prol
 from .common.dropout import keep_mask
 from .common.mainloop import mainloop
 from .common.mask_loads import Table, head_table
-from .common.paging import load_paged_tile, load_tile_pages, paged_head
+from .common.paging import load_paged_tile, load_tile_pages, paged_head, tile_keys
 from .common.pdl import wait_for_inputs
 from .common.scores import (
     Scorer,
@@ -38,9 +38,13 @@ class ForwardParams(NamedTuple):
 
 
 @triton.jit
-def keys_to_attend(key: View, value: View, sequence: SeqlenInfo, key_head: tl.tensor, spec: Spec) -> KeyValue:
+def keys_to_attend(
+    key: View, value: View, sizes: Sizes, sequence: SeqlenInfo, key_head: tl.tensor, spec: Spec
+) -> KeyValue:
     if spec.paged:
-        found = KeyValue(paged_head(key, key_head), paged_head(value, key_head))
+        found = KeyValue(
+            paged_head(key, sizes.table, sequence, key_head), paged_head(value, sizes.table, sequence, key_head)
+        )
     else:
         found = key_value_of(key, value, sequence, key_head)
     return found
@@ -70,11 +74,11 @@ def _step(
 ) -> tl.tuple:
     softmax, acc, bias, pages = state
     queries = params.queries[:, None]
-    keys = start + tl.arange(0, spec.block_k)[None, :]
+    keys = tile_keys(start, spec)
     if spec.paged:
-        k = load_paged_tile(
-            params.kv.key, params.scorer.sizes.table, params.scorer.sequence, pages, start, spec.qk, spec
-        )
+        # Loads finish in order, so after those of the keys and values, this one would hold up the next step's.
+        next_pages = _prefetch_pages(start + spec.block_k, params, spec)
+        k = load_paged_tile(params.kv.key, pages, start, spec.qk, spec)
     else:
         k = load_tile(params.kv.key, start, spec.block_k, spec.qk, check_bounds)
     inputs = load_tile_inputs(params.scorer, queries, keys, start, start, apply_mask, spec)
@@ -88,10 +92,8 @@ def _step(
     if spec.dropout:
         weights = tl.where(keep_mask(params.scorer.dropout, queries, keys), weights, 0.0)
     if spec.paged:
-        v = load_paged_tile(
-            params.kv.value, params.scorer.sizes.table, params.scorer.sequence, pages, start, spec.v, spec
-        )
-        pages = _prefetch_pages(start + spec.block_k, params, spec)
+        v = load_paged_tile(params.kv.value, pages, start, spec.v, spec)
+        pages = next_pages
     elif spec.transposes_values:
         v = load_tile_to_transpose(params.kv.value, start, spec.block_k, spec.v, check_bounds)
     else:
@@ -132,7 +134,7 @@ def attention_forward(
     params = ForwardParams(
         load_query_rows(query, tile, spec.qk, spec),
         tile.first_query + tl.arange(0, spec.block_q),
-        keys_to_attend(key, value, sequence, tile.key_head, spec),
+        keys_to_attend(key, value, sizes, sequence, tile.key_head, spec),
         scorer_at(scoring, sizes, sequence, head, spec),
     )
     sink = tl.load(head_table(sinks, sequence.batch, head).pointer) if spec.sinks else 0.0

@@ -2,6 +2,9 @@
 
 A key's position is its place in the sequence. Page numbers are checked where they are used, and a page that does not
 exist reads as zeros.
+
+The rows of a tile take its pages in turn. A thread's rows are evenly spaced, so they then all lie in one page, whose
+address it works out once. Softmax does not mind the order, as long as masks get the positions from `tile_keys`.
 """
 
 from typing import NamedTuple
@@ -11,20 +14,23 @@ import triton.language as tl
 
 from .seqlen import KVCache, SeqlenInfo, inside
 from .spec import Head, Spec
-from .tile_ops import RowPointers, View, load_rows
+from .tile_ops import RowPointers, View, load_rows, row_step
 
 
 class PagedHead(NamedTuple):
-    """One head of a paged cache of keys or values."""
+    """One head of a paged cache of keys or values, as one sequence reads it."""
 
     pointer: tl.tensor
     page_stride: tl.tensor
     row_stride: tl.tensor
+    cache: KVCache
+    stop: tl.tensor  # of the sequence's keys
 
 
 @triton.jit
-def paged_head(view: View, head: tl.tensor) -> PagedHead:
-    return PagedHead(view.pointer + tl.cast(head, tl.int64) * view.head_stride, view.batch_stride, view.row_stride)
+def paged_head(view: View, cache: KVCache, sequence: SeqlenInfo, head: tl.tensor) -> PagedHead:
+    pointer = view.pointer + tl.cast(head, tl.int64) * view.head_stride
+    return PagedHead(pointer, view.batch_stride, view.row_stride, cache, sequence.keys.stop)
 
 
 @triton.jit
@@ -62,22 +68,29 @@ def load_tile_pages(cache: KVCache, sequence: SeqlenInfo, start: tl.tensor, spec
 
 
 @triton.jit
-def load_paged_tile(
-    source: PagedHead, cache: KVCache, sequence: SeqlenInfo, pages: tl.tuple, start: tl.tensor, head: Head, spec: Spec
-) -> tl.tuple:
+def tile_keys(start: tl.tensor, spec: Spec) -> tl.tensor:
+    """The positions of the keys in the tile from `start`, in the order of its rows."""
+    rows = tl.arange(0, spec.block_k)[None, :]
+    if spec.tile_pages > 1:
+        rows = rows % spec.tile_pages * spec.page_size + rows // spec.tile_pages
+    return start + rows
+
+
+@triton.jit
+def load_paged_tile(source: PagedHead, pages: tl.tuple, start: tl.tensor, head: Head, spec: Spec) -> tl.tuple:
     """Loads the tile from `start`, given what `load_tile_pages` found for it."""
     rows = tl.arange(0, spec.block_k)[:, None]
-    origin, has_page = pages[0].to(tl.int32).to(tl.int64) * source.page_stride, exists(cache, pages[0])
+    page = pages[0]
+    for number in tl.static_range(1, spec.tile_pages):
+        page = tl.where(rows % spec.tile_pages == number, pages[number], page)
+    origin = page.to(tl.int32).to(tl.int64) * source.page_stride
     if spec.tile_pages > 0:
-        for number in tl.static_range(1, spec.tile_pages):
-            is_later = rows >= number * spec.page_size
-            origin = tl.where(is_later, pages[number].to(tl.int32).to(tl.int64) * source.page_stride, origin)
-            has_page = tl.where(is_later, exists(cache, pages[number]), has_page)
         if spec.page_size > spec.block_k:
             origin += tl.cast(start % spec.page_size, tl.int64) * source.row_stride
-        steps = rows % spec.page_size * tl.cast(source.row_stride, tl.int32)
-        addresses = RowPointers(source.pointer + origin, steps, has_page & (rows + start < sequence.keys.stop))
+        slots = rows // spec.tile_pages
+        filled = tl.where(exists(source.cache, page), source.stop - start - rows % spec.tile_pages * spec.page_size, 0)
+        addresses = RowPointers(source.pointer + origin, slots * row_step(source.row_stride), slots < filled)
     else:
-        origin += page_and_slot(cache, rows + start, spec)[1].to(tl.int64) * source.row_stride
-        addresses = RowPointers(source.pointer + origin, tl.cast(0, tl.int32), has_page)
+        origin += page_and_slot(source.cache, rows + start, spec)[1].to(tl.int64) * source.row_stride
+        addresses = RowPointers(source.pointer + origin, tl.cast(0, tl.int32), exists(source.cache, page))
     return load_rows(addresses, head, True)

@@ -48,10 +48,16 @@ def head_matrix(view: View, batch: tl.tensor, head: tl.tensor, rows: Range) -> M
 
 
 @triton.jit
-def _row_pointers_of(source: Matrix, start: tl.tensor, rows: tl.tensor) -> RowPointers:
-    # The tile's origin takes 64 bits. Steps from it take 32, and half the registers once the compiler knows so.
-    step = tl.cast(source.row_stride, tl.int32)
+def row_step(row_stride: tl.tensor) -> tl.tensor:
+    """The stride within a tile. Steps by it take 32 bits, and half the registers once the compiler knows so."""
+    step = tl.cast(row_stride, tl.int32)
     tl.assume(tl.cast(step, tl.uint32) < _MAX_ROW_STRIDE)
+    return step
+
+
+@triton.jit
+def _row_pointers_of(source: Matrix, start: tl.tensor, rows: tl.tensor) -> RowPointers:
+    step = row_step(source.row_stride)
     origin = source.pointer + tl.cast(start, tl.int64) * source.row_stride
     return RowPointers(origin, rows * step, inside(source.rows, start + rows))
 
