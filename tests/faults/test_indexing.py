@@ -145,7 +145,7 @@ def test_a_scale_that_is_not_positive(site, scale, expected, dtype):
 
 @pytest.mark.parametrize("splits", [2, 3, 4, 7])
 def test_a_groups_heads_are_split_unevenly(monkeypatch, own_site, splits):
-    monkeypatch.setattr("snugattn._backends.triton.heuristics.splits.repaid_splits", lambda *_: splits)
+    monkeypatch.setattr("snugattn._backends.triton.heuristics.splits._query_splits", lambda problem, room: splits)
     own_site.check(*operands(1, 3, 130 + splits, 40, 16, torch.float16, key_heads=1), causal="top_left")
 
 

@@ -9,7 +9,6 @@ from snugattn import _dispatch, masks
 from snugattn._backends import hopper
 from snugattn._backends.hopper.heuristics import kernel_choice, schedules, tile_choice, tile_shapes
 from snugattn._backends.hopper.roles import HopperRole
-from snugattn._backends.triton.heuristics.splits import Splits
 from snugattn._backends.triton.variant import Role, Variant
 from snugattn._core import features
 from snugattn._core.problem import Needs, Problem
@@ -89,14 +88,6 @@ def test_a_small_call_takes_neither_descriptors_nor_launches_that_it_cannot_repa
         return [role in roles for role in (HopperRole.FORWARD, HopperRole.POSTPROCESS)]
 
     assert [own(1024, 64, 8), own(1024, 80, 8), own(1024, 80, 32)] == [[False, False], [True, False], [True, True]]
-
-    def splits(queries):
-        found = problem(queries, 4, heads=2)
-        return schedules.backward_splits(
-            Splits(), found, H100, tile_choice.build_of(HopperRole.BACKWARD, found, 132).tile
-        )
-
-    assert [splits(queries).queries for queries in (512, 1024)] == [1, 4]
 
 
 def test_short_main_loops_take_fewer_keys_at_a_step():

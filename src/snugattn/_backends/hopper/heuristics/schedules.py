@@ -3,7 +3,7 @@
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...triton.heuristics.sizes import cdiv, largest_divisor, query_tiles
-from ...triton.heuristics.splits import Splits, repaid_splits, room_for_splits
+from ...triton.heuristics.splits import Splits, room_for_splits
 from ...triton.variant import Build, Tile
 from .tile_shapes import ROWS
 
@@ -16,8 +16,7 @@ def backward_splits(splits: Splits, problem: Problem, device: Device, tile: Tile
     """Backward's splits and swizzle. CTAs that start together loop in step, so several heads' rows all stay in L2."""
     key_heads, tiles = problem.batches * problem.key_heads, cdiv(problem.keys, tile.keys)
     queries = min(room_for_splits(problem, device, key_heads * tiles), problem.queries // _QUERIES_WORTH_A_SPLIT)
-    swizzle = largest_divisor(key_heads, 2 * device.sm_count // tiles)
-    return splits._replace(queries=repaid_splits(problem, device, queries), swizzle=swizzle)
+    return splits._replace(queries=max(queries, 1), swizzle=largest_divisor(key_heads, 2 * device.sm_count // tiles))
 
 
 def most_forward_ctas(problem: Problem, build: Build, sm_count: int) -> int:

@@ -29,17 +29,12 @@ def repays(saved: float, launches: int, tensor_maps: int = 0) -> bool:
     return saved >= launches * (_LAUNCH_ON_HOST + _LAUNCH_ON_GPU) + tensor_maps * _TENSOR_MAP
 
 
-def loop_microseconds(problem: Problem, device: Device, rows: int) -> float:
-    """The time in which a portable CTA takes forward's main loop over so many rows."""
-    features = max(problem.head_size, _SIDE) + max(problem.value_size, _SIDE)
-    slower = _SLOWER.get(device.target, _OTHERS_SLOWER) * (_FLOAT32_STEPS if problem.dtype == torch.float32 else 1)
-    return cdiv(rows, _SIDE) * (_STEP * slower * features / (2 * _SIDE))
-
-
 def forward_microseconds(problem: Problem, device: Device) -> float:
     """The time of the portable forward's main loops, if only the band hides keys."""
     keys = problem.keys_in_band
     if problem.options.band.has_right and not problem.options.band.has_left:
         keys -= min(problem.queries, keys) // 2
     waves = max(cdiv(query_tiles(problem, _SIDE), device.sm_count), _LEAST_WAVES)
-    return waves * loop_microseconds(problem, device, keys)
+    features = max(problem.head_size, _SIDE) + max(problem.value_size, _SIDE)
+    slower = _SLOWER.get(device.target, _OTHERS_SLOWER) * (_FLOAT32_STEPS if problem.dtype == torch.float32 else 1)
+    return waves * cdiv(keys, _SIDE) * (_STEP * slower * features / (2 * _SIDE))

@@ -13,9 +13,8 @@ from .sizes import cdiv, key_tiles, largest_divisor, sequence_keys
 _QUERIES_WORTH_A_SPLIT = 512  # fewer do not repay the kernel that combines the splits (H200)
 _QUERIES_WORTH_A_SPLIT_BY_HEAD = 64
 _TILE_ROWS = 128  # a tile sees this many keys, however narrow the band
-_STARTING_ROWS = 64  # starting the loop over a head's queries takes as long as this many more
-_DKDV_STEPS = 2  # a step of the dK/dV pass takes as long as this many of forward
-_LISTED_STEPS = {Role.KEY_LIST: 1, Role.D_KEY_LIST: 1.5, Role.D_QUERY_LIST: _DKDV_STEPS}  # the same for their readers
+# How long a step of each list's reader takes, in steps of forward.
+_LISTED_STEPS = {Role.KEY_LIST: 1, Role.D_KEY_LIST: 1.5, Role.D_QUERY_LIST: 2}
 _SPARED_BY_LISTS = 0.5  # of a main loop's time, under a mask that is causal or has much padding (H100)
 
 
@@ -45,14 +44,6 @@ def room_for_splits(problem: Problem, device: Device, ctas: int) -> int:
     return round(1.5 * device.sm_count / ctas) if problem.options.band.has_right else device.sm_count // ctas
 
 
-def repaid_splits(problem: Problem, device: Device, splits: int) -> int:
-    """The dK/dV pass's splits if they shorten its loop by enough to repay the launch that combines them, or else 1."""
-    if splits <= 1:
-        return 1
-    loop = _DKDV_STEPS * problem.group * costs.loop_microseconds(problem, device, problem.queries + _STARTING_ROWS)
-    return splits if costs.repays(loop - loop / splits, launches=1) else 1
-
-
 def _unlisted(problem: Problem, device: Device, roles: Container[KernelRole]) -> tuple[Role, ...]:
     """The block lists that one call cannot repay. A layout must have them, since kernels may not read it."""
     lists = [role for role in _LISTED_STEPS if role in roles]
@@ -78,6 +69,6 @@ def splits_of(problem: Problem, device: Device, builds: Mapping[KernelRole, Buil
         key_splits = decode.key_splits(problem, device, builds[Role.DECODE])
     for role in builds.keys() & BACKWARDS:
         ctas = key_tiles(problem, builds[role].tile.of_dkdv().keys)
-        query_splits = repaid_splits(problem, device, _query_splits(problem, room_for_splits(problem, device, ctas)))
+        query_splits = max(_query_splits(problem, room_for_splits(problem, device, ctas)), 1)
     swizzle, unlisted = _swizzle(problem, device), _unlisted(problem, device, builds)
     return Splits(packed_heads, key_splits, query_splits, swizzle, device.sm_count, unlisted)
