@@ -25,7 +25,7 @@ def test_random_calls(backend, run):
             check_a_random_call(backend, draws, 700 if on_gpu else 140)
 
 
-@pytest.mark.parametrize("page_size", [None, 16, 5])
+@pytest.mark.parametrize("page_size", [None, 16, 5, 256])
 def test_a_long_sequence_has_its_keys_split(backend, page_size):
     Scene([1100, 30], [1, 1], key_heads=1, page_size=page_size).check(backend, sinks=torch.randn(4))
 

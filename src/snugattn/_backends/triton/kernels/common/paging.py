@@ -86,7 +86,7 @@ def load_paged_tile(source: PagedHead, pages: tl.tuple, start: tl.tensor, head: 
     origin = page.to(tl.int32).to(tl.int64) * source.page_stride
     if spec.tile_pages > 0:
         if spec.page_size > spec.block_k:
-            origin += tl.cast(start % spec.page_size, tl.int64) * source.row_stride
+            origin += (tl.cast(start, tl.int32) % spec.page_size).to(tl.int64) * source.row_stride
         slots = rows // spec.tile_pages
         filled = tl.where(exists(source.cache, page), source.stop - start - rows % spec.tile_pages * spec.page_size, 0)
         addresses = RowPointers(source.pointer + origin, slots * row_step(source.row_stride), slots < filled)
