@@ -54,6 +54,12 @@ CALLS = {
     "expanded mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": padding(b, k).expand(-1, 4, q, -1)}),
     "small mask": ((1, 1, 130, 130, 64), lambda b, q, k: {"mask": torch.rand(q, k) < 0.9}),
     "window and mask": ((2, 4, 200, 200, 64), lambda b, q, k: {"mask": masks.Window(50, 0) & (torch.rand(q, k) < 0.9)}),
+    "lengths": (
+        (2, 4, 200, 200, 64),
+        lambda b, q, k: {"mask": masks.KeyLengths(torch.tensor([k, 9])) & masks.Causal()},
+    ),
+    "packed": ((1, 4, 200, 200, 64), lambda b, q, k: {"mask": masks.Packed([0, 9, q], [0, 70, k])}),
+    "two bands": ((2, 4, 70, 70, 64), lambda *_: {"mask": masks.Causal() & masks.Window(9, None)}),
     "bias": ((2, 4, 70, 77, 64), lambda b, q, k: {"bias": torch.randn(4, q, k, dtype=HALF), "softcap": 9.0}),
     "trained bias": ((40, 4, 49, 49, 32), lambda b, q, k: {"bias": torch.randn(4, q, k, requires_grad=True)}),
 }
@@ -412,6 +418,30 @@ def test_it_gives_pythons_bits(on_a_gpu, name, dropout):
                 found.append([*results(inputs, options, trained), torch.rand(3)])
         assert not trained or [is_native(output) for output, *_ in found] == [False, True, True]
         assert all(torch.equal(x, y) and torch.equal(x, z) for x, y, z in zip(*found, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+@pytest.mark.parametrize(("kind", "numbers"), [(masks.KeyLengths, [90]), (masks.Packed, [0, 9, 200])])
+def test_lengths_and_offsets_are_read_at_each_call_and_saved_as_python_saves_them(on_a_gpu, kind, numbers, home):
+    inputs, given = leaves(*operands(1, 4, 200, 200, 64, HALF)), torch.tensor(numbers, device=home)
+
+    def attend(*inputs, mask=kind(given)):  # noqa: B008
+        return snugattn.attention(*inputs, mask=mask, dropout=0.1)
+
+    def gradients(output, **options):
+        return torch.autograd.grad(output, inputs, torch.ones_like(output), retain_graph=True, **options)
+
+    torch.manual_seed(3)
+    with in_python():
+        expected = gradients(checkpointed := checkpoint(attend, *inputs, use_reentrant=False))
+    assert all(map(torch.equal, gradients(checkpointed), expected))  # which C++ recomputes
+    torch.manual_seed(3)
+    assert is_native(output := attend(*inputs))
+    given[-1] = 50
+    assert all(map(torch.equal, gradients(output), expected))
+    assert all(map(torch.equal, gradients(output, create_graph=True), expected))
+    assert not gradients(attend(*inputs))[1][:, :, 50:].any()
 
 
 @pytest.mark.gpu

@@ -64,7 +64,7 @@ class Plan(ABC):
     kernels: tuple[Kernel, ...] = ()
     notices: tuple[Reason, ...] = ()  # trouble that was worked around
     output_strides: tuple[int, ...] | None = None  # with which it writes the output, if those are known
-    takes_host_seed = False  # dropout's seed may be on the host, which spares the launch that draws it
+    is_fused = False  # its kernels take dropout's seed from the host, and read lengths and offsets on the GPU
 
     @abstractmethod
     def remade(self) -> Call:

@@ -52,7 +52,7 @@ class PlannedCall(NamedTuple):
         route, needs, _ = self
         options = route.options
         if options.dropout:
-            seed = (seeds.draw_on_host if route.plan.takes_host_seed else dropout.draw_seed)(inputs.query.device)
+            seed = (seeds.draw_on_host if route.plan.is_fused else dropout.draw_seed)(inputs.query.device)
             inputs = _new(Inputs, (*inputs[:_SEED], seed, *inputs[_SEED + 1 :]))
         if True in needs:
             return _apply(self, inputs, *inputs[: len(needs)])  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from .. import _dispatch
 from .._compat import torch_internals, tracing
 from .._core import mask_cache, memory_order, validate
 from .._core.problem import Geometry, Inputs, Needs, Options, Problem
-from .._core.visibility import EVERYTHING
+from .._core.visibility import EVERYTHING, Visibility
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, band_and_tensor, for_eager_call
 from . import mask_snapshots, native, stock_kernel
@@ -39,6 +39,24 @@ class _Entry(NamedTuple):
     stock: StockKernel | None  # the kernel whose output the drop-in function must imitate, if ours differs
 
 
+def _resolved(query: Tensor, key: Tensor, mask: Mask) -> Visibility | None:
+    """The mask's `Visibility`, or None if the call is bad or needs the operators."""
+    try:
+        return for_eager_call(mask, (*query.shape[:3], key.shape[2]), query.device)
+    except _BAD_INPUT:
+        return None
+
+
+def _sequences(visible: Visibility, query: Tensor, *others: Tensor | None) -> Tensor | None:
+    """The lengths or the packing as the C++ module takes them: beside the query, and private if backward reads them."""
+    found = visible.lengths
+    if found is None:
+        found = visible.packing
+    elif torch.is_grad_enabled() and True in [x is not None and x.requires_grad for x in (query, *others)]:
+        found = mask_snapshots.of_lengths(found)
+    return None if found is None else mask_cache.placed(found, query.device)
+
+
 def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) -> tuple[Inputs, Any, Geometry] | None:
     """Prepares the tensors beyond the operands. Returns the inputs, and what they add to the family and geometry."""
     query, key, value, bias, sinks, alibi = inputs[:6]
@@ -46,11 +64,10 @@ def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) ->
     scores, (_, lengths, packing, masks, blocks) = (batches, heads, queries, key.shape[2]), EVERYTHING
     if isinstance(mask, Tensor) and mask.dtype is torch.bool:
         masks, blocks, band = (validate.broadcast("mask", mask, scores),), (1,), None
+    elif type(mask) is Visibility:
+        band, lengths, packing, masks, blocks = mask
     elif type(mask) not in _BANDS:
-        found = for_eager_call(mask, scores, query.device) if isinstance(mask, Mask) else None
-        if found is None:
-            return None
-        band, lengths, packing, masks, blocks = found
+        return None
     if bias is not None:
         given, bias = bias, validate.broadcast("bias", bias, scores)
         if is_drop_in and (training or torch_internals.may_autocast()):
@@ -108,11 +125,29 @@ def attend(
         band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
         if type(band) in _BANDS:
             rest = band, settings, stock and stock[2], _dispatch.environment()
-            for_native = query, key, value, table, bias, rest, None if table is None else mask_cache.kept_for(table)
+            for_native = (
+                query,
+                key,
+                value,
+                table,
+                bias,
+                None,
+                rest,
+                None if table is None else mask_cache.kept_for(table),
+            )
             if (output := native.module.attend(*for_native)) is not None:
                 return output  # type: ignore[no-any-return]
     if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):
         return None
+    visible = mask
+    if type(mask) not in _BANDS and isinstance(mask, Mask):
+        if (visible := _resolved(query, key, mask)) is None:
+            return None
+        if native.module is not None and sinks is alibi is None and not visible.masks:
+            rest = visible.band, settings, stock and stock[2], _dispatch.environment()
+            for_native = query, key, value, None, bias, _sequences(visible, query, key, value, bias), rest, None
+            if (output := native.module.attend(*for_native)) is not None:
+                return output  # type: ignore[no-any-return]
     try:
         if torch_internals.may_autocast() and not query.dtype is key.dtype is value.dtype is autocast_dtype(query):
             query, key, value = autocast(query), autocast(key), autocast(value)
@@ -135,7 +170,7 @@ def attend(
         geometry: Geometry = numbers, q, query.stride(), k, key.stride(), value.shape, value.stride()
         extras = mask
         if type(mask) not in _BANDS or not bias is sinks is alibi is None:
-            if (prepared := _with_extras(inputs, mask, training, stock is not None)) is None:
+            if (prepared := _with_extras(inputs, visible, training, stock is not None)) is None:
                 return None
             inputs, extras, geometry = prepared[0], prepared[1], geometry + prepared[2]
         kind = (
@@ -175,6 +210,8 @@ def attend(
         for_native = None  # it would know the tensor again, but not see its value change
     if for_native is not None and (output := native.learn(for_native, inputs, planned, kernel)) is not None:
         return output  # type: ignore[no-any-return]
+    if training and visible is not mask and planned.route.plan.is_fused:
+        inputs = mask_snapshots.beside_query(inputs)
     if kernel is None:
         return planned.run(inputs)
     if training and kernel is StockKernel.COPYING:

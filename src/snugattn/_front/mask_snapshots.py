@@ -23,6 +23,10 @@ def _of_mask(mask: Tensor, as_bits: bool) -> Tensor:
     return mask_bits.packed(mask) if as_bits and large else mask.clone()
 
 
+def of_lengths(lengths: Tensor) -> Tensor:
+    return lengths if mask_cache.is_constant(lengths) else lengths.clone()
+
+
 def take(inputs: Inputs, blocks: tuple[int, ...], as_bits: bool) -> Inputs:
     """Puts copies in the inputs. A block-sparse layout, a packing and any other constant are private already."""
     lengths, alibi = inputs.lengths, inputs.alibi
@@ -34,9 +38,18 @@ def take(inputs: Inputs, blocks: tuple[int, ...], as_bits: bool) -> Inputs:
     ]
     return inputs._replace(
         alibi=alibi.clone() if alibi is not None and alibi.is_inference() else alibi,
-        lengths=lengths if lengths is None or mask_cache.is_constant(lengths) else lengths.clone(),
+        lengths=None if lengths is None else of_lengths(lengths),
         masks=tuple(masks),
     )
+
+
+def beside_query(inputs: Inputs) -> Inputs:
+    """Moves lengths or a packing to the GPU before they are saved, since checkpointing may repeat the call in C++."""
+    name = "packing" if inputs.lengths is None else "lengths"
+    table = getattr(inputs, name)
+    if table is None or table.device == inputs.query.device:
+        return inputs
+    return inputs._replace(**{name: mask_cache.placed(table, inputs.query.device)})  # type: ignore[arg-type]
 
 
 def restore(inputs: Inputs, as_bits: bool) -> Inputs:

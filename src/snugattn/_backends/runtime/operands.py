@@ -10,6 +10,7 @@ import math
 
 from torch import Tensor
 
+from ..._core import mask_cache
 from ..._core.problem import Layout
 
 MAX_ROW_STRIDE = 1 << 23  # times the 255 steps of the tallest tile, it stays below 2^31
@@ -24,6 +25,11 @@ def is_readable(strides: Strides, alignment: int) -> bool:
 
 def dense_strides(shape: tuple[int, ...]) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def beside(table: Tensor, query: Tensor) -> Tensor:
+    """Lengths, a packing or a layout, which may be on the host, as kernels read them."""
+    return mask_cache.placed(table, query.device).contiguous()
 
 
 def summed_like(gradient: Tensor, table: Tensor) -> Tensor:

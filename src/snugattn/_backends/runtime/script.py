@@ -24,7 +24,7 @@ from .arguments import Address, Slot, Value
 from .instructions import Conform, Derive, Instruction, Let, Step
 
 # As in script.h.
-_SHARED = ("output", "statistics", "query", "key", "value", "bias", "seed", "mask_0", "d_output")
+_SHARED = ("output", "statistics", "query", "key", "value", "bias", "sequences", "seed", "mask_0", "d_output")
 _RESULTS = ("d_query", "d_key", "d_value", "d_bias")
 _PLACES, _MOST_MAPS, _MOST_PARAMETERS = 24, 16, 256
 _Opcode = enum.IntEnum(
@@ -108,7 +108,7 @@ class _Writer:
                 self.code += _Opcode.CONFORM, self.place(name), *limits, first
             case Let("mask_0", operator.getitem):
                 pass  # the caller has put it in its place
-            case Let(name, Tensor.contiguous):
+            case Let(name, Tensor.contiguous) | Let("sequences" as name, operands.beside):
                 self.code += _Opcode.CONTIGUOUS, self.place(name)
             case Let(name, operands.summed_like, (_, Slot(model))):
                 self.code += _Opcode.SUM_LIKE, self.place(name), self.place(model)

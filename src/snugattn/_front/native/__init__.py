@@ -44,8 +44,9 @@ def driver_functions() -> list[Any]:
 
 def _gradients(planned: autograd.PlannedCall, saved: list[Tensor | None], d_output: Tensor) -> tuple[Any, ...]:
     """Serves a backward that the module leaves to Python. `saved` is in the order of script.h's `Place`."""
-    output, statistics, query, key, value, bias, seed, mask = saved
-    inputs = Inputs(query, key, value, bias, seed=seed, masks=() if mask is None else (mask,))  # type: ignore[arg-type]
+    output, statistics, query, key, value, bias, sequences, seed, mask = saved
+    lengths, packing = (sequences, None) if sequences is not None and sequences.ndim == 1 else (None, sequences)
+    inputs = Inputs.of((query, key, value, bias, None, None, lengths, packing, seed, *[mask] * (mask is not None)))
     return autograd.replanned_gradients(planned, inputs, output, statistics, d_output, None)[:4]  # type: ignore[arg-type]
 
 
@@ -89,8 +90,8 @@ def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall,
         return None
     forward, backward, context = scripts
     copies_mask = True in needs and mask is not given[3]
-    copies = False, False, False, copies_mask, bias is not None and bias.data_ptr() != given[4].data_ptr()
+    copies = False, False, False, copies_mask, bias is not None and bias.data_ptr() != given[4].data_ptr(), False
     stock_strides = () if kernel is None else memory_order.token_major_strides((*query.shape[:3], value.shape[3]))
-    used = *inputs[:3], mask, bias
+    used = *inputs[:3], mask, bias, given[5]
     module.remember(*given, used, copies, forward, backward, stock_strides, context, draws_seed, planned, route.backend)
     return module.attend(*given)

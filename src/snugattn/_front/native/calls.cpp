@@ -22,8 +22,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 constexpr size_t MOST_ENTRIES = 4096;
-constexpr int GIVEN = 5;  // a call's tensors: the query, key, value, mask and bias
-constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY, KEY, VALUE, MASK, BIAS};
+constexpr int GIVEN = 6;  // a call's tensors: the query, key, value, mask and bias, and its lengths or packing
+constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY, KEY, VALUE, MASK, BIAS, SEQUENCES};
 
 // What Python made of one of the given tensors: a view of it with four axes, or a copy of that view.
 struct Preparation {
@@ -233,8 +233,8 @@ struct Call {
   }
 };
 
-at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_operand) {
-  if (is_operand) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
+at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_whole) {
+  if (is_whole) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
   at::Tensor view = given;
   while (view.dim() < 4) view = view.unsqueeze(0);
   for (int axis = 0; axis < 4; ++axis) {
@@ -265,7 +265,8 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   Tensors tensors;
   for (int index = 0; index < GIVEN; ++index) {
     if (call.given[index])
-      tensors[PLACE_OF_GIVEN[index]] = prepared(*call.given[index], entry.preparations[index], index < 3);
+      tensors[PLACE_OF_GIVEN[index]] =
+          prepared(*call.given[index], entry.preparations[index], index != 3 && index != 4);
   }
   if (entry.draws_seed) tensors[SEED] = draw_seed(query.device());
   at::Tensor output;
@@ -281,7 +282,7 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   return Script::allocate(output.sizes(), entry.stock_strides, output.scalar_type(), output).copy_(output);
 }
 
-// attend(query, key, value, mask, bias, settings, cache) returns the output, or None.
+// attend(query, key, value, mask, bias, sequences, settings, cache) returns the output, or None.
 PyObject* attend(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   HANDLE_TH_ERRORS
   Call call;

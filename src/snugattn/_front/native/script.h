@@ -13,8 +13,23 @@
 
 namespace snugattn {
 
-// The places of the tensors that a script shares with its caller. The first eight are saved for backward.
-enum Place { OUTPUT, STATISTICS, QUERY, KEY, VALUE, BIAS, SEED, MASK, D_OUTPUT, D_QUERY, D_KEY, D_VALUE, D_BIAS };
+// The places of the tensors that a script shares with its caller. Those before D_OUTPUT are saved for backward.
+enum Place {
+  OUTPUT,
+  STATISTICS,
+  QUERY,
+  KEY,
+  VALUE,
+  BIAS,
+  SEQUENCES,
+  SEED,
+  MASK,
+  D_OUTPUT,
+  D_QUERY,
+  D_KEY,
+  D_VALUE,
+  D_BIAS
+};
 constexpr int SAVED = D_OUTPUT, PLACES = 24;
 using Tensors = std::array<at::Tensor, PLACES>;
 

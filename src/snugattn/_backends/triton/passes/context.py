@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._core import mask_cache
 from ...._core.kv_cache import CacheInputs
 from ...._core.problem import Inputs, Problem, TableLayout
 from ...._hardware.devices import Device
@@ -18,7 +17,7 @@ from ... import dropout
 from ...runtime.arguments import Slot, Value, strides_of
 from ...runtime.instructions import Conform, Instruction, Let
 from ...runtime.kernel_set import BuiltKernel, KernelRole
-from ...runtime.operands import Strides
+from ...runtime.operands import Strides, beside
 from ...runtime.program import Program, Sized
 from ..heuristics.sizes import cdiv
 from ..heuristics.splits import Splits
@@ -72,10 +71,6 @@ def _slopes(alibi: Tensor, batches: int) -> Tensor:
     return alibi.to(torch.float32).expand(batches, -1).contiguous()
 
 
-def _beside(tensor: Tensor, query: Tensor) -> Tensor:
-    return mask_cache.placed(tensor, query.device).contiguous()
-
-
 class LaunchContext:
     def __init__(self, problem: Problem, device: Device, splits: Splits) -> None:
         p = self.problem = problem
@@ -98,13 +93,13 @@ class LaunchContext:
             name = f"mask_{index}"
             found.append(Let(name, operator.getitem, (Value("masks"), index)))
             if block > 1:  # only a layout may be on the host
-                found.append(Let(name, _beside, (Slot(name), query)))
+                found.append(Let(name, beside, (Slot(name), query)))
         if p.alibi:
             found.append(Let("alibi", _slopes, (Slot("alibi"), p.packed - 2 if p.cache and p.packed else p.batches)))
         if p.options.dropout:
             found.append(Let("seed, seed_low, seed_high", dropout.kernel_arguments, (Slot("seed"), query)))
         if p.ragged and not p.cache:
-            found.append(Let("sequences", _beside, (Slot("packing" if p.packed else "lengths"), query)))
+            found.append(Let("sequences", beside, (Slot("packing" if p.packed else "lengths"), query)))
         return found
 
     def program(self, more_parameters: Sequence[str], instructions: Sequence[Instruction], result: Any) -> Sized:

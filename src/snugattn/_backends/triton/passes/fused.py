@@ -14,7 +14,7 @@ from ...runtime.program import Sized
 
 
 class Fused(Plan):
-    takes_host_seed = True
+    is_fused = True
 
     def __init__(
         self, method: str, output_strides: Strides, forwards: tuple[Sized, Sized], backward: Sized | None
