@@ -5,6 +5,7 @@ Without a GPU it is built for real, and launches into a stand-in for NVIDIA's dr
 
 import ctypes
 import json
+import random
 import re
 import struct
 import threading
@@ -30,6 +31,7 @@ from snugattn._front import native
 from snugattn._hardware import devices
 
 from support.children import run_code
+from support.kv_caches import Scene
 from support.memory import peak_bytes
 from support.recording import RecordingKernel, python_calls, record_launches
 from support.sites import leaves, operands, served
@@ -199,6 +201,36 @@ def test_it_makes_the_launches_that_python_makes(launches, name, trained):
             expected = seen(inputs, options)
         assert seen(inputs, options) == seen(inputs, options) == expected
         assert "run" not in python_calls(lambda: results(inputs, options, trained))  # noqa: B023
+
+
+CACHES = {
+    "contiguous": {"held": [2000, 9], "fresh": [1, 1], "appends": False},
+    "paged": {"held": [2000, 9], "fresh": [2, 2], "page_size": 16},
+    "mixed": {"held": [200, 0], "fresh": [1, 70], "page_size": 5, "packed": True, "chance": random.Random(0)},
+}
+
+
+@needs_gluon
+@with_a_stand_in
+@pytest.mark.parametrize("name", CACHES)
+def test_on_a_cache_it_makes_the_launches_that_python_makes(launches, name):
+    scene = Scene(**CACHES[name])
+    known = {x.data_ptr(): index for index, x in enumerate((scene.query, *scene.caches, *scene.arguments.values()))}
+
+    def seen():
+        launches.clear()
+        version = scene.caches[1]._version
+        scene.call(mask=masks.Causal("bottom_right") & masks.Window(999, None))
+        named = [(*rest, [known.get(x, -addresses.index(x) - 1) for x in addresses]) for *rest, addresses in launches]
+        return named, scene.caches[1]._version - version
+
+    with in_python():
+        expected = seen()
+    assert seen() == seen() == expected
+    assert "run" not in python_calls(seen)
+    scene.query.requires_grad_()
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        seen()
 
 
 def constant_mask(length=1030):
@@ -418,6 +450,17 @@ def test_it_gives_pythons_bits(on_a_gpu, name, dropout):
                 found.append([*results(inputs, options, trained), torch.rand(3)])
         assert not trained or [is_native(output) for output, *_ in found] == [False, True, True]
         assert all(torch.equal(x, y) and torch.equal(x, z) for x, y, z in zip(*found, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CACHES)
+def test_on_a_cache_it_gives_pythons_bits(on_a_gpu, name):
+    scene = Scene(**CACHES[name])
+    found = scene.call(), scene.call()
+    assert "run" not in python_calls(scene.call)
+    scene.check_results({"output": found[0]})
+    with in_python():
+        assert all(torch.equal(scene.call(), x) for x in found)
 
 
 @pytest.mark.gpu

@@ -77,7 +77,7 @@ def test_a_compiled_call_does_not_copy_the_cache():
 
 
 @pytest.mark.gpu
-def test_a_repeated_call_runs_no_more_python_than_one_with_key_lengths():
+def test_a_repeated_call_runs_no_more_python_than_one_with_key_lengths(without_native):
     with torch.device("cuda"):
         scene = Scene([2000, 9], [1, 1], appends=False)
     operands, lengths, causal = (scene.query, *scene.caches), scene.arguments["lengths"], masks.Causal("bottom_right")

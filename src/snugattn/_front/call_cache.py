@@ -120,21 +120,13 @@ def attend(
     It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, or has
     a bad argument. The caller then validates it, which names the cause.
     """
-    for_native = None
+    for_native: tuple[Any, ...] | None = None
     if native.module is not None and sinks is alibi is None:
         band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
         if type(band) in _BANDS:
             rest = band, settings, stock and stock[2], _dispatch.environment()
-            for_native = (
-                query,
-                key,
-                value,
-                table,
-                bias,
-                None,
-                rest,
-                None if table is None else mask_cache.kept_for(table),
-            )
+            kept = None if table is None else mask_cache.kept_for(table)
+            for_native = query, key, value, table, bias, None, *native.NO_CACHE, rest, kept
             if (output := native.module.attend(*for_native)) is not None:
                 return output  # type: ignore[no-any-return]
     if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):
@@ -145,7 +137,8 @@ def attend(
             return None
         if native.module is not None and sinks is alibi is None and not visible.masks:
             rest = visible.band, settings, stock and stock[2], _dispatch.environment()
-            for_native = query, key, value, None, bias, _sequences(visible, query, key, value, bias), rest, None
+            sequences = _sequences(visible, query, key, value, bias)
+            for_native = query, key, value, None, bias, sequences, *native.NO_CACHE, rest, None
             if (output := native.module.attend(*for_native)) is not None:
                 return output  # type: ignore[no-any-return]
     try:

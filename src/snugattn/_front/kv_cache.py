@@ -1,6 +1,7 @@
 """The public function `attention_with_cache`.
 
-A repeated eager call is one look-up and its launches, as in `call_cache.py`. Any other is validated first.
+A repeated eager call is one look-up and its launches, as in `call_cache.py`, and in C++ once that module has
+learnt it. Any other is validated first.
 """
 
 from __future__ import annotations
@@ -15,24 +16,35 @@ from torch import Tensor
 from .. import _dispatch, _operators, _serve
 from .._compat import torch_internals, tracing
 from .._core.kv_cache import CacheInputs
+from .._core.problem import Inputs, Needs
 from .._core.visibility import Band
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, band_of
+from . import native
+from .autograd import PlannedCall
 from .kv_cache_arguments import normalise
 
 Integers = Tensor | Sequence[int]
 
 _KEYED_BY_VALUE = frozenset((type(None), Causal, Window, Band, bool, int, float, str))
+_NO_NEEDS = Needs()
 _new: Any = tuple.__new__  # makes a named tuple without a call of Python code
 
 
-def _fingerprint(tensors: tuple[Tensor | None, ...], mask: object, *settings: object) -> tuple[Any, ...] | None:
-    """All that validation and dispatch look at. None if the call is no plain eager one."""
+def _by_value(mask: object, *settings: object) -> tuple[object, ...] | None:
+    """The settings as a key, with the environment. None if one is a tensor or the like, whose value may change."""
     if type(mask) not in _KEYED_BY_VALUE and isinstance(mask, Mask):
         mask = band_of(mask) or mask
-    if not _KEYED_BY_VALUE.issuperset(map(type, (mask, *settings))) or tracing.needs_operators(*tensors):
+    found = mask, *settings
+    return (*found, _dispatch.environment()) if _KEYED_BY_VALUE.issuperset(map(type, found)) else None
+
+
+def _fingerprint(tensors: tuple[Tensor | None, ...], settings: tuple[object, ...]) -> tuple[Any, ...] | None:
+    """All that validation and dispatch look at. None if the call is no plain eager one."""
+    if tracing.needs_operators(*tensors):
         return None
-    found, trains = [mask, settings, _dispatch.environment()], torch.is_grad_enabled()
+    found: list[Any] = [settings]
+    trains = torch.is_grad_enabled()
     for x in tensors:
         if x is None:
             found.append(None)
@@ -80,19 +92,30 @@ def attention_with_cache(
         The query's shape with Dv in place of D, in its memory order, and with `return_lse` the log-sum-exp too.
     """
     given: Any = query, key_cache, value_cache, lengths, key, value, pages, q_offsets, sinks, alibi
-    fingerprint = None
-    if not torch.compiler.is_dynamo_compiling():
-        fingerprint = _fingerprint(given, mask, scale, softcap, return_lse, backend)
-        family = _dispatch.families.get(__name__)
-        if family and (route := family.known.get(fingerprint)):
-            return _serve.with_cache(route, _new(CacheInputs, given))
-    _dispatch.check_name("backend", backend)
-    inputs, options = normalise(given, mask, scale, softcap, return_lse)
-    if tracing.needs_operators(*inputs):
-        return _operators.kv_cache.attend(inputs, options, backend)
-    inputs = _serve.on_one_device(inputs)
-    route = _dispatch.route(inputs.problem(options), inputs.query.device, backend)
-    # Tables that are on the host have their values checked at every call.
-    if fingerprint and route.lasting and not query.is_cpu and all(map(operator.is_, inputs, given)):
-        _dispatch.add_family(__name__).remember(fingerprint, route)
+    fingerprint = for_native = route = None
+    if not torch.compiler.is_dynamo_compiling() and (settings := _by_value(mask, scale, softcap, return_lse, backend)):
+        if native.module is not None and sinks is alibi is None:
+            for_native = *given[:3], None, None, None, *given[3:8], settings, None
+            if (output := native.module.attend(*for_native)) is not None:
+                return output
+        fingerprint, family = _fingerprint(given, settings), _dispatch.families.get(__name__)
+        route = family and family.known.get(fingerprint)
+    if route:
+        inputs = _new(CacheInputs, given)
+    else:
+        _dispatch.check_name("backend", backend)
+        inputs, options = normalise(given, mask, scale, softcap, return_lse)
+        if tracing.needs_operators(*inputs):
+            return _operators.kv_cache.attend(inputs, options, backend)
+        inputs = _serve.on_one_device(inputs)
+        route = _dispatch.route(inputs.problem(options), query.device, backend)
+        if query.is_cuda:
+            native.start(query.device)
+        # Tables that are on the host have their values checked at every call.
+        if fingerprint and route.lasting and not query.is_cpu and all(map(operator.is_, inputs, given)):
+            _dispatch.add_family(__name__).remember(fingerprint, route)
+    if for_native and fingerprint:
+        planned = PlannedCall(route, _NO_NEEDS, backend)
+        if (output := native.learn(for_native, Inputs(*inputs[:3]), planned, None, inputs[3:8])) is not None:
+            return output
     return _serve.with_cache(route, inputs)

@@ -26,9 +26,12 @@ from .instructions import Conform, Derive, Instruction, Let, Step
 # As in script.h.
 _SHARED = ("output", "statistics", "query", "key", "value", "bias", "sequences", "seed", "mask_0", "d_output")
 _RESULTS = ("d_query", "d_key", "d_value", "d_bias")
-_PLACES, _MOST_MAPS, _MOST_PARAMETERS = 24, 16, 256
+_OF_CACHE = ("lengths", "new_key", "new_value", "pages", "q_offsets")
+_PLACES, _MOST_MAPS, _MOST_PARAMETERS = 28, 16, 256
 _Opcode = enum.IntEnum(
-    "_Opcode", "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE IF_CONSTANT RECALL KEEP", start=0
+    "_Opcode",
+    "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE IF_CONSTANT RECALL KEEP STRIDES SIZE",
+    start=0,
 )
 _SCALAR_TYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}  # c10::ScalarType
 
@@ -45,7 +48,7 @@ class _NeedsPython(Exception):
 
 class _Writer:
     def __init__(self, sizes: Sequence[Symbol], device: torch.device) -> None:
-        self.device, self.places = device, [*_SHARED, *_RESULTS]
+        self.device, self.places = device, [*_SHARED, *_RESULTS, *_OF_CACHE]
         self.code: list[int] = []
         self.context = 0
         names = "seed_low", "seed_high", *(size.name for size in sizes)
@@ -106,6 +109,11 @@ class _Writer:
                 first, *_ = [self.new_register(f"{name}_stride_{axis}") for axis in range(3)]
                 limits = alignment, alignment * dtype.itemsize, operands.MAX_ROW_STRIDE
                 self.code += _Opcode.CONFORM, self.place(name), *limits, first
+            case Let(names, Tensor.stride, (Slot(name),)):
+                first, *_ = [self.new_register(one) for one in names.rstrip(",").split(",")]
+                self.code += _Opcode.STRIDES, self.place(name), first
+            case Let(target, Tensor.size, (Slot(name), axis)):
+                self.code += _Opcode.SIZE, self.place(name), axis, self.new_register(target)
             case Let("mask_0", operator.getitem):
                 pass  # the caller has put it in its place
             case Let(name, Tensor.contiguous) | Let("sequences" as name, operands.beside):

@@ -32,6 +32,8 @@ SWITCH_VARIABLE = "SNUGATTN_NATIVE"
 _OLDEST_CAPABILITY = 80
 _DRIVER = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuStreamIsCapturing")
 
+NO_CACHE = (None,) * 5  # for the lengths, new keys, new values, pages and offsets of a KV cache
+
 module: Any = None  # once it is loaded
 _started = threading.Lock()
 
@@ -71,10 +73,16 @@ def start(device: torch.device) -> None:
         threading.Thread(target=load, name="snugattn native module", daemon=True).start()
 
 
-def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall, kernel: StockKernel | None) -> Any:
+def learn(
+    given: tuple[Any, ...],
+    inputs: Inputs,
+    planned: autograd.PlannedCall,
+    kernel: StockKernel | None,
+    of_cache: tuple[Any, ...] = NO_CACHE,
+) -> Any:
     """Has the module serve a call now and from now on. It returns None if the call needs Python.
 
-    `given` are the arguments of the module's `attend`, and `inputs` are what Python has made of them.
+    `given` are the arguments of the module's `attend`, and `inputs` and `of_cache` are what Python has made of them.
     """
     (route, needs, _), (query, _, value, bias, *_) = planned, inputs
     mask, draws_seed = inputs.masks[0] if inputs.masks else None, route.options.dropout > 0
@@ -90,8 +98,15 @@ def learn(given: tuple[Any, ...], inputs: Inputs, planned: autograd.PlannedCall,
         return None
     forward, backward, context = scripts
     copies_mask = True in needs and mask is not given[3]
-    copies = False, False, False, copies_mask, bias is not None and bias.data_ptr() != given[4].data_ptr(), False
+    copies: tuple[bool, ...] = (
+        False,
+        False,
+        False,
+        copies_mask,
+        bias is not None and bias.data_ptr() != given[4].data_ptr(),
+    )
     stock_strides = () if kernel is None else memory_order.token_major_strides((*query.shape[:3], value.shape[3]))
-    used = *inputs[:3], mask, bias, given[5]
+    used = *inputs[:3], mask, bias, given[5], *of_cache
+    copies += (False,) * (len(used) - len(copies))
     module.remember(*given, used, copies, forward, backward, stock_strides, context, draws_seed, planned, route.backend)
     return module.attend(*given)

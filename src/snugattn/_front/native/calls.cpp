@@ -17,13 +17,14 @@
 namespace snugattn {
 
 using Object = pybind11::object;
-using Fingerprint = c10::SmallVector<int64_t, 80>;
+using Fingerprint = c10::SmallVector<int64_t, 112>;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 constexpr size_t MOST_ENTRIES = 4096;
-constexpr int GIVEN = 6;  // a call's tensors: the query, key, value, mask and bias, and its lengths or packing
-constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY, KEY, VALUE, MASK, BIAS, SEQUENCES};
+constexpr int GIVEN = 11;  // a call's tensors, of which all but the first three may be absent
+constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY,   KEY,     VALUE,     MASK,  BIAS,     SEQUENCES,
+                                         LENGTHS, NEW_KEY, NEW_VALUE, PAGES, Q_OFFSETS};
 
 // What Python made of one of the given tensors: a view of it with four axes, or a copy of that view.
 struct Preparation {
@@ -233,8 +234,8 @@ struct Call {
   }
 };
 
-at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_whole) {
-  if (is_whole) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
+at::Tensor prepared(const at::Tensor& given, const Preparation& how, bool is_table) {
+  if (!is_table) return given.scalar_type() == how.dtype ? given : given.to(how.dtype);  // as autocast has it
   at::Tensor view = given;
   while (view.dim() < 4) view = view.unsqueeze(0);
   for (int axis = 0; axis < 4; ++axis) {
@@ -264,9 +265,13 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   if (entry.draws_seed && is_capturing(stream)) return {};  // a captured graph draws its seeds on the GPU
   Tensors tensors;
   for (int index = 0; index < GIVEN; ++index) {
+    const Place place = PLACE_OF_GIVEN[index];
     if (call.given[index])
-      tensors[PLACE_OF_GIVEN[index]] =
-          prepared(*call.given[index], entry.preparations[index], index != 3 && index != 4);
+      tensors[place] = prepared(*call.given[index], entry.preparations[index], place == MASK || place == BIAS);
+  }
+  for (Place cache : {KEY, VALUE}) {  // autograd may have saved a cache, and must learn of the append
+    if (tensors[NEW_KEY].defined() && !tensors[cache].is_inference())
+      tensors[cache].unsafeGetTensorImpl()->bump_version();
   }
   if (entry.draws_seed) tensors[SEED] = draw_seed(query.device());
   at::Tensor output;
@@ -282,7 +287,7 @@ at::Tensor serve(const at::Tensor& owner, const Call& call) {
   return Script::allocate(output.sizes(), entry.stock_strides, output.scalar_type(), output).copy_(output);
 }
 
-// attend(query, key, value, mask, bias, sequences, settings, cache) returns the output, or None.
+// attend(*the tensors of PLACE_OF_GIVEN, settings, the mask's cache) returns the output, or None.
 PyObject* attend(PyObject*, PyObject* const* arguments, Py_ssize_t) {
   HANDLE_TH_ERRORS
   Call call;

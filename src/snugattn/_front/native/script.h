@@ -14,28 +14,20 @@
 namespace snugattn {
 
 // The places of the tensors that a script shares with its caller. Those before D_OUTPUT are saved for backward.
+// clang-format off
 enum Place {
-  OUTPUT,
-  STATISTICS,
-  QUERY,
-  KEY,
-  VALUE,
-  BIAS,
-  SEQUENCES,
-  SEED,
-  MASK,
-  D_OUTPUT,
-  D_QUERY,
-  D_KEY,
-  D_VALUE,
-  D_BIAS
+  OUTPUT, STATISTICS, QUERY, KEY, VALUE, BIAS, SEQUENCES, SEED, MASK, D_OUTPUT, D_QUERY, D_KEY, D_VALUE, D_BIAS,
+  LENGTHS, NEW_KEY, NEW_VALUE, PAGES, Q_OFFSETS  // of a KV cache
 };
-constexpr int SAVED = D_OUTPUT, PLACES = 24;
+enum Opcode {
+  CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE, IF_CONSTANT, RECALL, KEEP, STRIDES, SIZE
+};
+// clang-format on
+constexpr int SAVED = D_OUTPUT, PLACES = 28;
 using Tensors = std::array<at::Tensor, PLACES>;
 
 // The first registers hold each place's address, the seed's two words, and then the program's sizes.
 constexpr int SEED_WORDS = PLACES, FIRST_SIZE = PLACES + 2;
-enum Opcode { CONFORM, CONTIGUOUS, ALLOCATE, DROP, OFFSET, TENSOR_MAP, LAUNCH, SUM_LIKE, IF_CONSTANT, RECALL, KEEP };
 
 // The functions of NVIDIA's driver that we call, by their addresses, so that no CUDA header is needed.
 struct Driver {
@@ -107,7 +99,7 @@ struct Script {
       r[place] = reinterpret_cast<int64_t>(tensor.const_data_ptr());
       tensors[place] = std::move(tensor);
     };
-    for (int place = 0; place <= D_OUTPUT; ++place) {
+    for (int place = 0; place <= Q_OFFSETS; ++place) {
       if (!tensors[place].defined()) continue;
       if (place != SEED) {
         r[place] = reinterpret_cast<int64_t>(tensors[place].const_data_ptr());
@@ -162,6 +154,13 @@ struct Script {
         }
         case KEEP:
           if (kept) kept->keep(key, stream, tensors[place]);
+          break;
+        case STRIDES:
+          std::copy_n(tensors[place].strides().begin(), tensors[place].dim(), &r[*next++]);
+          break;
+        case SIZE:
+          r[next[1]] = tensors[place].size(next[0]);
+          next += 2;
           break;
         case DROP:
           tensors[place].reset();

@@ -27,7 +27,7 @@ class Forward:
         """`kernel` is the one that attends, and `kernels` has those that prepare for it."""
         p = self.problem = context.problem
         self.context, self.kernel, lister = context, kernel, kernels.get(Role.KEY_LIST)
-        self.appending = kv_cache.append(p, kernels[Role.APPEND], context.sizes) if Role.APPEND in kernels else []
+        self.of_cache = kv_cache.preparation(p, kernels.get(Role.APPEND), context.sizes) if p.cache else []
         self.lister = None if lister is None else BlockListPass(context, lister)
         self.lists = NO_LISTS if self.lister is None else self.lister.lists
         strides = operands.writable_strides(p.query, p.output_shape, context.alignment)
@@ -51,7 +51,7 @@ class Forward:
 
     def program(self, keep_statistics: bool) -> Sized:
         """The program that takes `Inputs` and returns (output, statistics or None)."""
-        instructions = self.appending + self.context.preparation()
+        instructions = self.of_cache + self.context.preparation()
         if self.problem.sinks:
             instructions.append(Let("sinks", _in_float32, (Slot("sinks"),)))
         instructions += (*(self.lister.instructions if self.lister else ()), *self._steps(keep_statistics))
