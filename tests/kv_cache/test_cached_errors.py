@@ -21,6 +21,7 @@ BAD = {
     "query must be on the key cache's device": {"query": half(2, 4, 2, 16).to("meta")},
     "query's head size": {"query": half(2, 4, 2, 8)},
     "divides the query's 3": {"query": half(2, 3, 2, 16)},
+    "divides the query's 0": {"query": half(2, 0, 2, 16)},
     "key_cache must be float16": {"key_cache": half(8, 2, 4, 16).char()},
     "value_cache must have the shape": {"value_cache": half(8, 2, 5, 16)},
     "value_cache must have the key cache's dtype": {"value_cache": torch.zeros(8, 2, 4, 16)},

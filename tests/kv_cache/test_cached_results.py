@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -218,3 +219,11 @@ def test_slots_beyond_32_bits_are_reached():
         scene.caches = [pool, pool]
         scene.check_results({"output": scene.call(pages=pages, value=scene.arguments["key"])})
     assert calls == {"triton": 1}
+
+
+def test_tables_may_be_any_sequence_of_integers():
+    query, caches = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 2, 4, 16)
+    expected = snugattn.attention_with_cache(query, *caches, torch.tensor([2, 3]))
+    assert torch.equal(snugattn.attention_with_cache(query, *caches, range(2, 4), pages=np.array([[0], [1]])), expected)
+    assert not snugattn.attention_with_cache(query, *caches, [0, 0], pages=[[], []]).any()
+    assert snugattn.attention_with_cache(query[:0], *caches, [], pages=[]).shape == (0, 2, 1, 16)

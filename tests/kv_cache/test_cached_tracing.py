@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 
 import snugattn
 from snugattn import _dispatch, masks
@@ -65,10 +66,71 @@ def test_a_traced_layer_writes_its_own_cache(how):
     assert torch.equal(layer.cache, eager.cache)
 
 
+def append(key_cache, value_cache, x, lengths):
+    return snugattn.attention_with_cache(x, key_cache, value_cache, lengths, key=x, value=-x)
+
+
+def without_offsets(graph, _):
+    """Stands in for Inductor, which is slow on a CPU, and refuses what that would compile wrongly."""
+    assert "storage_offset" not in graph.code
+    assert "auto_functionalized" not in graph.code
+    return make_boxed_func(graph)
+
+
+def watchful(graph, inputs):
+    return aot_module_simplified(graph, inputs, without_offsets)
+
+
+# Ways to find one layer's caches in a pool: what is done before the compiled code, and the code.
+VIEWS = {
+    "before": (lambda pool, layer: pool[layer].unbind(), append),
+    "transposed inside": (
+        lambda pool, layer: pool[layer].transpose(2, 3).unbind(),
+        lambda keys, values, *rest: append(keys.transpose(1, 2), values.transpose(1, 2), *rest),
+    ),
+    "split inside": (lambda pool, layer: [pool[layer]], lambda both, *rest: append(both[0], both[1], *rest)),
+    "all inside": (lambda pool, layer: [pool], lambda pool, *rest: append(pool[1, 0], pool[1, 1], *rest)),
+}
+
+
+@pytest.mark.parametrize(
+    ("views", "dynamic", "compiler", "place"),
+    [
+        *(pytest.param(x, x == "all inside", watchful, "cpu", id=x) for x in VIEWS),
+        *(pytest.param(x, y, "inductor", "cuda", marks=pytest.mark.gpu) for x in VIEWS for y in (False, True)),
+    ],
+)
+def test_compiled_caches_may_be_views_of_one_tensor(views, dynamic, compiler, place):
+    before, inside = VIEWS[views]
+    compiled = torch.compile(inside, backend=compiler, dynamic=dynamic, fullgraph=True)
+    with torch.device(place):
+        pool, x, lengths = torch.randn(3, 2, 4, 5, 9, 16), torch.randn(4, 5, 1, 16), torch.tensor([8, 0, 3, 5])
+    twin = pool.clone()
+    for layer in (1, 2):
+        found, expected = compiled(*before(pool, layer), x, lengths), inside(*before(twin, layer), x, lengths)
+        torch.testing.assert_close(found, expected)
+        assert torch.equal(pool, twin)
+    if place == "cpu":
+        with pytest.raises(ValueError, match="must fit in the cache"):
+            compiled(*before(pool, 1), x + 1, lengths + 1)
+        assert torch.equal(pool, twin)
+
+
+def test_an_exported_call_refuses_a_gradient_before_it_writes():
+    x, lengths = torch.randn(2, 2, 1, 16), torch.tensor([0, 3])
+    layer = torch.export.export(Layer(), (x, lengths)).module()
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        layer(x.requires_grad_(), lengths)
+    assert not layer.cache.any()
+
+
 @pytest.mark.gpu
-def test_a_compiled_call_does_not_copy_the_cache():
+@pytest.mark.parametrize("together", [False, True], ids=["two tensors", "halves of one"])
+def test_a_compiled_call_does_not_copy_the_cache(together):
     with torch.device("cuda"):
         scene = Scene([20, 9], [1, 1], page_size=16, spare=100_000)
+    if together:
+        scene.caches = torch.stack(scene.caches).unbind()
     compiled = torch.compile(snugattn.attention_with_cache, fullgraph=True)
     scene.call(compiled)
     torch.cuda.reset_peak_memory_stats()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import _C, _compile
+from torch._subclasses import functional_tensor
 from torch.utils import _python_dispatch, _pytree
 
 from . import tracing
@@ -41,6 +42,9 @@ without_functorch = _C._DisableFuncTorch
 FUNCTORCH_KEY, LEGACY_VMAP_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
 _is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 _LEGACY_VMAP_LEVELS = 64
+
+# The dispatch mode in which the compiler and export rewrite the writes to a tensor.
+FUNCTIONALIZATION = functional_tensor.FunctionalTensorMode
 
 # For a tensor subclass that has no memory of its own.
 no_torch_function: Any = _C._disabled_torch_function_impl
@@ -135,6 +139,12 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
 def is_functionalized() -> bool:
     """Whether `torch.func.functionalize` is active, under which no autograd function can run."""
     return any(transform.key().name == "Functionalize" for transform in _C._functorch.get_interpreter_stack() or ())
+
+
+def base_in_graph(tensor: Any) -> torch.Tensor:
+    """Under `FUNCTIONALIZATION`, the tensor that the graph has made this one a view of, or else this one."""
+    base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+    return tensor if base is None else base  # type: ignore[no-any-return]
 
 
 def is_legacy_batched(first: torch.Tensor, second: torch.Tensor | None) -> bool:

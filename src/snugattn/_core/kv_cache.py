@@ -1,14 +1,17 @@
-"""A call on a KV cache: its tensors, its `Problem`, and the checks of the lengths and pages that the host can read."""
+"""A call on a KV cache: its tensors, its `Problem`, and the checks that every call needs, compiled or not."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import validate
 from .problem import CacheKind, Inputs, Layout, Needs, Options, Problem
+
+_NAMES = ("query", "key_cache", "value_cache", "lengths", "key", "value", "pages", "q_offsets", "sinks", "alibi")
 
 
 class CacheInputs(NamedTuple):
@@ -36,7 +39,7 @@ class CacheInputs(NamedTuple):
     def capacity(self) -> int:
         """The most keys that a sequence can hold."""
         columns = 1 if self.pages is None else self.pages.shape[1]
-        return columns * self.key.shape[2] if len(self.key) and len(self.lengths) else 0
+        return columns * self.key.shape[2] if self.key.shape[0] != 0 and self.lengths.shape[0] != 0 else 0
 
     def problem(self, options: Options) -> Problem:
         """The problem, whose key and value have the cache's strides, the query's batch size and the capacity."""
@@ -76,6 +79,18 @@ def sequences(inputs: CacheInputs) -> list[CachedSequence]:
     ]
 
 
+def check_no_gradient(given: Sequence[Any]) -> None:
+    """`given` are the call's arguments, in the order of `CacheInputs`."""
+    for name, tensor in zip(_NAMES, given):  # noqa: B905
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            continue
+        if (tensor.requires_grad and torch.is_grad_enabled()) or validate.has_tangent(tensor):
+            raise RuntimeError(
+                f"attention_with_cache has no gradient, and one is wanted of {name}; "
+                "call it under torch.no_grad(), or train with snugattn.attention"
+            )
+
+
 def _check_pages(inputs: CacheInputs, found: list[CachedSequence]) -> None:
     """Checks that the pages in use exist, and that no two new keys would go to one slot."""
     assert inputs.pages is not None
@@ -100,11 +115,9 @@ def _check_pages(inputs: CacheInputs, found: list[CachedSequence]) -> None:
 
 def check_values(inputs: CacheInputs) -> None:
     """Checks the lengths, offsets and pages that are on the host. On a GPU the back ends clamp them instead."""
-    lengths, offsets, total = inputs.lengths, inputs.q_offsets, inputs.query.shape[2]
+    lengths, offsets = inputs.lengths, inputs.q_offsets
     if offsets is not None and offsets.is_cpu:
-        validate.offsets("q_offsets", values := offsets.tolist())
-        if values[-1] > total:
-            raise ValueError(f"q_offsets must not go beyond the {total} queries, got {values[-1]}")
+        validate.offsets_within("q_offsets", offsets.tolist(), inputs.query.shape[2], "queries")
     if not lengths.is_cpu:
         return
     validate.counts("lengths", lengths.tolist())

@@ -132,6 +132,12 @@ def offsets(name: str, values: Sequence[int] | None) -> None:
             )
 
 
+def offsets_within(name: str, values: Sequence[int], total: int, tokens: str) -> None:
+    offsets(name, values)
+    if values[-1] > total:
+        raise ValueError(f"{name} must not go beyond the {total} {tokens}, got {values[-1]}")
+
+
 def integers(name: str, value: torch.Tensor, axes: int) -> torch.Tensor:
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {value.dtype}")

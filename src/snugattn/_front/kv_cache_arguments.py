@@ -9,13 +9,11 @@ from torch import Tensor
 
 from .._compat import tracing
 from .._core import mask_cache, validate
-from .._core.kv_cache import CacheInputs
+from .._core.kv_cache import CacheInputs, check_no_gradient
 from .._core.problem import Options
 from .._core.visibility import OPEN, Band
 from .._masks.base import Mask, band_of
 from .arguments import autocast_dtype
-
-_NAMES = ("query", "key_cache", "value_cache", "lengths", "key", "value", "pages", "q_offsets", "sinks", "alibi")
 
 
 def _operand(name: str, given: object, cache: Tensor) -> Tensor:
@@ -33,11 +31,13 @@ def _operand(name: str, given: object, cache: Tensor) -> Tensor:
 
 
 def _integers(name: str, given: Any, axes: int, device: torch.device) -> Tensor:
-    if isinstance(given, (list, tuple)):
+    if not isinstance(given, (Tensor, str)) and hasattr(given, "__len__"):  # a list, a range or a NumPy array
         try:
-            given = torch.tensor(given, dtype=None if len(given) else torch.int64, device="cpu")
+            given = torch.tensor(given, device="cpu")
         except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a tensor or a rectangular list of integers: {error}") from None
+        if given.numel() == 0:  # an empty list says neither its dtype nor the axes of its rows
+            given = given.long().view(*given.shape, *[0] * (axes - given.ndim))
     elif validate.tensor(name, given).is_cpu and not tracing.is_traced() and mask_cache.capturing(device):
         raise ValueError(
             f"{name} on the host cannot be captured in a CUDA graph, whose replays would not see it change; "
@@ -61,7 +61,7 @@ def _check_shapes(inputs: CacheInputs) -> None:
         raise ValueError(f"key_cache must have the query's head size, {head_size}, got {tuple(key_cache.shape)}")
     if head_size == 0 or value_cache.shape[3] == 0:
         raise ValueError(f"the caches' heads must not be empty, got sizes of {head_size} and {value_cache.shape[3]}")
-    if key_heads == 0 or heads % key_heads != 0:
+    if not 0 < key_heads <= heads or heads % key_heads != 0:
         raise ValueError(
             f"key_cache must have a number of heads that divides the query's {heads} on its second axis, got "
             f"{tuple(key_cache.shape)}; if heads come after the slots, pass .transpose(1, 2)"
@@ -87,17 +87,6 @@ def _check_shapes(inputs: CacheInputs) -> None:
                 raise ValueError(f"{name}_cache is expanded, so its slots share memory and cannot be written; clone it")
 
 
-def _check_no_gradient(given: tuple[Any, ...]) -> None:
-    for name, tensor in zip(_NAMES, given):  # noqa: B905
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            continue
-        if (tensor.requires_grad and torch.is_grad_enabled()) or validate.has_tangent(tensor):
-            raise RuntimeError(
-                f"attention_with_cache has no gradient, and one is wanted of {name}; "
-                "call it under torch.no_grad(), or train with snugattn.attention"
-            )
-
-
 def _band(mask: object) -> Band:
     band = OPEN if mask is None else band_of(mask) if isinstance(mask, Mask) else None
     if band is None:
@@ -111,7 +100,7 @@ def normalise(
 ) -> tuple[CacheInputs, Options]:
     """`given` are the call's tensors, in the order of `CacheInputs`."""
     query, key_cache, value_cache, lengths, key, value, pages, q_offsets, sinks, alibi = given
-    _check_no_gradient(given)
+    check_no_gradient(given)
     if validate.tensor("key_cache", key_cache).dtype not in validate.DTYPES:
         raise TypeError(f"key_cache must be float16, bfloat16, float32 or float64, got {key_cache.dtype}")
     if (key is None) != (value is None):

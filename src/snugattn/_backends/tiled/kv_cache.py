@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._core import kv_cache
+from ..._core import cache_writes, kv_cache
 from ..._core.kv_cache import CacheInputs
 from ..._core.problem import Gradients, Inputs, Needs, Problem, statistics_dtype
 from ..._core.symbolic import Call
@@ -21,40 +21,6 @@ from . import blocks
 from .passes import Tiled
 
 _ELEMENTS_AT_ONCE = 1 << 26  # of gathered keys, or of the outputs that packed sequences each have for all the queries
-
-
-def _query_bounds(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
-    """Each sequence's first query and its stop."""
-    total = inputs.query.shape[2]
-    if inputs.q_offsets is None:
-        first = torch.zeros_like(inputs.lengths, dtype=torch.int64)
-        return first, first + total
-    offsets = inputs.q_offsets.long().clamp(0, total).cummax(0).values
-    return offsets[:-1], offsets[1:]
-
-
-def _append(inputs: CacheInputs) -> None:
-    """Writes the new keys and values, except those whose slot or page does not exist."""
-    assert inputs.new_key is not None
-    assert inputs.new_value is not None
-    (batches, _, queries, _), (count, _, size, _) = inputs.query.shape, inputs.key.shape
-    tokens, (first, stop) = torch.arange(batches * queries, device=inputs.key.device), _query_bounds(inputs)
-    row = tokens % queries
-    owner = tokens // queries if inputs.q_offsets is None else torch.searchsorted(stop, row, right=True)
-    owner = owner.clamp(max=len(first) - 1)
-    held = inputs.lengths.long().clamp(-1, FAR)[owner]
-    position = held + row - first[owner]
-    exists = (row >= first[owner]) & (row < stop[owner]) & (held >= 0) & (position < inputs.capacity)
-    position = position.clamp(0, inputs.capacity - 1)
-    page = owner if inputs.pages is None else inputs.pages[owner, position // size].long()
-    exists &= (page >= 0) & (page < count)
-    # Leaving a write out would need its count on the host. It repeats a good one, or else puts back what is there.
-    tokens = tokens.where(exists, exists.int().argmax())
-    place = page[tokens].clamp(0, count - 1), slice(None), position[tokens] % size
-    for cache, new in ((inputs.key, inputs.new_key), (inputs.value, inputs.new_value)):
-        rows = new[tokens // queries, :, row[tokens]]
-        with torch.inference_mode():  # in which a cache may have been made
-            cache[place] = rows.where(exists.any(), cache[place])
 
 
 def _gathered(cache: Tensor, pages: Tensor | None, some: slice, keys: int) -> Tensor:
@@ -91,9 +57,8 @@ class TiledCache(Plan):
                 output[place], statistics[(slice(None), *place)] = found
 
     def _without_reading(self, inputs: CacheInputs, output: Tensor, statistics: Tensor) -> None:
-        p, (first, stop) = self.problem, _query_bounds(inputs)
-        held = inputs.lengths.long().clamp(-1, p.keys)
-        keys = (held + (stop - first) * (inputs.new_key is not None)).clamp(max=p.keys).masked_fill(held < 0, 0)
+        p, keys = self.problem, cache_writes.lengths_after(inputs)
+        first, stop = cache_writes.query_bounds(inputs)
         step = max(_ELEMENTS_AT_ONCE // (max(p.key_heads * p.keys, p.heads * p.queries) * p.widest_head), 1)
         for some in (slice(start, start + step) for start in range(0, len(keys), step)):
             if not p.packed:
@@ -119,7 +84,9 @@ class TiledCache(Plan):
             statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
         if not p.empty:
             if inputs.new_key is not None:
-                _append(inputs)
+                with torch.inference_mode():  # in which a cache may have been made
+                    for cache, page, slot, rows in cache_writes.writes(inputs):
+                        cache[page, :, slot] = rows
             (self._by_sequence if blocks.on_host(inputs.lengths) else self._without_reading)(inputs, output, statistics)
         return output, statistics
 
