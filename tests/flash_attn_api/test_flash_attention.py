@@ -372,3 +372,13 @@ def test_compiled_without_a_graph_break(device, calls, lengths):
     for length in lengths:  # the second makes it symbolic, and the third must not compile again
         with torch.compiler.set_stance("fail_on_recompile" if length == 15 else "default"):
             torch.testing.assert_close(step(compiled, length), step(calls, length), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "longest", "message"),
+    [([0, 2, 9], 9, "beyond the 6 tokens"), ([0, 2, 6], 3, "more than its max_seqlen, 3"), ([0, 4, 2], 4, "decrease")],
+)
+def test_offsets_are_checked_beside_slopes_for_each_sequence(offsets, longest, message):
+    x, offsets = torch.ones(6, 2, 8), int32(offsets)
+    with pytest.raises(ValueError, match=f"cu_seqlens_q.*{message}"):
+        two.flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest, alibi_slopes=torch.ones(2, 2))

@@ -141,6 +141,15 @@ def test_a_padding_row_is_harmless(form):
     call.check((q, keys, values, q), out, lse, empty_row=-torch.inf if form == "packed" else torch.inf)
 
 
+@pytest.mark.usefixtures("by_default")
+def test_a_prompt_may_bring_its_own_left_padding():
+    (q, k, v), caches = torch.randn(3, 2, 5, 2, 16), torch.zeros(2, 2, 8, 2, 16)
+    out = two.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, cache_leftpad=int32([2, 0]), causal=True)
+    assert torch.equal(caches[:, :, :5], torch.stack([k, v]))
+    q = q.flatten(0, 1)
+    Call([5, 5], [3, 5], options={"causal": True}).check((q, k.flatten(0, 1)[2:], v.flatten(0, 1)[2:], q), out)
+
+
 def decoding(device):
     """A step with everything that the translation computes, and its arguments."""
 
@@ -184,7 +193,11 @@ X, TABLE = torch.ones(2, 1, 4, 8), torch.ones(6, 2)
         ({"cache_seqlens": int32([2, 6])}, "must fit in the cache"),
         ({"cache_seqlens": int32([2])}, r"cache_seqlens must have the shape \(2,\)"),
         ({"cache_batch_idx": int32([0, 2])}, "one of the cache's 2 pages"),
-        ({"block_table": int32([0, 1])}, "block_table must be"),
+        ({"block_table": int32([0, 1])}, "block_table must have 2 axes"),
+        ({"block_table": int32([[0], [1], [1]]), "cache_seqlens": int32([2, -1])}, "a row for each of 2 sequences"),
+        ({"block_table": int32([[0], [1]]), "cache_batch_idx": int32([0, -1])}, "one of the cache's 2 pages"),
+        ({"q": torch.ones(2, 3, 4, 8), "alibi_slopes": torch.ones(3)}, "alibi must have the shape"),
+        ({"q": torch.ones(2, 3, 4, 8), "softmax_scale": torch.nan}, "scale must be finite"),
         ({"k": X[:, :, :2]}, r"k must be \(batch, length, heads, head size\), here \(2, 1, 4, 8\)"),
         ({"q": torch.ones(2, 3, 4, 4)}, "keys of its head size, 4"),
         ({"rotary_cos": TABLE, "rotary_sin": TABLE, "k": None, "v": None}, "need k and v"),

@@ -16,13 +16,20 @@ from torch.nn.functional import pad
 from .._compat import tracing
 from .._core import mask_cache, validate
 from .._front.kv_cache import attention_with_cache
+from .._front.kv_cache_arguments import normalise
 from .._masks.bands import Window
 from .._masks.base import Mask
 from . import _call, _layouts, _rotary
 from ._layouts import Dense, Varlen, check_axes, integers
 
 _CACHE_AXES = ("batch or pages", "slots", "heads", "head size")
-_OWN_KEY = Window(0, 0, "bottom_right")
+_ONLY_TO_WRITE = {
+    "mask": Window(0, 0, "bottom_right"),
+    "scale": None,
+    "softcap": None,
+    "alibi": None,
+    "return_lse": False,
+}
 _DENSE, _VARLEN = Dense(None), Varlen(None)
 
 
@@ -35,6 +42,15 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
         return self.keys.shape[1] * (1 if self.pages is None else self.pages.shape[1])
+
+    def check(self, q: Tensor, offsets: Tensor | None, options: dict[str, Any]) -> None:
+        """Raises what `call` would for these queries and options, but does nothing."""
+        caches = self.keys.transpose(1, 2), self.values.transpose(1, 2)
+        query = (_DENSE if offsets is None else _VARLEN).queries(q)
+        given = query, *caches, self.lengths, None, None, self.pages, offsets, None, options["alibi"]
+        normalise(given, options["mask"], options["scale"], options["softcap"], False)
+        if offsets is not None:
+            _layouts.check_offsets("cu_seqlens_q", offsets, q)
 
     def call(self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Any]:
         """Writes k and v, which have a token for each query or are None, and returns (output, log-sum-exp or None)."""
@@ -50,13 +66,14 @@ class Cache(NamedTuple):
         self, q: Tensor, k: Any, v: Any, offsets: Tensor | None, options: dict[str, Any]
     ) -> tuple[Tensor, Any]:
         """Leaves the padding rows out, since `attention_with_cache` refuses a negative length that it can read."""
+        self.check(q, offsets, options)
         picked = rows = (self.lengths >= 0).nonzero()[:, 0]
         if offsets is not None:
             starts, stops = offsets.cpu()[:-1][rows, None], offsets.cpu()[1:][rows, None]
             tokens = torch.arange(len(q), device="cpu")
             picked = tokens[((tokens >= starts) & (tokens < stops)).any(0)]
             offsets = pad((stops - starts)[:, 0].cumsum(0), (1, 0))
-        if (slopes := options.get("alibi")) is not None and slopes.shape[:-1] == self.lengths.shape:
+        if (slopes := options["alibi"]) is not None and slopes.shape[:-1] == self.lengths.shape:
             options = options | {"alibi": slopes[rows]}
         rest = Cache(
             self.keys, self.values, self.lengths[rows], rows[:, None] if self.pages is None else self.pages[rows]
@@ -72,7 +89,7 @@ class Cache(NamedTuple):
 
     def after_writing(self, k: Tensor, v: Tensor, offsets: Tensor | None) -> Cache:
         """Appends tokens that are not one for each query. They serve as their own queries, which see one key each."""
-        self.call(k, k, v, offsets, {"mask": _OWN_KEY, "return_lse": False})
+        self.call(k, k, v, offsets, _ONLY_TO_WRITE)
         added = k.shape[1] if offsets is None else mask_cache.placed(offsets, self.lengths.device).diff()
         return Cache(self.keys, self.values, (self.lengths + added).where(self.lengths >= 0, 0), self.pages)
 
@@ -97,6 +114,14 @@ def _per_sequence(name: str, given: Any, sequences: int, device: torch.device) -
     return mask_cache.placed(integers(name, given, sequences), device)
 
 
+def _rows_of(table: Tensor | None, rows: Tensor) -> Tensor:
+    """The page table of the sequences that cache_batch_idx picks. A row that does not exist has no page that does."""
+    if table is None:
+        return rows[:, None]
+    existing = rows.clamp(0, table.shape[0] - 1)
+    return mask_cache.placed(table, rows.device)[existing].long().where((existing == rows)[:, None], -1)
+
+
 def cache_of(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Any, rows: Tensor | None, table: Any, offsets: Tensor | None
 ) -> Cache:
@@ -112,12 +137,16 @@ def cache_of(
             f"keys of its head size, {size}, got {tuple(shape)} and {tuple(v_cache.shape)}"
         )
     sequences = q.shape[0] if offsets is None else integers("cu_seqlens_q", offsets).shape[0] - 1
-    if table is not None and validate.tensor("block_table", table).ndim != 2:
-        raise ValueError(f"block_table must be (sequences, pages for each), got {tuple(table.shape)}")
+    if table is not None:
+        validate.integers("block_table", validate.tensor("block_table", table), 2)
     if rows is not None:
-        rows = _per_sequence("cache_batch_idx", rows, sequences, q.device)
-        table = rows[:, None] if table is None else table[rows]
-    elif table is None and shape[0] > sequences:
+        table = _rows_of(table, _per_sequence("cache_batch_idx", rows, sequences, q.device))
+    elif table is not None:
+        if table.shape[0] != sequences:
+            raise ValueError(f"block_table must have a row for each of {sequences} sequences, got {tuple(table.shape)}")
+    elif shape[0] < sequences:
+        raise ValueError(f"k_cache must have a row for each of {sequences} sequences, got {tuple(shape)}")
+    elif shape[0] > sequences:
         k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
     if isinstance(lengths, Tensor) and lengths.ndim:
         return Cache(k_cache, v_cache, integers("cache_seqlens", lengths, sequences), table)
@@ -209,7 +238,10 @@ def attend(
             q, k = new.rotated(q, cache.lengths, q_offsets, step), new.rotated(k, cache.lengths, new.offsets, 1)
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, cache.lengths.shape[0], q.device)
-    if k is not None and not (one_for_each and (leftpad is None or cache.has_even_slots())):
+    # A prompt's own padding lies before its left pad, where the cache `without` that has no slot to write.
+    at_once = one_for_each and (leftpad is None or (q_offsets is None and q.shape[1] == 1 and cache.has_even_slots()))
+    if k is not None and not at_once:
+        cache.check(q, q_offsets, options)
         cache, k, v = cache.after_writing(k, v, new.offsets), None, None
     cache = cache if leftpad is None else cache.without(leftpad)
     return cache.call(q, k, v, q_offsets, options)

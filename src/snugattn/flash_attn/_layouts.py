@@ -8,11 +8,13 @@ Padded   as Varlen, but spread over a batch, which gives each sequence ALiBi slo
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import tracing
 from .._core import mask_cache, validate
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask
@@ -144,6 +146,14 @@ def integers(name: str, given: Any, count: int | None = None) -> Tensor:
     return given  # type: ignore[no-any-return]
 
 
+def check_offsets(name: str, offsets: Tensor, x: Tensor, longest: int | None = None) -> None:
+    """Checks cu_seqlens that are on the host against their tensor, and against their max_seqlen if it is given."""
+    if offsets.is_cpu and not tracing.hides_values(offsets):
+        validate.offsets_within(name, values := offsets.tolist(), len(x), "tokens")
+        if longest is not None and (found := max(map(operator.sub, values[1:], values), default=0)) > longest:
+            raise ValueError(f"{name} has a sequence of {found} tokens, which is more than its max_seqlen, {longest}")
+
+
 def _bounds(name: str, offsets: Tensor, used: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each sequence's first token and its stop, where only the first `used` tokens count."""
     offsets = mask_cache.placed(offsets, device)
@@ -201,8 +211,10 @@ def varlen(
         k_starts = k_stops.minimum(k_starts + skipped.clamp(min=0))
     if own_slopes:
         q_width, k_width = int(max_seqlen_q), int(max_seqlen_k)
+        check_offsets("cu_seqlens_q", cu_seqlens_q, q, q_width)
+        check_offsets("cu_seqlens_k", cu_seqlens_k, validate.tensor("k", k), k_width if whole else None)
         queries = _Slots(q_stops - q_width, q_starts, q_stops, q_width, tokens)
-        keys = _Slots(k_starts, k_starts, k_stops, k_width, validate.tensor("k", k).shape[0])
+        keys = _Slots(k_starts, k_starts, k_stops, k_width, k.shape[0])
         return Padded(_within(KeyLengths(k_stops - k_starts), mask), queries, keys)
     # The unused tokens between two sequences become a sequence too, in which no key counts.
     q_offsets, k_offsets, lengths = (
