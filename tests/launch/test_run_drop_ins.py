@@ -238,6 +238,33 @@ def test_the_programs_own_module_of_that_name_is_left_alone(tmp_path):
     assert finish(run("-c", CALLS_IT, "--flash_attn"))[0] == "own False\n"
 
 
+FINDERS = """
+import importlib.metadata, importlib.util, sys
+
+class Strict:
+    def find_spec(self, name, path, target):
+        return None
+
+class Delegating:
+    def find_spec(self, name, path, target=None):
+        return next(filter(None, (x.find_spec(name, path, target) for x in sys.meta_path if x is not self)), None)
+
+class Barring:
+    def find_spec(self, name, path, target=None):
+        if name == "flash_attn_interface":
+            raise ModuleNotFoundError(name)
+
+sys.meta_path[:] = [Barring(), Delegating(), *sys.meta_path, Strict()]
+spec = importlib.util.find_spec("flash_attn")
+print(spec and "snugattn" in spec.origin, *importlib.metadata.distributions(name="flash_attn_interface"))
+"""
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [([], "None\n"), (["--flash_attn"], "True\n")])
+def test_the_programs_own_import_finders_keep_working(arguments, expected):
+    assert finish(run("-c", FINDERS, *arguments))[0] == expected
+
+
 def test_beside_an_old_torch_a_broken_one_fails_as_before(install, tmp_path):
     variables = install(kernels="raise ImportError('undefined symbol')")
     write_all(tmp_path / "site-packages", {"torch/__init__.py": "", "torch/version.py": "__version__ = '2.1.0'"})

@@ -126,7 +126,8 @@ class Finder(importlib.abc.MetaPathFinder):
     def find_distributions(self, context: Any = None) -> Iterator[object]:
         """Yields our metadata, except in a search of certain folders, as pip makes before it removes something."""
         wanted, folders = getattr(context, "name", None) or self._name, getattr(context, "path", sys.path)
-        if wanted.lower().replace("-", "_") == self._name.lower() and folders is sys.path and self.condition():
+        is_ours = wanted.lower().replace("-", "_").replace(".", "_") == self._name
+        if is_ours and folders is sys.path and self.condition():
             yield _distribution(self._name, self._version, self._packages)
 
     def install(self) -> None:

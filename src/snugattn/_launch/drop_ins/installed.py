@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
@@ -10,15 +11,27 @@ from types import ModuleType
 from typing import Any
 
 from ..._compat.import_hook import WrappedLoader
-from ..._dropin.finder import Finder, own_spec
+from ..._dropin.finder import own_spec
 
 
-def find(library: str, asking: object) -> ModuleSpec | None:
-    """What `import library` would find without our drop-ins, and without the finder that is `asking`."""
-    for finder in list(sys.meta_path):
-        is_other = finder is not asking and not isinstance(finder, Finder) and hasattr(finder, "find_spec")
-        if is_other and (spec := finder.find_spec(library, None)):
-            return spec
+class _Search(threading.local):
+    is_on = False
+
+
+search = _Search()  # our finders must not answer during one, though another finder may well ask them
+
+
+def find(library: str) -> ModuleSpec | None:
+    """What `import library` would find without our drop-ins. None if it would fail."""
+    search.is_on = True
+    try:
+        for finder in list(sys.meta_path):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(library, None, None)):
+                return spec
+    except Exception:  # a program may bar a library with a finder that raises
+        return None
+    finally:
+        search.is_on = False
     return None
 
 

@@ -42,10 +42,12 @@ class _Provider:
 
     def _copy(self) -> ModuleSpec | None:
         """The installed copy. A folder with no `__init__.py`, as flash-attn 4 has, is none."""
-        spec = installed.find(self._library, self)
+        spec = installed.find(self._library)
         return spec if spec and spec.origin else None
 
     def stands_in(self) -> bool:
+        if installed.search.is_on:
+            return False
         if not self._is_wanted and self._choice == choices.NAMED:
             self._is_wanted = self._copy() is None
         return self._is_wanted and self._can_serve()
@@ -54,7 +56,7 @@ class _Provider:
         if self.stands_in() or self._copy():
             hints.note_found(self._library)
         elif self._can_serve():
-            hints.note_missed(self._library, in_part=installed.find(self._library, self) is not None)
+            hints.note_missed(self._library, in_part=installed.find(self._library) is not None)
 
     def _take_calls(self) -> None:
         try:
@@ -75,7 +77,7 @@ class _Provider:
 
     def _submodule(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """Fills the gaps of our drop-in from an installed copy that it stands in for."""
-        package, copy = self._drop_in.package, self.stands_in() and installed.find(self._library, self)
+        package, copy = self._drop_in.package, self.stands_in() and installed.find(self._library)
         if not copy:
             return None
         if name.startswith(package):
@@ -83,6 +85,8 @@ class _Provider:
         return installed.lacking(name.partition(".")[2], package, copy)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if installed.search.is_on:
+            return None
         if name.startswith((f"{self._library}.", f"{self._drop_in.package}.")):
             return self._submodule(name, path)
         if name != self._library:
