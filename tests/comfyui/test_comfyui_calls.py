@@ -101,6 +101,13 @@ def test_the_vae_is_served(start, choice, shape, device, caplog):
     assert caplog.messages[-1].startswith("snugattn: serving the VAE; the first call went to the ")
 
 
+def test_operands_of_different_dtypes_are_left_to_comfyui_unless_autocast_joins_them(start):
+    model, (q, k, v) = start("split").Model(), map(tokens, operands())
+    assert model(q, k, v.half(), 4) == "split"
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(q, k, v.bfloat16(), 4).dtype == torch.bfloat16
+
+
 def test_a_model_that_calls_pytorch_itself_is_served(start):
     start()
     before = sum(snugattn.stats().values())

@@ -147,7 +147,7 @@ def test_an_embedded_python_borrows_snugattn_and_nothing_else(root, embedded):
 
 
 def test_comfyui_starts_once_snugattn_is_gone(root, embedded, monkeypatch):
-    monkeypatch.setattr(files, "_package_folders", lambda: [str(root / "removed")])
+    monkeypatch.setattr(files, "package_folders", lambda: {"snugattn": str(root / "removed")})
     command(root)
     done = embedded("print(nodes)")
     assert (done.returncode, done.stdout) == (0, "{}\n")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import os
 from pathlib import Path
 
-from .startup import DEPENDENCIES
+from .._compat.requirements import package_folders
 
 FOLDER = "ComfyUI-snugattn"  # no module can have this name, so the folder never shadows the package
 
@@ -78,15 +77,11 @@ def _replace(file: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _package_folders() -> list[str]:
-    specs = filter(None, map(importlib.util.find_spec, ("snugattn", *DEPENDENCIES)))
-    return list(dict.fromkeys(str(Path(spec.origin).absolute().parent.parent) for spec in specs if spec.origin))
-
-
 def write(folder: Path, per_model: bool) -> None:
     """Writes or updates the node. If a file that is not ours is in the way, it raises before it writes anything."""
+    folders = list(dict.fromkeys(package_folders().values()))
     bodies = {
-        folder / "prestartup_script.py": _PRESTARTUP.format(folders=_package_folders(), per_model=per_model),
+        folder / "prestartup_script.py": _PRESTARTUP.format(folders=folders, per_model=per_model),
         folder / "__init__.py": _INIT,
     }
     if foreign := [str(file) for file in bodies if os.path.lexists(file) and not _is_ours(file)]:

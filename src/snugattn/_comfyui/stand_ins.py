@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 from .._compat.import_hook import when_imported
+from .._front.arguments import autocast_dtype
 from .._integrations import patch
 from .._version import __version__
 from . import ATTENTION_MODULE, attention, log
@@ -40,7 +41,8 @@ def _is_diverted(name: str) -> bool:
 
 def _for_model(name: str, own: _Function, part: str) -> _Function:
     def attention_snugattn(q: Any, k: Any, v: Any, heads: int, mask: Any = None, *rest: Any, **options: Any) -> Any:
-        if _is_diverted(name):
+        # Some of ComfyUI's functions take operands of different dtypes, each in its own way.
+        if _is_diverted(name) or (not q.dtype == k.dtype == v.dtype and autocast_dtype(q) is None):
             return own(q, k, v, heads, mask, *rest, **options)
         if name in _BASIC and mask is not None and mask.ndim == 2 and mask.dtype == torch.bool:
             mask = mask.unsqueeze(1)  # these two read it as (B, Lk)

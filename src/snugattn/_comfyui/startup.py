@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from .._compat.import_hook import when_imported
-from .._compat.requirements import check_torch_without_importing
+from .._compat.requirements import DEPENDENCIES, check_torch_without_importing
 from . import ATTENTION_MODULE, log
-
-DEPENDENCIES = ("packaging", "platformdirs")  # all that attention imports besides torch. They are pure Python
 
 
 class _Lender:

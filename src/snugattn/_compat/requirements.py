@@ -1,4 +1,4 @@
-"""The oldest torch that attention runs on.
+"""What attention needs: a torch that is new enough, and two small packages.
 
 The version is checked here and not in the package's metadata. A bound there would make pip replace an old card's
 working torch with one that has no code for the card.
@@ -10,6 +10,13 @@ import sys
 from pathlib import Path
 
 OLDEST_TORCH = "2.6"
+DEPENDENCIES = ("packaging", "platformdirs")  # all that attention imports besides torch. They are pure Python
+
+
+def package_folders() -> dict[str, str]:
+    """The folders that hold snugattn and its `DEPENDENCIES`, by name, from which another Python may borrow them."""
+    specs = filter(None, map(importlib.util.find_spec, ("snugattn", *DEPENDENCIES)))
+    return {spec.name: str(Path(spec.origin).absolute().parent.parent) for spec in specs if spec.origin}
 
 
 def _check(version: str) -> None:

@@ -1,11 +1,9 @@
 """Tries the attention libraries in the examined Python, each in a child process of its own."""
 
-import importlib.util
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from ..._compat.requirements import OLDEST_TORCH
+from ..._compat.requirements import OLDEST_TORCH, package_folders
 from ..._hardware.releases import release
 from .. import known_packages
 from ..pasted import facts, tracebacks
@@ -14,14 +12,6 @@ from . import child_process
 from .interpreter import Interpreter
 
 HEAD_SIZES = (40, 64, 80, 128, 160)
-
-# Lent to a Python that lacks them. They are pure Python, and all that our attention imports besides torch.
-_LENT = ("snugattn", "packaging", "platformdirs")
-
-
-def _lent() -> str:
-    specs = filter(None, map(importlib.util.find_spec, _LENT))
-    return json.dumps({spec.name: str(Path(spec.origin).parent.parent) for spec in specs if spec.origin})
 
 
 def _ended_early(library: str, step: str, result: child_process.ChildResult, seconds: float) -> Trial:
@@ -36,7 +26,8 @@ def _try(interpreter: Interpreter, snapshot: Snapshot, library: str, seconds: fl
     """Tries a library at each head size. A failure may spoil the CUDA context, so later sizes get a new process."""
     sizes = list(HEAD_SIZES)
     while sizes:
-        command = [interpreter.executable, str(child_process.SCRIPTS / "trial.py"), library, _lent(), *map(str, sizes)]
+        lent = json.dumps(package_folders())
+        command = [interpreter.executable, str(child_process.SCRIPTS / "trial.py"), library, lent, *map(str, sizes)]
         result = child_process.run(command, seconds)
         step, head, last = "start", None, None
         for event in result.events:
