@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import warnings
+from functools import partial
 
 import pytest
+import sympy
 import torch
 from torch import nn
 from torch.nn import functional
@@ -13,6 +16,7 @@ from snugattn._integrations import layer_config, layers
 
 from support import shared_attention as attention
 from support.children import run_code
+from support.recording import python_calls
 from support.shared_attention import attend, attend_and_count
 from support.sites import served, sizes_called
 
@@ -146,40 +150,134 @@ def test_shared_attention_compiles():
     assert (len(graphs), calls.total()) == (1, 3)
 
 
-def test_shared_attention_sees_its_modules_later_settings(monkeypatch):
-    model, x = Fused(), torch.randn(2, 5, WIDTH)
+GAIN = 1
+
+
+class Amplified(Projections):
+    def forward(self, x):
+        return GAIN * merged(attend(*self.project(x)))
+
+
+def plain_values(query, key, value):
+    return value
+
+
+each_mode = pytest.mark.parametrize(
+    "prepare", [lambda model: model, partial(torch.compile, fullgraph=True, backend="eager")], ids=["eager", "compiled"]
+)
+
+
+@each_mode
+@pytest.mark.parametrize(
+    ("make", "scope", "name", "value"),
+    [
+        (Fused, vars(attention), "SCALE", 9.0),
+        (Amplified, globals(), "GAIN", 3),
+        (Amplified, globals(), "attend", plain_values),
+        (ThroughItsModule, vars(attention), "attend", plain_values),
+        (ThroughItsModule, vars(attention), "_fused", plain_values),
+    ],
+    ids=lambda one: one if isinstance(one, str) else "",
+)
+def test_a_converted_layer_sees_what_the_program_assigns_later(monkeypatch, prepare, make, scope, name, value):
+    torch.compiler.reset()
+    model, x = make(), torch.randn(2, 5, WIDTH)
     stock = copy.deepcopy(model)
     snugattn.enable(model)
-    monkeypatch.setattr(attention, "SCALE", 9.0)
+    model = prepare(model)
+    before = model(x)
+    monkeypatch.setitem(scope, name, value)
     torch.testing.assert_close(model(x), stock(x))
+    assert not torch.allclose(model(x), before)
+
+
+class SetsTheScale(Projections):
+    def forward(self, x):
+        attention.SCALE = 7.0
+        return merged(attention.attend(*self.project(x))) * attention.SCALE
+
+
+class HasItsScaleSet(Projections):
+    """Its attention has the name of its module, as in Wan and kohya's scripts."""
+
+    def forward(self, x):
+        return merged(attention.attention(*self.project(x)))
+
+
+class CountedAttention(Projections):
+    def forward(self, x):
+        global GAIN
+        GAIN += 1
+        return merged(attend_and_count(*self.project(x))) * attend_and_count.gain
+
+
+@each_mode
+@pytest.mark.parametrize("make", [SetsTheScale, HasItsScaleSet, CountedAttention])
+def test_the_program_sees_what_a_converted_layer_assigns(monkeypatch, prepare, make):
+    def run(model):
+        monkeypatch.setattr(attention, "SCALE", None)
+        monkeypatch.setattr(attention, "CALLS", 0)
+        monkeypatch.setitem(globals(), "GAIN", 1)
+        return model(x), attention.SCALE or 0, attention.CALLS, GAIN
+
+    torch.compiler.reset()
+    model, x = make(), torch.randn(2, 5, WIDTH)
+    expected = run(model)
+    snugattn.enable(model)
+    with served() as calls:
+        torch.testing.assert_close(run(prepare(model)), expected)
+    assert calls.total() == 1
+
+
+@pytest.mark.parametrize(("call", "layers_served"), [("attend", 1), ("attention.attention", 0)])
+def test_a_forward_with_hundreds_of_names(monkeypatch, call, layers_served):
+    names = ", ".join(f"self.name{number}" for number in range(300))
+    scope = {"attention": attention, "attend": attend}
+    exec(f"def forward(self, x): return ({names}) if x is None else {call}(x, x, x)", scope)
+    model, x = type("Long", (nn.Module,), {"forward": scope["forward"]})(), torch.randn(1, 2, 5, 8)
+    monkeypatch.setattr(attention, "SCALE", None)
+    expected = model(x)
+    with warnings.catch_warnings(record=True) as warned, served() as calls:
+        warnings.simplefilter("always")
+        snugattn.enable(model)
+        torch.testing.assert_close(model(x), expected)
+    assert (calls.total(), len(warned)) == (layers_served, 1 - layers_served)
+
+
+class UsesALibrary(Projections):
+    def forward(self, x):
+        return merged(attend(*self.project(x))) * float(sympy.simplify("2 / 2"))
+
+
+def test_a_library_with_no_attention_is_not_analysed():
+    calls = python_calls(lambda: snugattn.enable(UsesALibrary()))
+    assert calls.count("enter") < 10
+
+
+def attention_with_cache(*operands):
+    return snugattn.attention_with_cache(*operands)
+
+
+class NamedAsOurs(Projections):
+    def forward(self, x):
+        return attention_with_cache(*self.project(x))
+
+
+def test_a_wrapper_of_our_function_may_have_its_name():
+    assert snugattn.enable(nn.Sequential(NamedAsOurs())) == ["0"]
 
 
 class ReadsASetting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.block = Fused()
+        self.attend = Fused()
 
     def forward(self, x):
-        return self.block(x) * (attention.SCALE or 1)
+        return self.attend(x) * (attention.SCALE or 1)
 
 
-def test_using_the_module_of_an_attention_of_the_same_name_makes_no_layer(monkeypatch):
-    monkeypatch.setattr(attention, "attention", attend, raising=False)
-    assert snugattn.enable(ReadsASetting()) == ["block"]
-
-
-class CountedAttention(Projections):
-    def forward(self, x):
-        return merged(attend_and_count(*self.project(x)))
-
-
-def test_shared_attention_that_assigns_a_global_is_left_alone():
-    model, before = CountedAttention(), attention.CALLS
-    assert not snugattn.preflight(model).ok
-    with pytest.warns(RuntimeWarning, match="cannot reach 1 CountedAttention"):
-        snugattn.enable(model)
-    model(torch.randn(2, 5, WIDTH))
-    assert before + 1 == attention.CALLS
+def test_a_name_that_only_sounds_like_attention_makes_no_layer():
+    assert snugattn.enable(ReadsASetting()) == ["attend"]
 
 
 class HiddenAttention(Projections):

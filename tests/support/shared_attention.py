@@ -20,3 +20,16 @@ def attend_and_count(query, key, value):
     global CALLS
     CALLS += 1
     return functional.scaled_dot_product_attention(query, key, value)
+
+
+attend_and_count.gain = 2
+
+
+def attention(*operands):
+    _choose_scale()
+    return _fused(*operands)
+
+
+def _choose_scale():
+    global SCALE
+    SCALE = 0.5 * len(__name__)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
+DottedName = tuple[str, ...]  # such as ("torch", "nn", "functional")
+
 PYTORCHS_NAME = "scaled_dot_product_attention"
 _BUILTINS_MODULE = "_nn"  # of torch._C
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _DEPTH = 5  # enough for class -> method -> helper -> table -> table
 _LARGEST_TABLE = 4096  # a longer one is a log, and reading it at each call would be slow
 # The helpers that diffusers and transformers share between modules are reached through their attention interfaces.
@@ -22,15 +26,22 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*[names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
 
 
+def named_steps(code: CodeType) -> Iterator[tuple[dis.Instruction, DottedName]]:
+    """The instructions that use a name. One that reads a global comes with its dotted name, and any other with ()."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if step.opname == "LOAD_GLOBAL":
+            attributes = itertools.takewhile(lambda one: one.opname in _ATTRIBUTE_READS, steps[index + 1 :])
+            yield step, tuple(one.argval for one in (step, *attributes))
+        elif step.opcode in dis.hasname:
+            yield step, ()
+
+
 @functools.cache
-def _operands(code: CodeType, *operations: str) -> frozenset[str]:
-    """The names on which the code and its inner functions do these bytecode operations."""
-    inner = [_operands(constant, *operations) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname in operations).union(*inner)
-
-
-def assigns_globals(function: FunctionType) -> bool:
-    return bool(_operands(function.__code__, "STORE_GLOBAL", "DELETE_GLOBAL"))
+def globals_read(code: CodeType) -> frozenset[DottedName]:
+    """The globals that the code and its inner functions read, each with the attributes that are read from it."""
+    inner = [globals_read(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(dotted for _, dotted in named_steps(code) if dotted).union(*inner)
 
 
 def is_helper(found: object, caller: FunctionType) -> bool:
@@ -40,14 +51,6 @@ def is_helper(found: object, caller: FunctionType) -> bool:
     scopes = found.__globals__ if isinstance(found, FunctionType) else vars(found), caller.__globals__
     packages = {str(scope.get("__name__")).partition(".")[0] for scope in scopes}
     return scopes[0] is scopes[1] or packages.isdisjoint(_LIBRARIES)
-
-
-def members(module: ModuleType, caller: FunctionType) -> dict[str, object]:
-    """The module's loaded attributes that the caller may read. Of other modules, only its own submodules."""
-    names = _operands(caller.__code__, "LOAD_ATTR", "LOAD_METHOD")
-    found = {name: vars(module)[name] for name in names if name in vars(module)}
-    prefix = f"{module.__name__}."
-    return {name: x for name, x in found.items() if not isinstance(x, ModuleType) or x.__name__.startswith(prefix)}
 
 
 def is_builtin_attention(found: object) -> bool:

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -16,8 +16,10 @@ from typing import Any
 
 from torch import nn
 
-from .code_references import PYTORCHS_NAME, is_helper, members, names_in
+from .code_references import PYTORCHS_NAME, globals_read, is_helper, names_in
 from .rebinding import held_attention, stock_class
+
+_Callees = Callable[[FunctionType, str], Iterable[FunctionType]]  # (caller, a name in its code) -> functions
 
 _REBOUND_CALLS = {PYTORCHS_NAME, "dispatch_attention_fn"}
 _OUR_CALL = re.compile(r"attention(_with_cache)?|memory_efficient_attention|flash_attn_(\w*func|with_kvcache)")
@@ -40,6 +42,25 @@ def _callees(kind: type, caller: FunctionType, name: str) -> list[FunctionType]:
     return _definitions(kind, name) + ([helper] if is_local else [])  # type: ignore[list-item]
 
 
+def _helpers(caller: FunctionType, name: str) -> Iterator[FunctionType]:
+    """The program's functions that a name in the caller's code may stand for, as a global or as a module's member."""
+    for dotted in globals_read(caller.__code__):
+        scope = caller.__globals__
+        for part in dotted if name in dotted else ():
+            if not is_helper(found := scope.get(part), caller):
+                break
+            if isinstance(found, FunctionType) and part == name:
+                yield found
+            scope = vars(found)
+
+
+def _reached(functions: list[FunctionType], callees: _Callees) -> list[FunctionType]:
+    """These functions, and all that they lead to."""
+    for function in functions:  # the list grows as callees are found
+        functions += {one for name in names_in(function.__code__) for one in callees(function, name)} - {*functions}
+    return functions
+
+
 def _strings_in(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
     for constant in constants:
         if isinstance(constant, str):
@@ -51,12 +72,8 @@ def _strings_in(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
 @functools.cache
 def _words_in_forward(kind: type) -> frozenset[str]:
     """The names, keywords and strings in a module's `forward`, and in the methods and helpers that it calls."""
-    functions, words = _definitions(kind, "forward")[:1], set()
-    for function in functions:  # the list grows as callees are found
-        names = names_in(function.__code__)
-        words |= {*names, *_strings_in(function.__code__.co_consts)}
-        functions += [callee for name in names for callee in _callees(kind, function, name) if callee not in functions]
-    return frozenset(words)
+    codes = [one.__code__ for one in _reached(_definitions(kind, "forward")[:1], functools.partial(_callees, kind))]
+    return frozenset(word for code in codes for word in (*names_in(code), *_strings_in(code.co_consts)))
 
 
 words_in_forward: Callable[[type], frozenset[str]] = _words_in_forward  # mypy takes no module class for hashable
@@ -74,18 +91,6 @@ def _syntax(function: FunctionType) -> ast.FunctionDef | None:
     except (OSError, SyntaxError):  # typed at a prompt, or frozen
         return None
     return tree if isinstance(tree, ast.FunctionDef) else None
-
-
-def _helpers(caller: FunctionType, name: str) -> list[FunctionType]:
-    """The program's functions that a name in the caller's code may stand for, as a global or as a module's member."""
-    names = names_in(caller.__code__)
-    found, modules = [caller.__globals__.get(name)], [caller.__globals__.get(one) for one in names]
-    for module in modules:  # the list grows as submodules are found
-        if isinstance(module, ModuleType) and is_helper(module, caller):
-            inner = members(module, caller)
-            found.append(inner.get(name))
-            modules += inner.values()
-    return [one for one in found if isinstance(one, FunctionType) and is_helper(one, caller)]
 
 
 def _is_our_module(found: object) -> bool:
@@ -109,23 +114,50 @@ def _imports_ours(library: str) -> bool:
 def _is_our_call(function: FunctionType, name: str) -> bool:
     """Whether a name in the function's code is snugattn's own attention, or that of a drop-in."""
     scope = function.__globals__
-    if name in scope or not _OUR_CALL.fullmatch(name):
-        return _is_our_attention(scope.get(name))
-    names = names_in(function.__code__)
-    imported_inside = {one.partition(".")[0] for one in names - scope.keys()}.intersection(_DROP_INS)
-    return any(_is_our_module(scope.get(one)) for one in names) or any(map(_imports_ours, imported_inside))
+    if _is_our_attention(scope.get(name)):
+        return True
+    if not _OUR_CALL.fullmatch(name):
+        return False
+    if any(name in dotted[1:] and _is_our_module(scope.get(dotted[0])) for dotted in globals_read(function.__code__)):
+        return True
+    imported_inside = {one.partition(".")[0] for one in names_in(function.__code__) - scope.keys()}
+    return any(map(_imports_ours, imported_inside.intersection(_DROP_INS)))
+
+
+def _is_rebound_call(function: FunctionType, name: str) -> bool:
+    """Whether a name in the function's code is an attention that `enable` replaces."""
+    scope = function.__globals__
+    if name == "memory_efficient_attention":
+        return isinstance(scope.get("xformers"), ModuleType)
+    found = scope.get(name)
+    return name in _REBOUND_CALLS or (inspect.isroutine(found) and getattr(found, "__name__", None) in _REBOUND_CALLS)
+
+
+def _may_be_ours(function: FunctionType, name: str) -> bool:
+    """As `_is_our_call`, but also true of what a drop-in that is provided later would answer."""
+    return bool(_OUR_CALL.fullmatch(name)) or _is_our_call(function, name)
 
 
 @functools.cache
-def _mentions_our_call(kind: type) -> bool:
+def _may_attend(helper: FunctionType) -> bool:
+    """Whether it or a callee names an attention. It spares the analysis of every library that a layer calls."""
+    mentions = [(one, name) for one in _reached([helper], _helpers) for name in names_in(one.__code__)]
+    return any(_may_be_ours(*mention) or _is_rebound_call(*mention) for mention in mentions)
+
+
+def _followed_helpers(caller: FunctionType, name: str) -> list[FunctionType]:
+    return [one for one in _helpers(caller, name) if one.__globals__ is caller.__globals__ or _may_attend(one)]
+
+
+@functools.cache
+def _may_call_ours(kind: type) -> bool:
     """Whether `forward` or a callee has a name like those of our functions. It spares most layers the analysis."""
-    functions = _definitions(kind, "forward")[:1]
-    for function in functions:  # the list grows as callees are found
-        for name in names_in(function.__code__):
-            if _OUR_CALL.fullmatch(name) or _is_our_call(function, name):
-                return True
-            functions += {*_definitions(kind, name), *_helpers(function, name)}.difference(functions)
-    return False
+
+    def callees(caller: FunctionType, name: str) -> list[FunctionType]:
+        return _definitions(kind, name) + _followed_helpers(caller, name)
+
+    functions = _reached(_definitions(kind, "forward")[:1], callees)
+    return any(_may_be_ours(one, name) for one in functions for name in names_in(one.__code__))
 
 
 @dataclass(frozen=True)
@@ -140,7 +172,7 @@ class _Follower:
     """Follows one layer's `forward` along the branches that its settings leave open."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self.layer, self.kind = layer, stock_class(layer)
+        self.layer, self.kind, self.held = layer, stock_class(layer), held_attention(layer)
         self.seen: set[_Frame] = set()
         self.reaches_rebound = self.reaches_ours = False
         self.closed: list[tuple[str, _Frame, list[ast.AST]]] = []  # (why, where, the code that is left out)
@@ -163,16 +195,11 @@ class _Follower:
 
     def mention(self, frame: _Frame, name: str, call: ast.Call | None = None) -> None:
         function = frame.function
-        found, held = function.__globals__.get(name), vars(self.layer).get(name)
-        self.reaches_rebound |= (
-            not _REBOUND_CALLS.isdisjoint((name, getattr(found, "__name__", None)))
-            or name in held_attention(self.layer)
-            or (name == "memory_efficient_attention" and isinstance(function.__globals__.get("xformers"), ModuleType))
-        )
-        self.reaches_ours |= _is_our_call(function, name) or _is_our_attention(held)
+        self.reaches_rebound |= name in self.held or _is_rebound_call(function, name)
+        self.reaches_ours |= _is_our_call(function, name) or _is_our_attention(vars(self.layer).get(name))
         for method in _definitions(self.kind, name):
             self.enter(_Frame(method))
-        for helper in _helpers(function, name):
+        for helper in _followed_helpers(function, name):
             self.enter(_Frame(helper, self.arguments(frame, call, helper) if call else ()))
 
     def arguments(self, frame: _Frame, call: ast.Call, helper: FunctionType) -> tuple[tuple[str, object], ...]:
@@ -243,7 +270,7 @@ def _is_setting(value: object) -> bool:
 def calls_snugattn(layer: nn.Module) -> bool:
     """Whether the layer needs no converting, because it calls snugattn itself or through a drop-in."""
     holds = any(map(_is_our_attention, vars(layer).values()))
-    return (holds or _mentions_our_call(stock_class(layer))) and _Follower(layer).reaches_ours
+    return (holds or _may_call_ours(stock_class(layer))) and _Follower(layer).reaches_ours
 
 
 def switched_off(layer: nn.Module) -> str | None:

@@ -1,7 +1,7 @@
-"""How `enable` converts a layer: it gets a subclass whose methods are its own code, run with other globals.
+"""How `enable` converts a layer: it gets a subclass whose methods are copies of its own, with a few globals rebound.
 
-In those globals, PyTorch's attention is ours. None of a library's logic, such as diffusers' processors, is copied, and
-no state is kept while a model runs, so checkpointing, threads and torch.compile see plain code.
+In those copies, PyTorch's attention is ours. None of a library's logic, such as diffusers' processors, is repeated,
+and no state is kept while a model runs, so checkpointing, threads and torch.compile see plain code.
 """
 
 from __future__ import annotations
@@ -17,24 +17,18 @@ from torch import Tensor
 from .. import xformers
 from .._compat import torch_internals
 from . import internals, patch
-from .code_references import PYTORCHS_NAME, assigns_globals, is_builtin_attention, is_helper, members, names_in
+from .code_references import PYTORCHS_NAME, DottedName, globals_read, is_builtin_attention, is_helper, names_in
 from .interception import attend, attend_as_imported
+from .stand_ins import function_with, module_with, until_replaced
 
 _STOCK = "_snugattn_stock"  # of a converted class: the one that it was made from
 
 
-def _with(module: ModuleType, **changes: object) -> ModuleType:
-    """A copy of a module with these changes. Its other names are looked up at each use, as they may be replaced."""
-    stand_in = ModuleType(module.__name__)
-    vars(stand_in).update(changes, __getattr__=functools.partial(getattr, module))
-    return stand_in
-
-
 @functools.cache
-def _stand_ins() -> dict[str, ModuleType]:
-    functional = _with(torch.nn.functional, **{PYTORCHS_NAME: attend})
-    nn = _with(torch.nn, functional=functional)
-    return {"torch.nn.functional": functional, "torch.nn": nn, "torch": _with(torch, nn=nn)}
+def _torch_stand_ins() -> dict[str, ModuleType]:
+    functional = module_with(torch.nn.functional, {PYTORCHS_NAME: attend})
+    nn = module_with(torch.nn, {"functional": functional})
+    return {"torch.nn.functional": functional, "torch.nn": nn, "torch": module_with(torch, {"nn": nn})}
 
 
 def _dispatcher(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -68,46 +62,34 @@ def _dispatcher(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return dispatch
 
 
-def _with_live_globals(made: FunctionType, stock: FunctionType, names: set[str]) -> Callable[..., Any]:
-    """Wraps a rebound helper so that it sees these globals as they are at each call, and not as `enable` found them."""
-    private, scope = made.__globals__, stock.__globals__
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            private.update({name: scope[name] for name in names if name in scope})
-        return made(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # torch.compile files what it compiled under the code
-    return functools.update_wrapper(call, made)
-
-
 class _Rebinder:
     """Rebinds one method, and the helpers through which it reaches attention."""
 
-    def __init__(self, method: FunctionType) -> None:
-        self._home = method.__globals__
+    def __init__(self) -> None:
         self._done: dict[FunctionType, Callable[..., Any] | None] = {}
 
     def rebound(self, function: FunctionType) -> Callable[..., Any] | None:
-        """The function with other globals, or None if neither it nor its helpers call an attention that we know."""
+        """The function's copy, or None if neither it nor its helpers call an attention that we know."""
         if function not in self._done:
             self._done[function] = None  # ends a recursion
-            self._done[function] = self._rebind(function)
+            scope, read = function.__globals__, globals_read(function.__code__)
+            found = {dotted: self._replacement(scope, dotted, function) for dotted in read}
+            if changes := {dotted: one for dotted, one in found.items() if one is not None}:
+                self._done[function] = function_with(function, changes)
         return self._done[function]
 
-    def _changes(self, found: dict[str, object], caller: FunctionType, names: set[str]) -> dict[str, object]:
-        replacements = {name: self._replacement(one, caller, names) for name, one in found.items()}
-        return {name: replacement for name, replacement in replacements.items() if replacement is not None}
-
-    def _replacement(self, found: object, caller: FunctionType, names: set[str]) -> object:
-        """What replaces one global of the caller, whose code mentions `names`. None leaves the global as it is."""
+    def _replacement(self, scope: dict[str, Any], dotted: DottedName, caller: FunctionType) -> object:
+        """What replaces the first part of a dotted name that the caller reads. None leaves it as it is."""
+        name, attributes = dotted[0], dotted[1:]
+        found = scope.get(name)
         if isinstance(found, ModuleType):
+            names = names_in(caller.__code__)
             if found.__name__ == "xformers" and "memory_efficient_attention" in names:
                 return xformers
-            if is_helper(found, caller):
-                changes = self._changes(members(found, caller), caller, names)
-                return _with(found, **changes) if changes else None
-            return _stand_ins().get(found.__name__) if PYTORCHS_NAME in names else None
+            if attributes and is_helper(found, caller):
+                member = self._replacement(vars(found), attributes, caller)
+                return None if member is None else module_with(found, {attributes[0]: member})
+            return _torch_stand_ins().get(found.__name__) if PYTORCHS_NAME in names else None
         if is_builtin_attention(found):
             return attend_as_imported
         if found is patch.scaled_dot_product_attention:
@@ -116,20 +98,8 @@ class _Rebinder:
             return None
         if found.__name__ == "dispatch_attention_fn" and found.__module__.startswith("diffusers."):
             return _dispatcher(found)
-        return self.rebound(found) if is_helper(found, caller) else None
-
-    def _rebind(self, function: FunctionType) -> Callable[..., Any] | None:
-        names, scope = names_in(function.__code__), function.__globals__
-        changes = self._changes({name: scope[name] for name in names if name in scope}, function, names)
-        if not changes or (scope is not self._home and assigns_globals(function)):
-            return None
-        # torch.compile would look the globals up in the module of that name, and files what it compiled under the code.
-        private = {name: value for name, value in scope.items() if name != "__name__"} | changes
-        made = FunctionType(function.__code__.replace(), private, None, function.__defaults__, function.__closure__)
-        made.__kwdefaults__ = function.__kwdefaults__
-        for name in functools.WRAPPER_ASSIGNMENTS:
-            setattr(made, name, getattr(function, name))
-        return made if scope is self._home else _with_live_globals(made, function, names - {*changes, "__name__"})
+        rebound = self.rebound(found) if is_helper(found, caller) else None
+        return rebound and until_replaced(scope, name, rebound)
 
 
 @functools.cache
@@ -138,7 +108,7 @@ def _rebound_methods(kind: type) -> dict[str, Callable[..., Any]]:
     # The constructor has run already, and those that only switch xformers on mention it for a trial.
     passed_over = ("__init__", "set_use_")
     methods = {name: found for base in bases for name, found in vars(base).items() if not name.startswith(passed_over)}
-    rebound = {name: _Rebinder(x).rebound(x) for name, x in methods.items() if isinstance(x, FunctionType)}
+    rebound = {name: _Rebinder().rebound(x) for name, x in methods.items() if isinstance(x, FunctionType)}
     return {name: method for name, method in rebound.items() if method is not None}
 
 
