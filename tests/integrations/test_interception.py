@@ -18,7 +18,7 @@ import snugattn
 
 from support.children import run_code
 from support.ranks import on_ranks
-from support.sites import leaves, served
+from support.sites import Watcher, leaves, served
 
 STOCK = functional.scaled_dot_product_attention
 
@@ -145,14 +145,10 @@ def test_the_patch_does_not_take_the_builtins_place_in_torchs_list_of_functions(
 
 @each_switch
 def test_checkpointing_recomputes_what_a_mode_only_watched(switch):
-    class Watching(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            return function(*args, **kwargs or {})
-
     layer, (tokens,) = Layer(), leaves(torch.randn(1, 2, 5, 8))
     expected = torch.autograd.grad(layer(tokens).square().sum(), tokens)
     with switch(layer):
-        with Watching():
+        with Watcher():
             output = checkpoint(layer, tokens, use_reentrant=False)
         torch.testing.assert_close(torch.autograd.grad(output.square().sum(), tokens), expected)
 

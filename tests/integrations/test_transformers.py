@@ -1,5 +1,6 @@
 """`attn_implementation="snugattn"` and `enable`, against eager attention."""
 
+import contextlib
 import copy
 import pickle
 
@@ -14,7 +15,7 @@ from snugattn._masks.base import band_and_tensor
 from support.children import run_code
 from support.language import DECODERS, WINDOW, tiny, transformers
 from support.memory import peak_bytes
-from support.sites import served
+from support.sites import Watcher, served
 from support.versions import after_torch_2_6
 
 pytestmark = pytest.mark.filterwarnings("error:snugattn. (cannot|found):RuntimeWarning")
@@ -147,6 +148,29 @@ def test_checkpointing(reentrant):
     model = tiny("mistral").train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_as_eager(model, padded("right") | {"use_cache": False}, 4)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_checkpointing_recomputes_what_a_mode_only_watched(name):
+    model, inputs, gradients = tiny(name, "snugattn").train(), padded("right"), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for mode in (Watcher(), contextlib.nullcontext()):
+        with mode:
+            output = model(**inputs).logits
+        gradients.append(torch.autograd.grad(output.sin().mean(), list(model.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace:DeprecationWarning")
+@pytest.mark.parametrize("name", ["bert", "mistral"])
+def test_torchscript_traces_pytorchs_function_and_any_padding(name):
+    model = tiny(name, "snugattn", use_cache=False).requires_grad_(False)
+
+    def run(tokens, padding):
+        return model(tokens, attention_mask=padding)[0] * padding[..., None]
+
+    first, second = (tuple(padded(side).values()) for side in ("right", "left"))
+    torch.testing.assert_close(torch.jit.trace(run, first, check_trace=False)(*second), run(*second), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "one layer"])

@@ -6,13 +6,12 @@ import pickle
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import snugattn
 
 from support.language import transformers
 from support.recording import python_calls
-from support.sites import served
+from support.sites import Watcher, served
 from support.versions import after_torch_2_6
 
 BLOCKS = 3
@@ -98,18 +97,18 @@ def test_a_compiled_block():
 
 
 def test_whoever_intercepts_pytorchs_function_sees_each_piece():
-    lengths = []
-
-    class Watcher(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.nn.functional.scaled_dot_product_attention:
-                lengths.append(args[0].shape[2])
-            return function(*args, **(kwargs or {}))
-
     model = tower("qwen2_vl", "snugattn")
-    with Watcher():
+    with Watcher() as watcher:
         results(model)
-    assert lengths == [48, 8, 8, 4] * BLOCKS
+    assert watcher.lengths == [48, 8, 8, 4] * BLOCKS
+
+
+def test_checkpointing_recomputes_the_pieces_that_a_mode_saw():
+    model, eager = tower("qwen2_vl", "snugattn"), tower("qwen2_vl")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with Watcher():
+        assert_as_eager(model, eager, calls=len(GRIDS) * BLOCKS)
+    assert_as_eager(model, eager)
 
 
 def test_saving_copying_and_disabling(tmp_path):

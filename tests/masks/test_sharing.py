@@ -80,6 +80,12 @@ def test_the_layers_of_a_model_by_name_share_their_padding_and_copy_none():
     assert "_of_mask" not in names
 
 
+def test_padding_beside_packed_documents_is_not_copied_either():
+    model, tokens = tiny("llama", "snugattn"), torch.randint(20, (2, 6))
+    padding, positions = torch.tensor([[1] * 6, [1] * 5 + [0]]), torch.tensor([[0, 1, 2, 0, 1, 2]] * 2)
+    assert "_of_mask" not in python_calls(lambda: model(tokens, attention_mask=padding, position_ids=positions))
+
+
 def layout():
     return masks.BlockSparse(torch.rand(8, 8) < 0.5, 32)
 

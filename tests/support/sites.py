@@ -188,3 +188,15 @@ SITES = [
     pytest.param(Site("cpu", "triton"), id="interpreter", marks=needs_interpreter),
     *(pytest.param(Site("cuda", *one.values), id=f"gpu-{one.values[0]}", marks=one.marks) for one in GPU_BACKENDS),
 ]
+
+
+class Watcher(torch.overrides.TorchFunctionMode):
+    """A function mode that changes nothing, and notes the queries of each call of PyTorch's attention."""
+
+    def __init__(self):
+        self.lengths = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            self.lengths.append(args[0].shape[2])
+        return function(*args, **(kwargs or {}))

@@ -62,6 +62,11 @@ def attention_switches() -> tuple[object, ...]:
     return _flash_allowed(), _efficient_allowed(), _cudnn_allowed(), _math_allowed(), *_attention_priorities()
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is running on this thread, as it is while checkpointing recomputes."""
+    return _C._current_graph_task_id() != -1
+
+
 def function_modes() -> list[Any]:
     """The function modes that would see a call now, innermost first."""
     count = _count_modes()

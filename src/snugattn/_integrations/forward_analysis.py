@@ -85,7 +85,8 @@ def takes_a_mask(kind: type) -> bool:
 
 
 @functools.cache
-def _syntax(function: FunctionType) -> ast.FunctionDef | None:
+def syntax_of(function: FunctionType) -> ast.FunctionDef | None:
+    """The function's syntax tree, or None if it has no source."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, SyntaxError):  # typed at a prompt, or frozen
@@ -187,7 +188,7 @@ class _Follower:
         if frame in self.seen:
             return
         self.seen.add(frame)
-        if (tree := _syntax(frame.function)) is None:
+        if (tree := syntax_of(frame.function)) is None:
             for name in names_in(frame.function.__code__):
                 self.mention(frame, name)
         else:
@@ -204,7 +205,7 @@ class _Follower:
 
     def arguments(self, frame: _Frame, call: ast.Call, helper: FunctionType) -> tuple[tuple[str, object], ...]:
         """The helper's parameters that this call decides, such as `mode=self.mode`, and that the helper keeps."""
-        tree = _syntax(helper)
+        tree = syntax_of(helper)
         keywords = {keyword.arg or "**": self.value(frame, keyword.value) for keyword in call.keywords}
         if tree is None or "**" in keywords or any(isinstance(one, ast.Starred) for one in call.args):
             return ()

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.nn import functional
 
 from .._compat import torch_internals
 from . import overrides, patch
+
+_intercepted: set[int] = set()  # the ids of the layers that were intercepted in their last forward
 
 
 def _is_wrapped() -> bool:
@@ -16,9 +19,20 @@ def _is_wrapped() -> bool:
     return current is not torch_internals.stock_attention and current is not patch.scaled_dot_product_attention
 
 
-def is_intercepted() -> bool:
-    """Whether somebody else's wrapper stands in PyTorch's place, or one of the program's function modes is active."""
-    return _is_wrapped() or bool(overrides.overriders((), {}))
+def is_intercepted(layer: object) -> bool:
+    """Whether the layer must call PyTorch's function, for a wrapper, a function mode or TorchScript's tracer to see.
+
+    Checkpointing recomputes after those have gone, and needs the same tensors to be saved. So a layer is answered in
+    backward as it was in its last forward.
+    """
+    found = _is_wrapped() or bool(overrides.overriders((), {}))
+    if torch.compiler.is_compiling():
+        return found
+    if found or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        _intercepted.add(id(layer))
+    elif _intercepted and not torch_internals.is_in_backward():
+        _intercepted.discard(id(layer))
+    return id(layer) in _intercepted
 
 
 def _attend(function: Callable[..., Any], intercepted: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

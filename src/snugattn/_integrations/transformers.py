@@ -116,7 +116,8 @@ def attend(
         key, value, mask = transformers_batching.gathered(module, query, key, value, mask, rest)
     (batches, heads, queries, _), keys = query.shape, key.shape[2]
     # PyTorch's function has no soft cap, no sinks and no offsets, and a right result comes first.
-    is_intercepted = softcap is None and sinks is None and not isinstance(mask, Mask) and interception.is_intercepted()
+    is_expressible = softcap is None and sinks is None and not isinstance(mask, Mask)
+    is_intercepted = is_expressible and interception.is_intercepted(module)
     bias, as_one_row = position_bias, False
     if mask is None:
         # From the top left, as a static cache's unused keys come last. A single query follows all that it is given.

@@ -8,17 +8,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .forward_analysis import _syntax
+from .forward_analysis import syntax_of
 
 OFFSETS = "cu_seqlens"
-
 _INTERFACE = "attention_interface"
 
 
 def _nodes(forward: Callable[..., Any]) -> list[ast.AST]:
     """The nodes of a method, or none if its source cannot be found."""
     bare = inspect.unwrap(forward)
-    tree = _syntax(bare) if inspect.isfunction(bare) else None
+    tree = syntax_of(bare) if inspect.isfunction(bare) else None
     return [] if tree is None else list(ast.walk(tree))
 
 

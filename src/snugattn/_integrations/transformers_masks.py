@@ -79,7 +79,9 @@ def _described(given: DescribedMask) -> Any:
     """The description as one of our masks. With documents, it is for the rows laid end to end in a batch of one."""
     if given.offsets is not None:
         mask = given.window.__and__(Packed(given.offsets))
-        return mask if given.present is None else mask.__and__(given.present.reshape(1, 1, 1, -1))
+        if (present := given.present) is None:
+            return mask
+        return mask.__and__(mask_cache.constant(lambda: present.reshape(1, 1, 1, -1).clone()))
     if given.present is None:
         return given.window
     return given.present if given.window == FULL else given.window.__and__(given.present)

@@ -52,7 +52,7 @@ def _packing_layer(kind: type, forward: Forward) -> Forward | None:
         return None
 
     def packing(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if chosen_in(getattr(self, "config", None)) == NAME and not interception.is_intercepted():
+        if chosen_in(getattr(self, "config", None)) == NAME and not interception.is_intercepted(self):
             given = dict(zip(names, arguments, strict=False)) | keywords
             if given.get("attention_mask") is None:
                 return forward(self, **given | _changes(given.get(names[0]), given.get(OFFSETS)))
