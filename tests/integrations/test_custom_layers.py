@@ -222,7 +222,7 @@ def test_the_program_sees_what_a_converted_layer_assigns(monkeypatch, prepare, m
 
     torch.compiler.reset()
     model, x = make(), torch.randn(2, 5, WIDTH)
-    expected = run(model)
+    expected = run(prepare(copy.deepcopy(model)))
     snugattn.enable(model)
     with served() as calls:
         torch.testing.assert_close(run(prepare(model)), expected)
