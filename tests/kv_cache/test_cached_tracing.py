@@ -116,6 +116,19 @@ def test_compiled_caches_may_be_views_of_one_tensor(views, dynamic, compiler, pl
         assert torch.equal(pool, twin)
 
 
+def test_an_export_leaves_the_batch_size_open_beside_slopes_for_each_sequence():
+    class Sloped(torch.nn.Module):
+        def forward(self, x, lengths, slopes):
+            return snugattn.attention_with_cache(x, x, x, lengths, alibi=slopes)
+
+    def inputs(count):
+        return torch.randn(count, 4, 5, 16), torch.arange(count), torch.rand(count, 4)
+
+    program = torch.export.export(Sloped(), inputs(3), dynamic_shapes=[{0: torch.export.Dim("batch", max=99)}] * 3)
+    given = inputs(4)
+    assert torch.equal(program.module()(*given), Sloped()(*given))
+
+
 def test_an_exported_call_refuses_a_gradient_before_it_writes():
     x, lengths = torch.randn(2, 2, 1, 16), torch.tensor([0, 3])
     layer = torch.export.export(Layer(), (x, lengths)).module()

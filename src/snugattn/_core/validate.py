@@ -71,7 +71,8 @@ def alibi(value: object, query: torch.Tensor, sequences: int | None = None) -> t
     slopes = floats("alibi", value)
     same_device("alibi", slopes, query.device)
     batches, heads = query.shape[0] if sequences is None else sequences, query.shape[1]
-    if slopes.shape not in ((heads,), (1, heads), (batches, heads)):
+    # Shapes of two lengths are never compared, or an export would demand that the batch size is not the head count.
+    if slopes.shape not in (((1, heads), (batches, heads)) if slopes.ndim == 2 else ((heads,),)):
         raise ValueError(f"alibi must have the shape ({heads},) or ({batches}, {heads}), got {tuple(slopes.shape)}")
     if slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi must not require a gradient, since it gets none; detach it, or train a bias= instead")

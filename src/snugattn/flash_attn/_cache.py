@@ -238,7 +238,7 @@ def attend(
             q, k = new.rotated(q, cache.lengths, q_offsets, step), new.rotated(k, cache.lengths, new.offsets, 1)
     if leftpad is not None:
         leftpad = _per_sequence("cache_leftpad", leftpad, cache.lengths.shape[0], q.device)
-    # A prompt's own padding lies before its left pad, where the cache `without` that has no slot to write.
+    # A prompt may start before its left pad, and `Cache.without` leaves no slots there to write.
     at_once = one_for_each and (leftpad is None or (q_offsets is None and q.shape[1] == 1 and cache.has_even_slots()))
     if k is not None and not at_once:
         cache.check(q, q_offsets, options)
