@@ -116,6 +116,16 @@ def test_compiled_caches_may_be_views_of_one_tensor(views, dynamic, compiler, pl
         assert torch.equal(pool, twin)
 
 
+def test_a_graph_that_was_compiled_for_the_first_layer_writes_the_next_layers_cache():
+    before, inside = VIEWS["split inside"]
+    compiled = torch.compile(inside, backend="aot_eager", fullgraph=True)
+    pool, x, lengths = torch.randn(2, 2, 4, 5, 9, 16), torch.randn(4, 5, 1, 16), torch.tensor([8, 0, 3, 5])
+    twin = pool.clone()
+    for layer in (0, 1):
+        assert torch.equal(compiled(*before(pool, layer), x, lengths), inside(*before(twin, layer), x, lengths))
+        assert torch.equal(pool, twin)
+
+
 def test_an_export_leaves_the_batch_size_open_beside_slopes_for_each_sequence():
     class Sloped(torch.nn.Module):
         def forward(self, x, lengths, slopes):

@@ -1,4 +1,8 @@
-"""The operators through which tracers see `attention_with_cache`: one that appends, and one that only reads."""
+"""The operators through which tracers see `attention_with_cache`: one that appends, and one that only reads.
+
+The compiler remakes a view that an operator writes from its storage offset, and often gets that wrong. So it is never
+given one: `_functionalize` puts other operators in the place of such a call.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,8 @@ _INPUTS = (
     "Tensor query, Tensor{} key_cache, Tensor{} value_cache, Tensor lengths, Tensor? key, Tensor? value, "
     "Tensor? pages, Tensor? q_offsets, Tensor? sinks, Tensor? alibi"
 )
-_SCHEMA = f"({_INPUTS}, float scale, float? softcap, bool return_lse, SymInt[] band, str? backend) -> (Tensor, Tensor)"
+_READS, _WRITES = _INPUTS.format("", ""), _INPUTS.format("(a!)", "(b!)")
+_SETTINGS = "float scale, float? softcap, bool return_lse, SymInt[] band, str? backend"
 _TENSORS = len(CacheInputs._fields)
 
 
@@ -38,6 +43,26 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return memory_order.empty_like(query, (*query.shape[:3], value_cache.shape[3])), lse
 
 
+def _real_on_views(query: Tensor, key_base: Tensor, value_base: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`_real` on the caches' bases, of which the second is None if they have the same one.
+
+    The last two arguments are each cache's `_layout` in its base, and then the strides that the base was traced with.
+    """
+    given, views = [key_base] if value_base is None else [key_base, value_base], rest[-2:]
+    # Inductor may lay out a tensor that it computes in another way.
+    bases = [memory_order.with_strides(base, tuple(view[9:])) for base, view in zip(given, views, strict=False)]
+    pairs = zip((bases[0], bases[-1]), views, strict=True)
+    found = _real(query, *(x.as_strided(at[:4], at[4:8], x.storage_offset() + at[8]) for x, at in pairs), *rest[:-2])
+    for target, base in zip(given, bases, strict=True):
+        if base.data_ptr() != target.data_ptr():
+            target.copy_(base)
+    return found
+
+
+def _fake_on_views(query: Tensor, key_base: Tensor, _: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _fake(query, None, key_base.new_empty(rest[-1][:4]), *rest[:-2])
+
+
 def _checked_lengths(*tensors: Any) -> Tensor:
     """Checks the tables that are on the host, and returns a copy of the lengths, for a write to depend on."""
     return _serve.on_one_device(CacheInputs(*tensors)).lengths.clone(memory_format=torch.contiguous_format)
@@ -48,13 +73,17 @@ def _fake_lengths(*tensors: Any) -> Tensor:
     return inputs.key.new_empty(inputs.lengths.shape, dtype=inputs.lengths.dtype)
 
 
-def _has_known_place(cache: Tensor) -> bool:
-    """Whether Inductor hands this cache to an operator that writes it, and not other memory.
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return *x.shape, *x.stride(), x.storage_offset()
 
-    It takes a view's storage offset for 0 if that is symbolic, and some releases count that of its base twice.
+
+def _has_known_place(cache: Tensor, base: Tensor) -> bool:
+    """Whether an operator can write this cache through its base.
+
+    Inductor takes a symbolic storage offset for 0. It copies one of two bases that share their storage, and in some
+    releases from the wrong place unless that one starts the storage.
     """
-    base_offset, offset = torch_internals.base_in_graph(cache).storage_offset(), cache.storage_offset()
-    return isinstance(offset, int) and isinstance(base_offset, int) and base_offset == 0
+    return all(isinstance(x.storage_offset(), int) for x in (cache, base)) and base.storage_offset() == 0
 
 
 def _write(cache: Tensor, page: Tensor, slot: Tensor, rows: Tensor) -> None:
@@ -62,17 +91,21 @@ def _write(cache: Tensor, page: Tensor, slot: Tensor, rows: Tensor) -> None:
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq  # it takes a second to import
 
     base = torch_internals.base_in_graph(cache)
-    layouts = [(*x.shape, *x.stride(), x.storage_offset()) for x in (base, cache.transpose(1, 2))]
-    if statically_known_true(sym_eq(*layouts)):
+    if statically_known_true(sym_eq(_layout(base), _layout(cache.transpose(1, 2)))):
         base[page, slot] = rows
     else:
         cache[page, :, slot] = rows
 
 
 def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-    """Leaves the operator to the compiler where that is safe. Otherwise it appends by indexing, and then reads."""
-    inputs = CacheInputs(*arguments[:_TENSORS])
-    if all(map(_has_known_place, (inputs.key, inputs.value))):
+    """Hands on a call that writes the caches' bases. Where their place is not known, it appends by indexing."""
+    inputs, caches = CacheInputs(*arguments[:_TENSORS]), arguments[1:3]
+    bases = [torch_internals.base_in_graph(cache) for cache in caches]
+    if all(map(_has_known_place, caches, bases)):
+        if bases[0] is not caches[0] or bases[1] is not caches[1]:
+            operator = torch.ops.snugattn.append_to_views_and_attend.default
+            views = [[*_layout(cache), *base.stride()] for cache, base in zip(caches, bases, strict=True)]
+            arguments = inputs.query, bases[0], None if bases[1] is bases[0] else bases[1], *arguments[3:], *views
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
     with mode:
         if any(x is not None and x.is_cpu for x in (inputs.lengths, inputs.pages, inputs.q_offsets)):
@@ -87,9 +120,15 @@ def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, keyword
 
 _library = torch.library.Library("snugattn", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _name, _schema, _kernel, _fake_kernel in (
-    ("append_and_attend", _SCHEMA.format("(a!)", "(b!)"), _real, _fake),
-    ("attend_to_cache", _SCHEMA.format("", ""), _real, _fake),
-    ("checked_lengths", f"({_INPUTS.format('', '')}) -> Tensor", _checked_lengths, _fake_lengths),
+    ("append_and_attend", f"({_WRITES}, {_SETTINGS}) -> (Tensor, Tensor)", _real, _fake),
+    ("attend_to_cache", f"({_READS}, {_SETTINGS}) -> (Tensor, Tensor)", _real, _fake),
+    (
+        "append_to_views_and_attend",
+        f"({_INPUTS.format('(a!)', '(b!)?')}, {_SETTINGS}, SymInt[] key_view, SymInt[] value_view) -> (Tensor, Tensor)",
+        _real_on_views,
+        _fake_on_views,
+    ),
+    ("checked_lengths", f"({_READS}) -> Tensor", _checked_lengths, _fake_lengths),
 ):
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     _library.impl(_name, torch_internals.never_compiled(_kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
