@@ -98,15 +98,9 @@ def learn(
         return None
     forward, backward, context = scripts
     copies_mask = True in needs and mask is not given[3]
-    copies: tuple[bool, ...] = (
-        False,
-        False,
-        False,
-        copies_mask,
-        bias is not None and bias.data_ptr() != given[4].data_ptr(),
-    )
+    copies_bias = bias is not None and bias.data_ptr() != given[4].data_ptr()
     stock_strides = () if kernel is None else memory_order.token_major_strides((*query.shape[:3], value.shape[3]))
     used = *inputs[:3], mask, bias, given[5], *of_cache
-    copies += (False,) * (len(used) - len(copies))
+    copies = False, False, False, copies_mask, copies_bias, *[False] * (1 + len(of_cache))
     module.remember(*given, used, copies, forward, backward, stock_strides, context, draws_seed, planned, route.backend)
     return module.attend(*given)
