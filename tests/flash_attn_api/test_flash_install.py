@@ -2,9 +2,6 @@
 
 import importlib
 import inspect
-import pkgutil
-import sys
-import warnings
 
 import pytest
 
@@ -13,6 +10,7 @@ from snugattn.flash_attn import flash_attn_interface as two
 from snugattn.flash_attn._v3 import flash_attn_interface as three
 
 from support.children import run_code
+from support.drop_ins import assert_same_by_either_name, installed_for_a_test
 
 
 def test_the_probes_pass_without_torch_and_version_3_waits_to_be_asked_for(tmp_path):
@@ -59,22 +57,13 @@ def test_a_real_xformers_does_not_find_it(tmp_path):
 
 @pytest.fixture
 def installed(monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # another test may have imported diffusers
-        snugattn.flash_attn.install()
-        snugattn.flash_attn.install_3()
-    yield
-    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
-        del sys.modules[name]
+    libraries = "flash_attn", "flash_attn_interface", "flash_attn_3"
+    yield from installed_for_a_test(monkeypatch, libraries, snugattn.flash_attn.install, snugattn.flash_attn.install_3)
 
 
 @pytest.mark.usefixtures("installed")
 def test_every_module_is_the_same_by_either_name():
-    names = [found.name for found in pkgutil.walk_packages(snugattn.flash_attn.__path__, "snugattn.flash_attn.")]
-    assert "snugattn.flash_attn.ops.triton.rotary" in names
-    for name in names:
-        assert importlib.import_module(name.removeprefix("snugattn.")) is sys.modules[name]
+    assert "snugattn.flash_attn.ops.triton.rotary" in assert_same_by_either_name(snugattn.flash_attn)
     for name in ("flash_attn_interface", "flash_attn_3.flash_attn_interface"):
         assert importlib.import_module(name) is three
     assert snugattn.flash_attn.flash_attn_with_kvcache is two.flash_attn_with_kvcache

@@ -1,18 +1,11 @@
-import sys
-import warnings
-
 import pytest
 
 import snugattn
+
+from support.drop_ins import installed_for_a_test
 
 
 @pytest.fixture
 def installed(monkeypatch):
     """`import xformers` gives ours, for one test."""
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # another test may have imported diffusers
-        snugattn.xformers.install()
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "xformers"]:
-        del sys.modules[name]
+    yield from installed_for_a_test(monkeypatch, ["xformers"], snugattn.xformers.install)

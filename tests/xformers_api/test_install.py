@@ -1,7 +1,6 @@
 import importlib
 import importlib.metadata
 import io
-import pkgutil
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from snugattn._doctor import pasted
 from snugattn._dropin.finder import Finder
 
 from support.children import finish, run_code, start
+from support.drop_ins import assert_same_by_either_name
 
 
 @pytest.fixture
@@ -62,11 +62,7 @@ def test_coming_late_is_a_warning(broken):
 
 @pytest.mark.usefixtures("installed")
 def test_every_module_is_the_same_by_either_name():
-    names = [found.name for found in pkgutil.walk_packages(snugattn.xformers.__path__, "snugattn.xformers.")]
-    assert "snugattn.xformers.ops.fmha.attn_bias" in names
-    for name in names:
-        assert importlib.import_module(name.removeprefix("snugattn.")) is sys.modules[name]
-        assert sys.modules[name].__spec__.name == name
+    assert "snugattn.xformers.ops.fmha.attn_bias" in assert_same_by_either_name(snugattn.xformers)
     assert [found.version for found in importlib.metadata.distributions(name="xformers")][:1] == ["0.0.36"]
 
 
