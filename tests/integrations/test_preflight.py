@@ -60,7 +60,7 @@ def test_a_layers_options_are_tried(name, options, device):
 
 
 def test_a_wrong_backward_fails_it(monkeypatch):
-    plan = torch_fused._Borrowed
+    plan = torch_fused.Whole
     backward = plan.backward
     monkeypatch.setattr(plan, "backward", lambda *given: (found := backward(*given))._replace(key=found.key * 1.001))
     report = snugattn.preflight(diffusion.vae().model)
