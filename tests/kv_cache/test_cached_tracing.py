@@ -1,5 +1,7 @@
 """`attention_with_cache` under `torch.compile` and `torch.export`, and its cost on the host."""
 
+import gc
+
 import pytest
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
@@ -156,6 +158,7 @@ def test_a_compiled_call_does_not_copy_the_cache(together):
         scene.caches = torch.stack(scene.caches).unbind()
     compiled = torch.compile(snugattn.attention_with_cache, fullgraph=True)
     scene.call(compiled)
+    gc.collect()  # or what earlier tests left may be freed during the call
     torch.cuda.reset_peak_memory_stats()
     scene.call(compiled)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < scene.caches[0].nbytes / 4

@@ -94,7 +94,8 @@ def _write(cache: Tensor, page: Tensor, slot: Tensor, rows: Tensor) -> None:
     if statically_known_true(sym_eq(_layout(base), _layout(cache.transpose(1, 2)))):
         base[page, slot] = rows
     else:
-        cache[page, :, slot] = rows
+        # In deterministic mode PyTorch copies a tensor whose indexed axes are not adjacent.
+        cache[page[:, None], torch.arange(cache.shape[1], device=cache.device), slot[:, None]] = rows
 
 
 def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
