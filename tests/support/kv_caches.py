@@ -41,9 +41,9 @@ class Scene:
         self.totals = [held + self.appends * fresh for held, fresh in zip(self.held, self.fresh, strict=True)]
         self.queries = [self._normal(self.heads, fresh, self.sizes[0]) for fresh in self.fresh]
         self.keys, self.values = ([self._normal(self.key_heads, n, size) for n in self.totals] for size in self.sizes)
-        capacity, count = max(self.totals) + self.spare, len(self.held)
-        size = self.page_size or capacity
-        columns = -(-capacity // size) if self.page_size else 1
+        self.capacity, count = max(self.totals) + self.spare, len(self.held)
+        size = self.page_size or self.capacity
+        columns = -(-self.capacity // size) if self.page_size else 1
         order = torch.randperm(count * columns + 2)[2:] if self.page_size else torch.arange(count)
         self.table = order.view(count, columns).tolist()
         shape = count * columns + 2 * bool(self.page_size), self.key_heads, size
@@ -98,7 +98,7 @@ class Scene:
         with served() as calls:
             output, lse = self.call(function, mask=pattern.mask(), return_lse=True, backend=backend, **options)
         assert calls.total() == 1
-        assert backend is None or calls == {backend: 1} or 0 in (self.query.numel(), self.caches[0].numel())
+        assert backend is None or calls == {backend: 1} or 0 in (self.query.numel(), self.capacity)
         self._fill(expected, self.totals)
         assert all(map(same_bits, self.caches, expected))
         self.check_results({"output": output, "lse": lse}, pattern, **options)
