@@ -31,6 +31,13 @@ def test_a_long_sequence_has_its_keys_split(backend, page_size):
     Scene([1100, 30], [1, 1], key_heads=1, page_size=page_size).check(backend, sinks=torch.randn(4))
 
 
+@pytest.mark.parametrize("size", [96, 128])
+def test_float32_scores_are_summed_accurately_over_a_long_head(backend, size):
+    """With two keys nothing averages a score's error out, and the plain operations are at their most accurate."""
+    for _ in range(100 if torch.empty(0).is_cuda else 1):
+        Scene([1], [1], heads=8, key_heads=2, sizes=(size, size), dtype=torch.float32).check(backend)
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_prompts_and_single_tokens_share_a_batch(backend, key_heads):
     scene = Scene([0, 90, 7, 33], [70, 1, 0, 20], heads=2, key_heads=key_heads, page_size=8, packed=True, margin=1)

@@ -14,6 +14,7 @@ from .variant import BACKWARDS, FORWARDS, LISTS, SCANNED_TILES, Access, Build, R
 # The flags that a `Variant` hands on under the same name.
 _FLAGS = [name for name in Spec._fields if isinstance(Variant._field_defaults.get(name), bool)]
 _SMALLEST_SCALAR_PAGE = 16  # smaller pages are so many to a tile that each key looks up its own
+_LONGEST_TF32_SUM = 64  # features. A head of twice as many is held as two pieces, which `add_matmul_nt` sums apart
 
 
 class Dialect(NamedTuple):
@@ -96,6 +97,8 @@ def _head(size: int, narrowest: int = 16) -> Head:
 
 def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
     qk, v = _head(variant.head_size), _head(variant.value_size, _narrowest_values(role, variant, tile))
+    if _precision(variant, dialect) == "tf32x3" and qk.main.value == 2 * _LONGEST_TF32_SUM:
+        qk = Head(*map(tl.constexpr, (variant.head_size, _LONGEST_TF32_SUM, _LONGEST_TF32_SUM)))
     listed = role in (*FORWARDS, *BACKWARDS) and (
         variant.masked_per_query if loops_over_queries else bool(variant.masks)
     )

@@ -243,8 +243,13 @@ def add_matmul_nt(acc: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -
     if spec.precision == "tf32x3":
         for piece in tl.static_range(len(left)):
             acc = _add_correction_terms(acc, left[piece], tl.trans(right[piece]), spec.transposed)
-    for piece in tl.static_range(len(left)):
-        acc = _add_main_term(acc, left[piece], tl.trans(right[piece]), spec)
+    acc = _add_main_term(acc, left[0], tl.trans(right[0]), spec)
+    if len(left) > 1:
+        if spec.precision == "tf32x3" and left[1].shape[1] >= 32:
+            # Tensor cores round their sums towards zero, which would show beyond 80 features.
+            acc += _add_main_term(tl.full(acc.shape, 0.0, tl.float32), left[1], tl.trans(right[1]), spec)
+        else:
+            acc = _add_main_term(acc, left[1], tl.trans(right[1]), spec)
     return acc
 
 
