@@ -55,7 +55,7 @@ RELEASED_OPTIONS = {
     "doctor": "--python --gpu --binary --from --no-trials --timeout --markdown --json",
     "explain": "--head-size --gpu --training --dtype --batch --heads --key-heads --queries --keys --value-size "
     "--causal --mask --bias --dropout --backend --json",
-    "bench": "--turns --chart --json --way --no-jobs",
+    "bench": "--turns --chart --json --way --no-jobs --dtype",
     "gpus": "--json",
     "comfyui": "--per-model --json",
     "run": "--compare --provide --without",

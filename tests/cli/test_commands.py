@@ -114,6 +114,12 @@ def test_bench_prints_json_and_tables_and_draws_a_chart(small_workloads, tmp_pat
     assert ["small" in text, "grouped" in text, "padded" in text, "median" in text] == [True, True, False, True]
 
 
+def test_bench_runs_its_rows_in_another_dtype(small_workloads):
+    (row,) = json.loads(invoke("bench", "small", "--dtype", "float32", "--json", "--turns", "1").stdout)["rows"]
+    assert row["dtype"] == "float32"
+    assert all(found["error"] < 1e-5 for found in row["training"]["contestants"].values())
+
+
 def test_bench_leads_with_the_jobs(small_jobs, device, tmp_path):
     chart = tmp_path / "chart.svg"
     results = json.loads(invoke("bench", "job-plain", "--json", "--turns", "3", "--chart", str(chart)).stdout)
@@ -264,6 +270,7 @@ def test_cards_by_the_names_that_their_drivers_give(name, target):
         (["explain", "--dtype", "int8"], "--dtype must be one of"),
         (["explain", "--key-heads", "3"], "--key-heads must divide --heads, 8, got 3"),
         (["check", "--dtype", "float64"], "--dtype must be one of"),
+        (["bench", "decode", "--dtype", "int8"], "--dtype must be one of"),
         (["bench", "nothing"], "no row matches 'nothing'"),
         (["bench", "--way", "magic"], "'magic' is not one of"),
         (["bench", "--chart", "chart.txt"], "--chart must end in"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,14 @@ class Case:
             self.bias = (~real * _PADDING_BIAS).to(self.query.dtype).repeat(1, w.heads, 1, 1)
         self.cache = None if w.page_size is None else _cache(self.key, self.value, lengths, w.page_size, generator)
         self._references: dict[tuple[int, int], list[Tensor]] = {}
+
+    @functools.cached_property
+    def dense_mask(self) -> Tensor | None:
+        """The bool mask that PyTorch's attention needs, which for a sparse pattern has the scores' full size."""
+        if self.pattern is None or not self.workload.is_sparse:
+            return self.mask
+        positions = torch.arange(self.workload.queries, device=self.query.device)
+        return self.pattern.rule(positions[:, None], positions)
 
     def forward(self, attend: Attend) -> list[Tensor]:
         with torch.no_grad():

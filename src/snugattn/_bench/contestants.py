@@ -27,6 +27,26 @@ _PEERS = {
 }
 
 
+def lacks_flash(device: torch.device) -> bool:
+    """Whether this is a card, real or pretended, on which PyTorch has only its memory-efficient and math kernels."""
+    return 0 < devices.describe(device).capability < 80
+
+
+def _kernels_of_the_card(case: Case) -> list[SDPBackend]:
+    """The kernels that PyTorch has for this case on the card that is pretended, or else on the real one."""
+    if lacks_flash(case.query.device):
+        return [SDPBackend.MATH] + [SDPBackend.EFFICIENT_ATTENTION] * (case.query.dtype != torch.bfloat16)
+    pretended = devices.describe(case.query.device).host is not None
+    # cuDNN would use instructions that the pretended card lacks.
+    return [SDPBackend.MATH, *(kernel for name, kernel in _PEERS.items() if name != "cudnn" or not pretended)]
+
+
+def as_on_the_card(case: Case) -> contextlib.AbstractContextManager[object]:
+    """A context in which `stock` has only the kernels that it would have on the pretended card."""
+    pretended = devices.describe(case.query.device).host is not None
+    return sdpa_kernel(_kernels_of_the_card(case)) if pretended else contextlib.nullcontext()
+
+
 def _options(case: Case) -> dict[str, Any]:
     return {
         "mask": case.mask if case.pattern is None else case.pattern.mask,
@@ -66,7 +86,7 @@ def own_backend(case: Case, mode: str, default: str) -> str:
 def stock(case: Case) -> Tensor:
     """PyTorch's attention, with its own choice of kernel."""
     w = case.workload
-    table = case.mask if case.bias is None else case.bias
+    table = case.dense_mask if case.bias is None else case.bias
     if table is not None and not torch.is_grad_enabled():
         table = table.detach()  # cuDNN refuses a bias that requires a gradient, even when none is computed
     return stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
@@ -75,6 +95,16 @@ def stock(case: Case) -> Tensor:
 def plain(case: Case) -> Tensor:
     """The plain formula, softmax(q @ k.mT) @ v. It takes quadratic memory, so it is shown but is not a peer."""
     return torch.softmax((case.query / math.sqrt(case.workload.head_size)) @ case.key.mT, -1) @ case.value
+
+
+def runs(case: Case, mode: str, attend: Attend) -> bool:
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")  # each refusal warns at length, and tuning prints
+        try:
+            getattr(case, mode)(attend)
+        except RuntimeError:
+            return False
+    return True
 
 
 def peers(case: Case, mode: str) -> dict[str, Attend]:
@@ -87,17 +117,9 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
 
         return attend
 
-    def runs(attend: Attend) -> bool:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")  # each refusal warns at length, and tuning prints
-            try:
-                getattr(case, mode)(attend)
-            except RuntimeError:
-                return False
-        return True
-
-    kernels = {"math": SDPBackend.MATH} if case.workload.derivative else _PEERS
-    found = sparse_peers.of(case) if case.workload.is_sparse else {name: forced(k) for name, k in kernels.items()}
-    if devices.describe(case.query.device).host is not None:
-        found.pop("cudnn", None)  # it would use instructions that the pretended card lacks
-    return {name: attend for name, attend in found.items() if runs(attend)}
+    if case.workload.is_sparse and case.query.is_cuda and not lacks_flash(case.query.device):
+        found = sparse_peers.of(case)
+    else:
+        kernels = {"math": SDPBackend.MATH} if case.workload.derivative else _PEERS
+        found = {name: forced(kernel) for name, kernel in kernels.items() if kernel in _kernels_of_the_card(case)}
+    return {name: attend for name, attend in found.items() if runs(case, mode, attend)}

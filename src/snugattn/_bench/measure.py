@@ -57,13 +57,18 @@ def _race(case: Case, mode: str, turns: int) -> Data:
     if case.workload.is_vae:
         entrants["plain"] = contestants.plain
     calls = {name: functools.partial(getattr(case, mode), attend) for name, attend in entrants.items()}
-    wall = timing.wall_times(calls, device, turns if device.type == "cpu" else 3)
+    with contestants.as_on_the_card(case):
+        stock = {"stock": functools.partial(getattr(case, mode), contestants.stock)}
+        stock = stock if contestants.runs(case, mode, contestants.stock) else {}
+        wall = timing.wall_times({**calls, **stock}, device, turns if device.type == "cpu" else 5)
     times = timing.gpu_times(calls, device, turns) if device.type == "cuda" else wall
     fastest = min(peers, key=times.__getitem__, default=None)
     return {
         "backend": backends,
         "fastest_peer": fastest,
         "ratio": {kind: times[fastest] / times[name] if fastest else None for kind, name in backends.items()},
+        "stock_microseconds": wall.get("stock"),
+        "stock_ratio": wall["stock"] / wall[default] if stock else None,
         "contestants": {
             name: {
                 "microseconds": times[name],
@@ -90,7 +95,7 @@ def race(workload: Workload, device: torch.device, turns: int) -> Data:
     """Measures our own kernels, default dispatch and every peer on one workload, in each of its modes."""
     with timing.side_stream(device), _allowing_tf32() if workload.tf32 else nullcontext():
         case = (DerivativeCase if workload.derivative else Case)(workload, device)
-        row = _describe(workload) | {"in_means": workload.in_means}
+        row = _describe(workload) | {"in_means": workload.in_means, "lacks_flash": contestants.lacks_flash(device)}
         return row | {mode: _race(case, mode, turns) for mode in workload.modes}
 
 
@@ -110,8 +115,7 @@ def summary(rows: list[Data]) -> Data:
 
 def verify(workload: Workload, device: torch.device) -> Data:
     """Compares default dispatch, forward and backward, with float64, and times it beside PyTorch's attention."""
-    with timing.side_stream(device):
-        case = Case(workload, device)
+    with timing.side_stream(device), contestants.as_on_the_card(case := Case(workload, device)):
         calls = {"snugattn": functools.partial(case.training, contestants.ours(None))}
         error = case.error(calls["snugattn"](), every_head=True)
         assert error is not None

@@ -127,6 +127,20 @@ def _speed_table(results: Data, mode: str) -> Table:
     return table
 
 
+def _stock_table(results: Data) -> Table:
+    table = _table("Wall time: stock PyTorch / snugattn by default", [""], ["forward", "ratio", "training", "ratio"])
+    for row in results["rows"]:
+        cells = []
+        for race in map(row.get, MODES):
+            if race is None:
+                cells += ["", ""]
+                continue
+            ours = race["contestants"][race["backend"]["default"]]["eager_microseconds"]
+            cells += [f"{_time(race['stock_microseconds'])} / {_time(ours)}", _ratio(race["stock_ratio"])]
+        table.add_row(row["name"], *cells)
+    return table
+
+
 def _cost_table(results: Data) -> Table:
     table = _table("Training: our own kernels / the fastest peer", [""], ["eager wall time", "peak MiB", "error"])
     for row in results["rows"]:
@@ -144,9 +158,13 @@ def _cost_table(results: Data) -> Table:
 def bench_tables(results: Data) -> Group:
     legend = (
         "A ratio is the fastest peer's time over ours. * marks a kernel borrowed from PyTorch.\n"
-        "The geometric mean and the median leave out the vae, sparse, derivative and more rows."
+        "The geometric mean and the median leave out the vae, sparse, derivative and more rows.\n"
+        "Stock is PyTorch's own choice of kernel. It gets a sparse pattern as a full mask."
     )
-    return Group(_speed_table(results, "forward"), _speed_table(results, "training"), _cost_table(results), legend)
+    if any(row["lacks_flash"] for row in results["rows"]):
+        legend += "\nOn this card PyTorch has only its memory-efficient and math kernels: no flash and no cuDNN."
+    speeds = (_speed_table(results, mode) for mode in MODES)
+    return Group(*speeds, _cost_table(results), _stock_table(results), legend)
 
 
 def save_chart(results: Data, path: Path) -> None:

@@ -43,7 +43,8 @@ class Workload(NamedTuple):
 
     @property
     def in_means(self) -> bool:
-        return not (self.is_vae or self.is_sparse or self.derivative or self in (*CACHED, *MORE))
+        cached, more = self.page_size is not None, self.name.startswith("more-")
+        return not (self.is_vae or self.is_sparse or self.derivative or cached or more)
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -137,8 +138,26 @@ MORE = (
     Workload("more-jvp-fp32", 2, 8, 4096, 4096, 64, "float32", derivative="jvp"),
 )
 
-# Without a GPU only SD 1.5's rows run, since the rest would take too long.
-ON_CPU = tuple(workload._replace(dtype="float32") for workload in DENSE[:6])
+# Without a GPU: SD 1.5's rows, and a smaller row for each kind of mask and option.
+_FEW_RAGGED = _RAGGED._replace(batches=8, keys=1024, dtype="float32")
+ON_CPU = (
+    *(workload._replace(dtype="float32") for workload in DENSE[:6]),
+    Workload("gpt2-causal", 2, 12, 1024, 1024, 64, "float32", causal=True),
+    Workload("llama-causal", 1, 16, 1024, 1024, 128, "float32", key_heads=4, causal=True),
+    Workload("t5-bias-grad", 4, 12, 256, 256, 64, "float32", trained_bias=True),
+    Workload("pixart-cross", 2, 16, 1024, 120, 72, "float32", added_padding=True),
+    Workload("bert-padding", 8, 12, 256, 256, 64, "float32", padding=True),
+    Workload("bert-dropout", 8, 12, 256, 256, 64, "float32", dropout=0.1),
+    Workload("decode", 2, 32, 1, 2048, 128, "float32", key_heads=8, forward_only=True),
+    _FEW_RAGGED._replace(name="decode-padded"),
+    Workload("window", 1, 8, 2048, 2048, 64, "float32", window=256),
+    Workload("blocks-128", 1, 8, 2048, 2048, 64, "float32", block_size=128),
+    Workload("blocks-32", 1, 8, 2048, 2048, 64, "float32", block_size=32),
+    Workload("packed", 1, 8, 2048, 2048, 64, "float32", documents=(16, 512)),
+    Workload("packed-short", 1, 8, 2048, 2048, 64, "float32", documents=(2, 16)),
+    _FEW_RAGGED._replace(page_size=0),
+    _FEW_RAGGED._replace(name="decode-paged", page_size=16),
+)
 
 
 def stable_diffusion(dtype: str) -> list[Workload]:

@@ -16,7 +16,7 @@ from .._bench.jobs import catalog
 from .._bench.jobs.catalog import Job, LeftOut, Way
 from .._bench.report import Data
 from .._bench.workloads import Workload
-from .common import BAD_USAGE, FAULT, Json, fail, print_json, show, using_torch, with_progress
+from .common import BAD_USAGE, FAULT, Json, dtype_name, fail, print_json, show, using_torch, with_progress
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
@@ -76,7 +76,7 @@ def _each(rows: Sequence[Any], measure: Callable[[Any], Any], loss: str = "is le
     return measured
 
 
-def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int) -> Data:
+def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, dtype: str | None) -> Data:
     from .._bench import measure
     from .._bench.jobs import race, steps
 
@@ -84,6 +84,8 @@ def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int) 
     selected = _select(device.type == "cuda", patterns)
     chosen = {job.name: job for job in selected if isinstance(job, Job) and with_jobs}
     singles = [workload for workload in selected if isinstance(workload, Workload)]
+    if dtype is not None:
+        singles = [workload._replace(dtype=dtype_name(dtype, tuple(measure.ERROR_LIMITS))) for workload in singles]
     if not chosen and not singles:
         fail("--no-jobs leaves nothing to time, since only jobs are selected", BAD_USAGE)
     try:
@@ -120,12 +122,15 @@ def bench(
         typer.Option("--way", help="How jobs reach snugattn. It may be repeated.", show_default="patch"),
     ] = None,
     no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Time only single calls.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="float16, bfloat16 or float32, for single calls.", show_default="each row's own")
+    ] = None,
 ) -> None:
-    """Time whole jobs, then single calls, against PyTorch's attention. Without a GPU: SD 1.5's calls, in float32."""
+    """Time whole jobs, then single calls, against PyTorch's attention. Without a GPU: smaller calls, in float32."""
     if chart is not None:
         _check_chart(chart)
     with using_torch():
-        results = _measure(rows or [], not no_jobs, ways or [Way.PATCH], turns)
+        results = _measure(rows or [], not no_jobs, ways or [Way.PATCH], turns, dtype)
     if as_json:
         print_json(results)
     else:
