@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import snugattn
 from snugattn._backends import tiled
-from snugattn._bench import measure, patterns, report, workloads
+from snugattn._bench import checks, measure, patterns, report, workloads
 from snugattn._bench.jobs import catalog, steps
 from snugattn._bench.workloads import Workload
 from snugattn._cli import app
@@ -42,7 +42,7 @@ def small_workloads(monkeypatch, device):
     for name in ("ON_GPU", "ON_CPU"):
         monkeypatch.setattr(workloads, name, SMALL)
     monkeypatch.setattr(catalog, "MAIN", ())
-    monkeypatch.setattr(workloads, "stable_diffusion", lambda dtype: [SMALL[0]._replace(dtype=dtype)])
+    monkeypatch.setattr(checks, "ROWS", SMALL[:1])
 
 
 @pytest.fixture
@@ -54,13 +54,10 @@ def small_jobs(monkeypatch, small_workloads):
 
 
 WITH_SHORT_SEQUENCES = """
-from snugattn._bench import workloads
+from snugattn._bench import checks
 from snugattn._cli import main
 
-whole = workloads.stable_diffusion
-workloads.stable_diffusion = lambda dtype: [
-    row._replace(queries=min(row.queries, 320), keys=min(row.keys, 600)) for row in whole(dtype)
-]
+checks.ROWS = [row._replace(queries=min(row.queries, 256), keys=min(row.keys, 400)) for row in checks.ROWS]
 main()
 """
 
@@ -73,9 +70,10 @@ def test_check_in_a_fresh_process(device):
         child = start("-c", WITH_SHORT_SEQUENCES, "check", "--json", CUDA_VISIBLE_DEVICES="")
     results = json.loads(finish(child)[0])
     assert results["ok"]
-    assert {row["shape"].split()[-1] for row in results["rows"]} == {"40", "80", "160", "64", "512"}
+    assert {row["shape"].split()[-1] for row in results["rows"]} == {"40", "80", "160", "64", "128", "512"}
     for row in results["rows"]:
-        assert row["backend"] in (("hopper", "triton") if device == "cuda" else ("torch",))
+        on_a_cpu = ("torch", "tiled") if row["name"] == "bert-padding" else ("torch",)
+        assert row["backend"] in (("hopper", "triton") if device == "cuda" else on_a_cpu)
         assert 0 < row["error"] < row["error_limit"] / 3
         assert min(row["microseconds"], row["pytorch_microseconds"]) > 0
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,10 +36,12 @@ class Case:
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         w = self.workload = workload
-        generator = torch.Generator(device).manual_seed(0)
+        # Where the reference is computed. Apple's GPUs and many of Intel's have no float64.
+        self._exact = device if device.type == "cuda" else torch.device("cpu")
+        generator = torch.Generator(self._exact).manual_seed(0)
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device=device).to(getattr(torch, w.dtype))
+            return torch.randn(shape, generator=generator, device=self._exact).to(device, getattr(torch, w.dtype))
 
         def tokens(length: int, heads: int) -> Tensor:
             return normal(w.batches, length, heads, w.head_size).transpose(1, 2)  # as models pass them
@@ -76,6 +79,9 @@ class Case:
         inputs = [x for x in (self.query, self.key, self.value, self.bias) if x is not None and x.requires_grad]
         return [output.detach(), *torch.autograd.grad(output, inputs, self.d_output)]
 
+    def _double(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._exact).double()
+
     def _heads(self, key_head: int) -> tuple[slice, ...]:
         """The slices of the head axis that belong to one key head, in the output, dQ, dK and dV."""
         group = self.query.shape[1] // self.key.shape[1]
@@ -94,37 +100,39 @@ class Case:
         w = self.workload
         heads, *places = self._heads(key_head)
         tensors = (self.query, self.key, self.value)
-        q, k, v = (x[batch, place].detach().double().requires_grad_() for x, place in zip(tensors, places, strict=True))
+        q, k, v = (self._double(x[batch, place]).requires_grad_() for x, place in zip(tensors, places, strict=True))
         positions = torch.arange(max(w.queries, w.keys), device=q.device)
-        outputs = []
+        d_output, outputs = self._double(self.d_output[batch, heads]), []
         for rows in positions[: w.queries].split(max(_REFERENCE_BLOCK // (len(q) * w.keys), 1)):
             scores = q[:, rows] @ k.mT / math.sqrt(w.head_size)
             if self.bias is not None:
-                scores = scores + self.bias.detach().expand(w.batches, -1, w.queries, -1)[batch, heads, rows]
+                scores = scores + self._double(self.bias.expand(w.batches, -1, w.queries, -1)[batch, heads, rows])
             if self.mask is not None:
-                scores = scores.masked_fill(~self.mask[batch], -math.inf)
+                scores = scores.masked_fill(~self.mask[batch].to(self._exact), -math.inf)
             if self.pattern is not None:
                 scores = scores.masked_fill(~self.pattern.rule(rows[:, None], positions[: w.keys]), -math.inf)
             output = scores.softmax(-1) @ v
             # cuBLAS warns if it makes the first CUDA call of autograd's thread.
             with torch.autograd.set_multithreading_enabled(False):
-                d_output = self.d_output[batch, heads, rows].double()
-                outputs.append(self._differentiate(output, d_output, (q, k, v), batch, key_head))
+                outputs.append(self._differentiate(output, d_output[:, rows], (q, k, v), batch, key_head))
         return [torch.cat(outputs, 1), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
     def error(self, results: list[Tensor], *, every_head: bool) -> float | None:
-        """The worst relative L2 error of the output, dQ, dK and dV in the last batch, or None under dropout."""
+        """The worst relative L2 error of the output, dQ, dK and dV, or None under dropout.
+
+        It is over every head of every batch, or else over the last batch's last key head.
+        """
         if self.workload.dropout:
             return None
         if not all(result.isfinite().all() for result in results):
             return math.inf
-        batch, key_heads = self.workload.batches - 1, self.key.shape[1]
+        heads = list(itertools.product(range(self.workload.batches), range(self.key.shape[1])))
         worst = 0.0
-        for key_head in range(0 if every_head else key_heads - 1, key_heads):
+        for batch, key_head in heads if every_head else heads[-1:]:
             if (batch, key_head) not in self._references:
                 self._references[batch, key_head] = self._reference(batch, key_head)
             for result, place, right in zip(
                 results, self._heads(key_head), self._references[batch, key_head], strict=False
             ):
-                worst = max(worst, float((result[batch, place] - right).norm() / right.norm()))
+                worst = max(worst, float((self._double(result[batch, place]) - right).norm() / right.norm()))
         return worst

@@ -4,12 +4,13 @@ import functools
 import importlib.metadata
 import platform
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from .._counts import stats
 from .._hardware import devices
 from .._version import __version__
 from . import contestants, timing
@@ -27,20 +28,35 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def any_device() -> torch.device:
+    """The best device, counting Apple's and Intel's GPUs, for which the benchmark has no rows."""
+    device = best_device()
+    others = (torch.device(kind) for kind in timing.APPLE_AND_INTEL if torch.get_device_module(kind).is_available())
+    return next(others, device) if device.type == "cpu" else device
+
+
+def _device_name(device: torch.device) -> str:
+    name = str(devices.describe(device))
+    if device.type == "cpu":
+        return f"{name} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    if device.type == "xpu":
+        return f"{name} ({torch.xpu.get_device_name(device)})"
+    if device.type == "mps" and hasattr(torch.backends.mps, "get_name"):  # torch 2.6 lacks it
+        return f"{name} ({torch.backends.mps.get_name()})"
+    return name
+
+
 def machine(device: torch.device) -> Data:
     tritons = [found for name in ("triton", "triton-windows") for found in importlib.metadata.distributions(name=name)]
-    name = str(devices.describe(device))
     return {
-        "device": name
-        if device.type == "cuda"
-        else f"{name} ({platform.machine()}, {torch.get_num_threads()} threads)",
+        "device": _device_name(device),
         "snugattn": __version__,
         "torch": str(torch.__version__),
         "triton": tritons[0].version if tritons else None,
     }
 
 
-def _describe(workload: Workload) -> Data:
+def describe(workload: Workload) -> Data:
     return {"name": workload.name, "shape": workload.shape, "dtype": workload.dtype}
 
 
@@ -95,7 +111,7 @@ def race(workload: Workload, device: torch.device, turns: int) -> Data:
     """Measures our own kernels, default dispatch and every peer on one workload, in each of its modes."""
     with timing.side_stream(device), _allowing_tf32() if workload.tf32 else nullcontext():
         case = (DerivativeCase if workload.derivative else Case)(workload, device)
-        row = _describe(workload) | {"in_means": workload.in_means, "lacks_flash": contestants.lacks_flash(device)}
+        row = describe(workload) | {"in_means": workload.in_means, "lacks_flash": contestants.lacks_flash(device)}
         return row | {mode: _race(case, mode, turns) for mode in workload.modes}
 
 
@@ -113,24 +129,23 @@ def summary(rows: list[Data]) -> Data:
     return found
 
 
+def accuracy(case: Case, modes: Sequence[str]) -> Data:
+    """Runs default dispatch in each mode, and compares every head with float64. It names the back ends that ran."""
+    backends, errors = [], []
+    for mode in modes:
+        before = stats()
+        errors.append(case.error(getattr(case, mode)(contestants.ours(None)), every_head=True))
+        backends += [name for name, calls in stats().items() if calls > before.get(name, 0)]
+    error, limit = max(error for error in errors if error is not None), ERROR_LIMITS[case.workload.dtype]
+    return {"backend": ", ".join(dict.fromkeys(backends)), "error": error, "error_limit": limit, "ok": error <= limit}
+
+
 def verify(workload: Workload, device: torch.device) -> Data:
     """Compares default dispatch, forward and backward, with float64, and times it beside PyTorch's attention."""
     with timing.side_stream(device), contestants.as_on_the_card(case := Case(workload, device)):
+        row = describe(workload) | accuracy(case, ["training"])
         calls = {"snugattn": functools.partial(case.training, contestants.ours(None))}
-        error = case.error(calls["snugattn"](), every_head=True)
-        assert error is not None
-        try:
-            case.training(contestants.stock)
+        if contestants.runs(case, "training", contestants.stock):  # its failure is no fault of ours
             calls["pytorch"] = functools.partial(case.training, contestants.stock)
-        except RuntimeError:
-            pass  # its failure is no fault of ours, and shows as a missing time
         times = timing.gpu_times(calls, device, 5) if device.type == "cuda" else timing.wall_times(calls, device, 1)
-        limit = ERROR_LIMITS[workload.dtype]
-        return _describe(workload) | {
-            "backend": contestants.served_by(case, "training"),
-            "error": error,
-            "error_limit": limit,
-            "ok": error <= limit,
-            "microseconds": times["snugattn"],
-            "pytorch_microseconds": times.get("pytorch"),
-        }
+        return row | {"microseconds": times["snugattn"], "pytorch_microseconds": times.get("pytorch")}

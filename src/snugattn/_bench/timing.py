@@ -3,11 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 Contestant = Callable[[], object]
+
+APPLE_AND_INTEL = ("mps", "xpu")  # torch's device types
 
 _DROPPED_TURNS = 2
 # Seconds that a turn should last, so that starting it costs nothing in comparison.
@@ -19,12 +21,15 @@ _MOST_CALLS = 20
 def wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type in APPLE_AND_INTEL:
+        torch.get_device_module(device).synchronize()
 
 
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
     """Runs a block on a new stream: the default one cannot capture graphs, and backward runs where forward did."""
-    with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+    # On a Mac even torch.cuda.stream(None) raises.
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
         yield
         wait(device)
 

@@ -158,9 +158,3 @@ ON_CPU = (
     _FEW_RAGGED._replace(page_size=0),
     _FEW_RAGGED._replace(name="decode-paged", page_size=16),
 )
-
-
-def stable_diffusion(dtype: str) -> list[Workload]:
-    """The rows of `snugattn check`: every head size in SD 1.5, SDXL and their VAE, at a batch of 1."""
-    chosen = (*DENSE[:6], *(w for w in DENSE if w.name in ("sdxl-self-1024", "sdxl-cross-1024", "vae-512px")))
-    return [workload._replace(batches=1, dtype=dtype) for workload in chosen]

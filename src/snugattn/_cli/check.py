@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from .._bench import report, workloads
+from .._bench import checks, report
 from .common import FAULT, Json, dtype_name, print_json, show, using_torch, with_progress
 
 
@@ -12,14 +12,14 @@ def check(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run Stable Diffusion's attention shapes forward and backward here, and compare them with float64."""
+    """Run real models' attention shapes forward and backward here, and compare them with float64."""
     with using_torch():
         from .._bench import measure
 
-        device = measure.best_device()
-        dtype = dtype_name(dtype or ("float16" if device.type == "cuda" else "float32"), tuple(measure.ERROR_LIMITS))
+        device = measure.any_device()
+        dtype = dtype_name(dtype or ("float32" if device.type == "cpu" else "float16"), tuple(measure.ERROR_LIMITS))
         machine = measure.machine(device)
-        rows = [measure.verify(workload, device) for workload in with_progress(workloads.stable_diffusion(dtype))]
+        rows = [measure.verify(workload, device) for workload in with_progress(checks.for_check(dtype))]
     wrong = sum(not row["ok"] for row in rows)
     results = {"machine": machine, "rows": rows, "ok": not wrong}
     if as_json:
