@@ -52,6 +52,7 @@ RELEASED = {
 }
 RELEASED_OPTIONS = {
     "check": "--dtype --json",
+    "report": "--output --timeout --json",
     "doctor": "--python --gpu --binary --from --no-trials --timeout --markdown --json",
     "explain": "--head-size --gpu --training --dtype --batch --heads --key-heads --queries --keys --value-size "
     "--causal --mask --bias --dropout --backend --json",

@@ -14,7 +14,7 @@ from .._hardware.devices import Device
 # Above this head size a fused kernel's tiles are so small that plain matmuls over blocks of queries are faster.
 LARGEST_FUSED_HEAD = 256
 
-PLEASE_REPORT = "Please report this, with the output of `snugattn check --json`"
+PLEASE_REPORT = "Please report this, with the file that `snugattn report` writes"
 
 
 class Reason(NamedTuple):

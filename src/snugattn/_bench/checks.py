@@ -1,4 +1,4 @@
-"""The rows of `snugattn check` and `snugattn report`. Each takes less than 1 GiB. This module imports no torch."""
+"""The rows of `snugattn check` and `snugattn report`. They are sized for a 3 GB card. This module imports no torch."""
 
 from .workloads import DENSE, Workload
 

@@ -22,7 +22,7 @@ def machine_line(machine: Data) -> str:
     return f"{machine['device']}; torch {machine['torch']}, Triton {machine['triton'] or 'not installed'}"
 
 
-def _time(microseconds: float | None) -> str:
+def duration(microseconds: float | None) -> str:
     if microseconds is None:
         return "-"
     number, unit = (microseconds, "us") if microseconds < 1000 else (microseconds / 1000, "ms")
@@ -42,7 +42,7 @@ def check_table(results: Data) -> Table:
     title = f"Forward and backward in {results['rows'][0]['dtype']}"
     table = _table(title, ["", "B, H, Lq, Lk, D", "back end"], ["error", "time", "PyTorch", ""])
     for row in results["rows"]:
-        times = _time(row["microseconds"]), _time(row["pytorch_microseconds"])
+        times = duration(row["microseconds"]), duration(row["pytorch_microseconds"])
         verdict = Text("ok", "green") if row["ok"] else Text("WRONG", "bold red")
         table.add_row(row["name"], row["shape"], row["backend"], f"{row['error']:.0e}", *times, verdict)
     return table
@@ -112,14 +112,14 @@ def _speed_table(results: Data, mode: str) -> Table:
         table.add_row(
             row["name"],
             peer or "none",
-            _time(times.get(peer)),
-            _time(times[backend["own"]]),
+            duration(times.get(peer)),
+            duration(times[backend["own"]]),
             _ratio(own),
             _bar(own),
             default,
         )
         if "plain" in times:
-            table.add_row("", "plain", _time(times["plain"]), style="dim")
+            table.add_row("", "plain", duration(times["plain"]), style="dim")
     table.add_section()
     for centre in ("mean", "median") if mode in results["summary"] else ():
         own, default = (results["summary"][mode][kind][centre] for kind in ("own", "default"))
@@ -136,7 +136,7 @@ def _stock_table(results: Data) -> Table:
                 cells += ["", ""]
                 continue
             ours = race["contestants"][race["backend"]["default"]]["eager_microseconds"]
-            cells += [f"{_time(race['stock_microseconds'])} / {_time(ours)}", _ratio(race["stock_ratio"])]
+            cells += [f"{duration(race['stock_microseconds'])} / {duration(ours)}", _ratio(race["stock_ratio"])]
         table.add_row(row["name"], *cells)
     return table
 
@@ -148,7 +148,7 @@ def _cost_table(results: Data) -> Table:
         pair = [race["contestants"][name] for name in (race["backend"]["own"], race["fastest_peer"]) if name]
         table.add_row(
             row["name"],
-            " / ".join(_time(found["eager_microseconds"]) for found in pair),
+            " / ".join(duration(found["eager_microseconds"]) for found in pair),
             " / ".join(_mebibytes(found["peak_bytes"]) for found in pair),
             " / ".join("-" if found["error"] is None else f"{found['error']:.0e}" for found in pair),
         )

@@ -11,10 +11,11 @@ from .comfyui import comfyui
 from .doctor import doctor
 from .explain import explain
 from .gpus import gpus
+from .report import report
 from .run import SETTINGS, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, doctor, explain, bench, gpus, comfyui):
+for command in (check, report, doctor, explain, bench, gpus, comfyui):
     app.command()(command)
 app.command(context_settings=SETTINGS)(run)
 

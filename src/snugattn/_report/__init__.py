@@ -1,0 +1,1 @@
+"""`snugattn report`: `worker` measures, `supervisor` outlives it, `contents` keeps what may be published."""
