@@ -84,7 +84,7 @@ def test_no_product_is_given_unwritten_memory(monkeypatch, moving):
         with mode:
             return multiply(*arguments)
 
-    for module in ("passes", "derivatives"):
+    for module in ("passes", "products"):
         monkeypatch.setattr(f"snugattn._backends.tiled.{module}.multiply", watched)
     Site("cpu", "tiled").check(*operands(1, 2, 9, 11, 8), moving=moving)
     assert mode.products >= 7

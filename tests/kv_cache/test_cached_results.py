@@ -38,6 +38,15 @@ def test_float32_scores_are_summed_accurately_over_a_long_head(backend, size):
         Scene([1], [1], heads=8, key_heads=2, sizes=(size, size), dtype=torch.float32).check(backend)
 
 
+@pytest.mark.parametrize(("queries", "group", "keys"), [(1, 4, 40), (2, 2, 40), (2, 2, 200)])
+def test_a_group_of_few_float32_queries_is_as_accurate_as_each_alone(device, queries, group, keys):
+    """At this scale the scores' rounding is most of the error."""
+    with torch.device(device):
+        for _ in range(20):
+            scene = Scene([keys], [queries], heads=4 * group, key_heads=4, sizes=(192, 64), dtype=torch.float32)
+            scene.check("tiled", scale=0.5)
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_prompts_and_single_tokens_share_a_batch(backend, key_heads):
     scene = Scene([0, 90, 7, 33], [70, 1, 0, 20], heads=2, key_heads=key_heads, page_size=8, packed=True, margin=1)

@@ -16,7 +16,7 @@ from . import jets
 from .blocks import Block, Cutter
 from .jets import Jet
 from .passes import GradientTotals, Tiled, Workspace, clear
-from .products import in_own_precision, multiply
+from .products import dot_products, in_own_precision
 
 
 class Derivatives(Tiled):
@@ -45,10 +45,9 @@ class Derivatives(Tiled):
         for index in range(len(left)):
             total = None
             for first, second in jets.pairs(left, right, index):
-                if total is None:
-                    total = multiply(first.new_empty((*first.shape[:2], second.shape[1])), first, second.mT, factor)
-                else:
-                    multiply(total, first, second.mT, factor, 1.0)
+                beta = float(total is not None)
+                total = first.new_empty((*first.shape[:2], second.shape[1])) if total is None else total
+                dot_products(total, first, second, self.problem.group, factor, beta)
             found.append(None if total is None else total.view(block.shape))
         clear(space.scorer.foreign(block), *found)
         return found

@@ -17,7 +17,7 @@ from ..._hardware.devices import Device
 from .. import dropout, sinks
 from ..base import LARGEST_FUSED_HEAD, Plan, Saved
 from .blocks import Block, Cutter, HeadBatch
-from .products import in_own_precision, multiply, multiply_apart
+from .products import dot_products, in_own_precision, multiply, multiply_apart
 from .scores import Scorer
 
 _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in validate.DTYPES}
@@ -95,7 +95,7 @@ class Tiled(Plan):
         return functools.lru_cache(int(self.on_cpu))(lambda shape: self._new_block(like, shape, self.score_dtype))
 
     def _products(self, scratch: Scratch, left: Tensor, right: Tensor, scale: float) -> Tensor:
-        return multiply(scratch((*left.shape[:2], right.shape[1])), left, right.mT, scale)
+        return dot_products(scratch((*left.shape[:2], right.shape[1])), left, right, self.problem.group, scale)
 
     def _sum_over_keys(self, matmul: Matmul, weights: Tensor, rows: Tensor, factor: float) -> Tensor:
         """A block of weights times a row for each key: (batches, heads, queries, width)."""

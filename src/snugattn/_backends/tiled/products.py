@@ -7,6 +7,10 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+_FEW_QUERIES = 16
+_SHORT_SUM = 32  # features
+_SMALL_PRODUCT = 1 << 19  # multiplications, which take a CPU about as long as the calls for short sums would
+
 
 class _Float32Sums:
     """Turns `allow_fp16_accumulation` off while any thread is inside.
@@ -53,6 +57,25 @@ def multiply(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0, bet
     if left.dtype == total.dtype:
         return torch.baddbmm(addend, left, right, beta=beta, alpha=alpha, out=total)
     return torch.baddbmm(addend, left, right, total.dtype, beta=beta, alpha=alpha, out=total)
+
+
+def dot_products(total: Tensor, left: Tensor, right: Tensor, group: int, alpha: float, beta: float = 0.0) -> Tensor:
+    """`multiply` by the transpose of `right`, where the rows of `left` are the queries of a whole group.
+
+    BLAS keeps several partial sums over the features if it is given few rows, and otherwise one, which is twice as
+    far off. A group's rows together would lose the accuracy that each head has alone, so they get short sums.
+    A small product has too few results for their errors to average out, so a CPU sums it in float64.
+    """
+    rows, features = left.shape[1:]
+    if left.is_cpu and left.dtype == torch.float32 and total.numel() * features <= _SMALL_PRODUCT:
+        wide = total.double() if beta else total.new_empty(total.shape, dtype=torch.float64)
+        return total.copy_(multiply(wide, left.double(), right.double().mT, alpha, beta))
+    if left.dtype.itemsize < 4 or not 1 < rows < _FEW_QUERIES * group or features <= _SHORT_SUM:
+        return multiply(total, left, right.mT, alpha, beta)
+    for some_left, some_right in zip(left.split(_SHORT_SUM, 2), right.mT.split(_SHORT_SUM, 1), strict=True):
+        multiply(total, some_left, some_right, alpha, beta)
+        beta = 1.0
+    return total
 
 
 def multiply_apart(total: Tensor, weights: Tensor, rows: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
