@@ -26,7 +26,7 @@ def meta(size=64, dtype=torch.float16):
 @pytest.mark.parametrize("card", ["sm_61", "sm_75", "GTX 1080 Ti", "RTX 2060"])
 @pytest.mark.parametrize(
     ("dtype", "backend"),
-    [(torch.float16, "torch"), (torch.float32, "torch"), (torch.bfloat16, "tiled"), (torch.float64, "tiled")],
+    [(torch.float16, "torch"), (torch.float32, "torch"), (torch.bfloat16, "torch"), (torch.float64, "tiled")],
 )
 def test_old_cards_get_a_plan_in_every_dtype(card, dtype, backend):
     decision = snugattn.explain(*meta(dtype=dtype), gpu=card)
@@ -36,7 +36,7 @@ def test_old_cards_get_a_plan_in_every_dtype(card, dtype, backend):
 
 
 def test_a_decision_keeps_every_refusal_and_prints_them():
-    decision = snugattn.explain(*meta(512, torch.bfloat16), gpu="1080ti", dropout=0.1)
+    decision = snugattn.explain(*meta(512, torch.bfloat16), gpu="1080ti", softcap=9.0, scale=-1.0)
     assert isinstance(decision, snugattn.Decision)
     assert str(decision).splitlines() == [
         "On GTX 1080 Ti (sm_61, 49,152 bytes of shared memory per block)",
@@ -44,8 +44,8 @@ def test_a_decision_keeps_every_refusal_and_prints_them():
         "declined by triton:",
         "  - Triton has no tensor-core code for sm_61",
         "declined by torch:",
-        "  - its kernels have a dropout pattern of their own",
-        "  - its kernel has no bfloat16 on sm_61",
+        "  - it takes no softcap",
+        "  - its kernels need a positive scale, not -1.0",
         "  - tiled is faster at head size 512, above 256",
     ]
 
@@ -73,7 +73,7 @@ def test_forcing_a_back_end(monkeypatch):
         snugattn.attention(*inputs)
         snugattn.attention(*inputs, backend="torch")
     assert calls == {"tiled": 1, "torch": 1}
-    with pytest.raises(snugattn.Unsupported, match=r"(?s)torch back end cannot.*dropout.*positive scale, not -1"):
+    with pytest.raises(snugattn.Unsupported, match=r"(?s)torch back end cannot.*positive scale, not -1.*dropout"):
         snugattn.attention(*inputs, backend="torch", dropout=0.5, scale=-1)
     with pytest.raises(snugattn.Unsupported, match=r"hopper back end cannot.*\n.*needs an sm_90 GPU"):
         snugattn.attention(*inputs, backend="hopper")

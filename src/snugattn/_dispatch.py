@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from ._backends import registry
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._compat import torch_internals
 from ._core import features, symbolic
-from ._core.problem import Geometry, Options, Problem
+from ._core.problem import Geometry, Needs, Options, Problem
 from ._decision import Decision, Unsupported
 from ._hardware import devices
 from ._hardware.devices import Device
@@ -62,6 +62,7 @@ class Family:
 
 
 families: dict[Hashable, Family] = {}  # by all else that validation and dispatch look at
+shortcuts: dict[Hashable, tuple[Any, ...]] = {}  # by the shapes of the query and key; see _front/shortcuts.py
 _warned: set[str] = set()
 _lock = threading.RLock()
 
@@ -109,6 +110,19 @@ def _reasons(backend: Backend, problem: Problem, used: frozenset[str], device: D
     return [*map(Reason, causes), *backend.reasons(problem, device, forced)]
 
 
+def _mixed_patterns(problem: Problem, used: frozenset[str], device: Device, earlier: Iterable[str]) -> list[Reason]:
+    """Why PyTorch's kernels may not draw their own dropout for a call that these back ends have declined.
+
+    Checkpointing runs a call without gradients and again with them, and both runs must drop the same weights.
+    """
+    runs = [problem._replace(needs=needs) for needs in (Needs(), Needs(True, True, True), problem.needs)]
+    return [
+        Reason(f"its own dropout pattern differs from that of {name}, which may serve this call another time")
+        for name in earlier
+        if any(all(reason.passing for reason in _reasons(_BACKENDS[name], run, used, device, False)) for run in runs)
+    ]
+
+
 def _choose(
     problem: Problem, device: Device, forced: str | None, to_run: bool
 ) -> tuple[str, Plan, dict[str, list[Reason]]]:
@@ -120,6 +134,8 @@ def _choose(
     for name in _candidates(problem, device, forced):
         backend = _BACKENDS[name]
         reasons = _reasons(backend, problem, used, device, forced == name)
+        if name == registry.TORCH and problem.options.dropout and not (reasons or forced):
+            reasons = _mixed_patterns(problem, used, device, declined)
         if not reasons:
             try:
                 return name, backend.plan(problem, device, forced == name, to_run), declined

@@ -20,8 +20,8 @@ from .versions import HAS_KERNELS
 # All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
 _MAY_DECLINE = {
     "tiled": "(?!)",
-    "torch": "mask|bias|softcap|alibi|sinks|dropout|log-sum-exp|positive scale|no float64|"
-    "batches or heads|32 bits|held to our tests",
+    "torch": "only structured mask|block-sparse|packed|softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
+    "CPUs has no dropout|own dropout|batches or heads|32 bits|held to our tests",
     "triton": "takes no float64|interpreter multiplies bfloat16",
     "hopper": "it takes (float16 and bfloat16|heads of 40 to 256|no )|positive scale",
 }
@@ -99,6 +99,17 @@ def kept(site, batches, heads, queries, keys, probability):
     return site.attention(query, key, identity, dropout=probability) != 0
 
 
+def kept_in(site, query, key, value, **options):
+    """The same for just this call, on which the pattern of PyTorch's kernels depends. It draws nothing."""
+    zeros, (keys, width), found = (torch.zeros_like(query), torch.zeros_like(key)), value.shape[2:], []
+    identity = torch.eye(keys, keys + width, dtype=value.dtype, device=value.device)
+    for first in range(0, keys, width):
+        with torch.no_grad(), torch.random.fork_rng([query.device] if query.is_cuda else []):
+            output = site.attention(*zeros, identity[:, first : first + width].expand_as(value), **options)
+        found.append((output[0] if options.get("return_lse") else output) != 0)
+    return torch.cat(found, 3)[..., :keys]
+
+
 class Site(NamedTuple):
     device: str
     backend: str | None
@@ -169,6 +180,10 @@ class Site(NamedTuple):
             if probability := options.get("dropout"):
                 with torch.random.fork_rng([query.device] if query.is_cuda else []):
                     found = kept(Site(self.device, "tiled"), *query.shape[:3], key.shape[2], probability)
+                if self.backend == "torch" and not moving and found.numel() and value.shape[3]:
+                    same = {name: x for name, x in options.items() if name not in ("needs", "d_lse")}
+                    same |= {"mask": pattern.mask(), "return_lse": options.get("d_lse") is not None}
+                    found = kept_in(self, query, key, value, **same)
                 dropout_factors = found.double() / (1 - probability)
             if pattern.lengths is not None or pattern.packings:
                 rows, columns = pattern.in_use(*sizes)

@@ -9,6 +9,9 @@ whose counters overlap still differ. All arithmetic wraps in int32.
 
 A head's number is only ever added to the seed's first word. So with a seed for each head, a head can be given another
 number and keep its pattern.
+
+PyTorch's kernels draw a pattern of their own. For the derivatives that they lack, `tiled` is given that pattern in
+place of a seed: (B, H, Lq, Lk) bools, True where a weight is dropped.
 """
 
 import functools
@@ -74,6 +77,8 @@ def dropped(
     seed: torch.Tensor, head_numbers: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, probability: float
 ) -> torch.Tensor:
     """True where a weight is dropped. Seeds and int32 indices broadcast; a head's number is batch * heads + head."""
+    if seed.dtype is torch.bool:
+        return seed[:, :, 0, 0, queries, keys]
     low, high = head_numbers * QUERY_STEP + seed[..., 0], seed[..., 1]
     origin = _mix_(low.clone(), high)
     salt = _mix_(origin + high, low)

@@ -62,6 +62,11 @@ def attention_switches() -> tuple[object, ...]:
     return _flash_allowed(), _efficient_allowed(), _cudnn_allowed(), _math_allowed(), *_attention_priorities()
 
 
+def has_tracing_mode() -> bool:
+    """Whether one of PyTorch's own dispatch modes is active, which record or fake the operators and not only watch."""
+    return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
 def is_in_backward() -> bool:
     """Whether autograd is running on this thread, as it is while checkpointing recomputes."""
     return _C._current_graph_task_id() != -1
@@ -193,13 +198,45 @@ def allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if _PRECISION_BY_BACKEND else matmul.allow_tf32)
 
 
-# PyTorch's fused attention kernels, as (forward, backward).
+# PyTorch's fused attention kernels. The functions in `torch` cost the host less than those in `torch.ops`.
 _aten = torch.ops.aten
-CPU_FLASH = (
-    _aten._scaled_dot_product_flash_attention_for_cpu,
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward,
-)
-CUDA_EFFICIENT = _aten._scaled_dot_product_efficient_attention, _aten._scaled_dot_product_efficient_attention_backward
+_Operator = Callable[..., Any]
+cpu_flash: _Operator = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward: _Operator = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+efficient: _Operator = torch._scaled_dot_product_efficient_attention
+efficient_backward: _Operator = _aten._scaled_dot_product_efficient_attention_backward.default
+flash: _Operator = torch._scaled_dot_product_flash_attention
+flash_backward: _Operator = _aten._scaled_dot_product_flash_attention_backward.default
+cudnn: _Operator = torch._scaled_dot_product_cudnn_attention
+cudnn_backward: _Operator = _aten._scaled_dot_product_cudnn_attention_backward.default
+CPU_FLASH_TAKES_GROUPS = torch.__version__ >= (2, 11)  # type: ignore[operator]
+
+running_node: Callable[[], Any] = _C._current_autograd_node
+# Returns None if no hooks would pack a tensor that autograd saves now. Older releases cannot tell, and never say so.
+saved_tensor_hooks: Callable[[bool], Any] = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: ())
+
+
+def saved_by(node: Any) -> tuple[Any, ...]:
+    """The query, key, value, mask, output and log-sum-exp that the node of one of those kernels has saved."""
+    mask = getattr(node, "_saved_attn_mask" if hasattr(type(node), "_saved_attn_mask") else "_saved_attn_bias", None)
+    return node._saved_query, node._saved_key, node._saved_value, mask, node._saved_output, lse_saved_by(node)
+
+
+def lse_saved_by(node: Any) -> torch.Tensor:
+    name = "_saved_logsumexp" if hasattr(type(node), "_saved_logsumexp") else "_saved_log_sumexp"
+    return getattr(node, name)  # type: ignore[no-any-return]
+
+
+def likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A quick test of whether tensors are like these, and the dispatcher is in the state that it is in now.
+
+    It compares the type, dispatch keys, dtype, device, shape, strides and `requires_grad`, and so sees lazy tensors,
+    dispatch modes, tracers and torch.func. It fails if one tensor is given twice.
+    """
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards: Any = _C._dynamo.guards  # type: ignore[attr-defined]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
 
 # Whether a matmul of half-precision operands can return float32, on a GPU.
 WIDE_PRODUCTS = {"dtype", "dtype_out"} <= set(_aten.baddbmm.overloads())

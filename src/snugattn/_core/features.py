@@ -22,7 +22,7 @@ _NOT_FEATURES = frozenset(
     (
         *("query", "key", "value", "scale", "options", "needs"),  # every call has them
         *("band", "blocks", "masks"),  # these come to the masks above
-        *("seed", "seed_per_head", "bias_tangent"),  # details of dropout and of tangents
+        *("seed", "seed_axes", "bias_tangent"),  # details of dropout and of tangents
         *("allow_tf32", "shares_card"),  # permissions and hints, which may be ignored
     )
 )

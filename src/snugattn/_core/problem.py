@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     alibi: torch.Tensor | None = None  # (B or 1, H)
     lengths: torch.Tensor | None = None
     packing: torch.Tensor | None = None  # (3, sequences + 1) or (B, 3, sequences + 1)
-    seed: torch.Tensor | None = None  # of dropout: (2,) or (B, H, 2)
+    seed: torch.Tensor | None = None  # of dropout: (2,) or (B, H, 2); or a pattern, see _backends/dropout.py
     masks: tuple[torch.Tensor, ...] = ()
 
     def flat(self) -> tuple[torch.Tensor | None, ...]:
@@ -152,7 +152,7 @@ class Problem(NamedTuple):
     alibi: bool
     lengths: bool
     packed: int  # how many sequences the packing has, or 0
-    seed_per_head: bool
+    seed_axes: int  # how many axes dropout's seed has, or 0 if none has been drawn yet
     options: Options
     needs: Needs
     deterministic: bool  # backward must give the same bits on every run
@@ -175,7 +175,7 @@ class Problem(NamedTuple):
             alibi is not None,
             lengths is not None,
             0 if packing is None else packing.shape[-1] - 1,
-            seed is not None and seed.ndim > 1,
+            0 if seed is None else seed.ndim,
             options,
             needs,
             any(needs) and torch_internals.is_deterministic(),
@@ -277,6 +277,10 @@ class Problem(NamedTuple):
     @property
     def output_strides(self) -> tuple[int, ...]:
         return self.query.dense_strides(self.output_shape)
+
+    @property
+    def seed_per_head(self) -> bool:
+        return self.seed_axes > 1
 
     @property
     def ragged(self) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch, _operators, _serve
-from .._backends import dropout
+from .._backends import dropout, registry
 from .._backends.base import Saved
 from .._compat import torch_internals, tracing
 from .._core import mask_cache
@@ -51,7 +51,10 @@ class PlannedCall(NamedTuple):
         """Runs forward. The seed is drawn only now, after dispatch, so that a refusal leaves the generator alone."""
         route, needs, _ = self
         options = route.options
-        if options.dropout:
+        if options.dropout and route.backend == registry.TORCH:
+            route = route._replace(plan=route.plan.drawing())  # type: ignore[attr-defined]
+            self = self._replace(route=route)
+        elif options.dropout:
             seed = (seeds.draw_on_host if route.plan.is_fused else dropout.draw_seed)(inputs.query.device)
             inputs = _new(Inputs, (*inputs[:_SEED], seed, *inputs[_SEED + 1 :]))
         if True in needs:
@@ -63,7 +66,7 @@ class PlannedCall(NamedTuple):
 def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tensor, Tensor | None]:
     """Returns (output, log-sum-exp or None) for a validated call."""
     needs = needs_of(inputs)
-    if tracing.needs_operators(*inputs.flat()):
+    if tracing.needs_operators(*inputs.flat()) and not (options.dropout and _draws_its_own(inputs, options, backend)):
         if _operators.decomposition.is_wanted():
             return _operators.decomposition.attend(inputs, options)
         if not torch.compiler.is_compiling() and True in needs:
@@ -74,6 +77,20 @@ def attend(inputs: Inputs, options: Options, backend: str | None) -> tuple[Tenso
         inputs = mask_snapshots.take(inputs, options.blocks, as_bits=True)
     found = PlannedCall(_serve.route(inputs, options, needs, backend), needs, backend).run(inputs)
     return found if isinstance(found, tuple) else (found, None)
+
+
+def _draws_its_own(inputs: Inputs, options: Options, backend: str | None) -> bool:
+    """Whether a call that is only watched, as by a FLOP counter, would get PyTorch's dropout pattern if it were not.
+
+    Then it gets that pattern now too, since checkpointing may repeat it with or without the watcher.
+    """
+    if torch.compiler.is_compiling() or torch_internals.has_tracing_mode():
+        return False
+    with torch_internals.without_dispatch_modes():
+        given = [x for x in inputs.flat()[: len(_DIFFERENTIABLE)] if x is not None]
+        if tracing.hides_values(*inputs.flat()) or torch_internals.have_tangents(given):
+            return False
+        return _serve.route(inputs, options, needs_of(inputs), backend).backend == registry.TORCH
 
 
 def _with_seed(inputs: Inputs, options: Options) -> Inputs:
@@ -103,6 +120,15 @@ def replanned_gradients(
     """The gradients of a backward that forward's plan may not suit."""
     (_, needs, backend), options = planned, planned.route.options
     by_operators = _needs_operators((*inputs.flat(), output, statistics), d_output, d_lse)
+    if options.dropout and inputs.seed is None:  # PyTorch's kernel drew the pattern, and only this plan knows it
+        plan: Any = planned.route.plan
+        with torch_internals.without_dispatch_modes():
+            if _needs_operators((*inputs.flat(), output, statistics), d_output, None):
+                with torch.no_grad(), torch_internals.without_functorch():
+                    inputs, backend = inputs._replace(seed=plan.dropped(output.device)), registry.TILED
+        if inputs.seed is None:
+            restored = mask_snapshots.restore(inputs, as_bits=True)
+            return plan.backward(Saved(restored, output, statistics, d_output, None))  # type: ignore[no-any-return]
     inputs = mask_snapshots.restore(inputs, as_bits=not by_operators)
     if inputs.seed is not None:
         inputs = inputs._replace(seed=mask_cache.placed(inputs.seed, inputs.query.device))

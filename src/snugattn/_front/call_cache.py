@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
+from .._backends import registry
 from .._compat import torch_internals, tracing
 from .._core import mask_cache, memory_order, validate
 from .._core.problem import Geometry, Inputs, Needs, Options, Problem
 from .._core.visibility import EVERYTHING, Visibility
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, band_and_tensor, for_eager_call
-from . import mask_snapshots, native, stock_kernel
+from . import mask_snapshots, native, shortcuts, stock_kernel
 from .arguments import autocast, autocast_dtype, normalise
 from .autograd import PlannedCall, Result
 from .stock_kernel import StockKernel
@@ -121,6 +122,12 @@ def attend(
     a bad argument. The caller then validates it, which names the cause.
     """
     for_native: tuple[Any, ...] | None = None
+    if _dispatch.shortcuts and sinks is alibi is None:
+        band, table = (mask, bias) if bias is not None or type(mask) in _BANDS else (None, mask)
+        rest: Any = band, bias is None, settings, stock and stock[2]
+        if type(band) in _BANDS and (output := shortcuts.attend(query, key, value, table, rest)) is not None:
+            return output
+    given = query, key, value
     if native.module is not None and sinks is alibi is None:
         band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
         if type(band) in _BANDS:
@@ -173,13 +180,14 @@ def attend(
         )  # fmt: skip
         exact: tuple[Any, ...] = geometry
         if stock is not None:  # all else that PyTorch's choice of kernel depends on
-            given = stock[0]
-            exact += torch_internals.attention_switches(), given is None or (given.shape, given.stride(), given.dtype)
+            table = stock[0]
+            exact += torch_internals.attention_switches(), table is None or (table.shape, table.stride(), table.dtype)
         family = _dispatch.families.get(kind)
         entry: _Entry | None = None if family is None else family.known.get(exact)
         route = None if family is None or entry is not None else family.replay(geometry)
     except _BAD_INPUT:
         return None
+    is_repeated = entry is not None
     if entry is None:
         if family is None or route is None:
             if (options := _options(inputs, mask, bias, settings, stock)) is None:
@@ -200,15 +208,22 @@ def attend(
             family.remember(exact, entry)
     planned, kernel = entry
     if isinstance(scale, Tensor) or isinstance(dropout, Tensor):
-        for_native = None  # it would know the tensor again, but not see its value change
+        for_native, is_repeated = None, False  # they would know the tensor again, but not see its value change
     if for_native is not None and (output := native.learn(for_native, inputs, planned, kernel)) is not None:
         return output  # type: ignore[no-any-return]
     if training and visible is not mask and planned.route.plan.is_fused:
         inputs = mask_snapshots.beside_query(inputs)
-    if kernel is None:
-        return planned.run(inputs)
     if training and kernel is StockKernel.COPYING:
         if bias is not None:  # its copy could have another layout than the plan's
             return None
         inputs = inputs._replace(query=query.clone(), key=key.clone(), value=value.clone())
-    return stock_kernel.as_it_returns(kernel, planned.run(inputs))  # type: ignore[arg-type]
+        is_repeated = False
+    found: Any = planned.run(inputs)
+    if kernel is not None:
+        found = stock_kernel.as_it_returns(kernel, found)
+    if is_repeated and planned.route.backend == registry.TORCH and visible is mask:
+        band, table = (mask, bias) if bias is not None or type(mask) in _BANDS else (None, mask)
+        if type(band) in _BANDS:
+            rest = band, bias is None, settings, stock and stock[2]
+            shortcuts.learn(given if table is None else (*given, table), rest, planned, inputs, found)
+    return found  # type: ignore[no-any-return]

@@ -102,6 +102,8 @@ class _Mapped:
         """A dropout seed for each head, which so keeps the pattern of its own call whichever way a pass is folded."""
         if seed is None:
             return None
+        if seed.dtype is torch.bool:
+            return self.fold.join(seed, self.rows)
         _, batches, heads = self.rows
         numbers = torch.arange(batches * heads, dtype=torch.int32, device=seed.device).view(1, batches, heads)
         seeds = seed if seed.ndim == 4 else seed[:, None, None]

@@ -1,0 +1,140 @@
+"""Takes a repeated eager call straight to the PyTorch kernel that its plan would call, and to that kernel's own node.
+
+Where the `torch` back end serves, PyTorch would have run the same kernel, so all our time on the host is a loss. A
+shortcut is learnt from the planned path, and has no rules of its own. Its node has no second derivative, so a hook
+hands any unusual backward to the planned path.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _counts, _dispatch
+from .._backends import registry
+from .._backends.torch_fused.whole import Direct, Whole
+from .._compat import torch_internals, tracing
+from .._core import memory_order
+from .._core.problem import Inputs
+from .arguments import autocast_dtype
+from .autograd import PlannedCall, replanned_gradients
+
+_MOST_SHAPES = 1024
+_MOST_OF_A_SHAPE = 8
+
+
+def _state(query: Tensor) -> tuple[object, ...]:
+    """All that a plan and its kernel depend on, apart from the arguments and the dispatcher's state."""
+    return (
+        torch.is_grad_enabled(),
+        torch_internals.may_autocast() and autocast_dtype(query),
+        _dispatch.environment(),
+        torch_internals.attention_switches(),
+    )
+
+
+class Shortcut:
+    def __init__(
+        self, planned: PlannedCall, direct: Direct, given: tuple[Tensor, ...], rest: Any, like: Tensor
+    ) -> None:
+        self.planned, self.kernel, self.settings, self.table = planned, *direct
+        self.matches, self.count = torch_internals.likeness_test(*given), len(given)
+        self.rest, self.state, self.training = rest, _state(given[0]), True in planned.needs
+        self.strides = self.kernel_strides = like.stride()
+        self.view: Any = None  # the shape and strides that give the table four axes, none of them expanded
+        if len(given) > 3:
+            table = memory_order.compact(given[3][(None,) * (4 - given[3].ndim)])
+            self.view = None if table.shape == given[3].shape else (table.shape, table.stride())
+
+    def restrided(self, output: Tensor) -> Tensor:
+        """The kernel's output in the memory order that the planned path gave."""
+        pairs = zip(output.shape, output.stride(), self.strides, strict=True)
+        if all(size == 1 or has == wants for size, has, wants in pairs):
+            self.kernel_strides = output.stride()
+            return output
+        return output.new_empty_strided(output.shape, self.strides).copy_(output)
+
+    def before_backward(self, incoming: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+        d_output, plan = incoming[0], self.planned.route.plan
+        if d_output is None or torch.compiler.is_compiling():
+            return None
+        if (
+            torch.is_grad_enabled()
+            or tracing.is_transformed()
+            or torch_internals.is_legacy_batched(d_output, None)
+            or (d_output.is_cpu and plan.is_too_coarse(torch_internals.lse_saved_by(torch_internals.running_node())))  # type: ignore[attr-defined]
+        ):
+            return self._replace_gradients(d_output), *incoming[1:]
+        if tracing.is_traced(d_output) or (conformed := self.kernel.conformed(d_output)) is d_output:
+            return None
+        return conformed, *incoming[1:]
+
+    def _replace_gradients(self, d_output: Tensor) -> Tensor:
+        """Has the running node return the planned path's gradients. Returns zeros, since the node cannot be skipped."""
+        node, (route, needs, backend) = torch_internals.running_node(), self.planned
+        query, key, value, table, output, lse = torch_internals.saved_by(node)
+        lse = self.kernel.rows_of(lse, query.shape[2])
+        inputs = Inputs(query, key, value, None if table is None else memory_order.compact(table.detach()))
+        planned = PlannedCall(route._replace(options=route.options._replace(blocks=())), needs, backend)
+        found = replanned_gradients(planned, inputs, output, torch.stack([lse, torch.ones_like(lse)]), d_output, None)
+
+        def replace(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+            handle.remove()
+            return tuple(None if theirs is None else ours for theirs, ours in zip(gradients, found, strict=False))
+
+        handle = node.register_hook(replace)
+        return torch.zeros_like(output)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest: Any) -> Tensor | None:
+    """The output, or None if no shortcut suits the call. `rest` holds its other arguments."""
+    if type(query) not in tracing.PLAIN_TYPES or type(key) not in tracing.PLAIN_TYPES:
+        return None
+    try:
+        for shortcut in _dispatch.shortcuts.get((query.shape, key.shape), ()):
+            if table is None:
+                if shortcut.count != 3 or not shortcut.matches(query, key, value):
+                    continue
+            elif shortcut.count != 4 or not shortcut.matches(query, key, value, table):
+                continue
+            if shortcut.rest == rest and shortcut.state == _state(query):
+                break
+        else:
+            return None
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # the planned path names what is wrong
+        return None
+    if (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15 or tracing.is_transformed():
+        return None
+    if shortcut.training and torch_internals.saved_tensor_hooks(False) is not None:
+        return None  # the node would trust the strides that they return, and checkpointing returns a tensor only once
+    if table is not None:
+        table = shortcut.table(table if shortcut.view is None else table.as_strided(*shortcut.view))
+    output: Tensor = shortcut.kernel.run(query, key, value, table, shortcut.settings)[0]
+    if shortcut.training:
+        output.grad_fn.register_prehook(shortcut.before_backward)  # type: ignore[union-attr]
+    _counts.count(registry.TORCH)
+    return output if output.stride() == shortcut.kernel_strides else shortcut.restrided(output)
+
+
+def learn(given: tuple[Any, ...], rest: Any, planned: PlannedCall, inputs: Inputs, output: Tensor) -> None:
+    """Makes a shortcut, if there can be one, for a call that the planned path has just served with these inputs.
+
+    `given` are the query, key, value and any mask or bias as they were given.
+    """
+    plan, used = planned.route.plan, [x for x in (*inputs[:4], *inputs.masks) if x is not None]
+    if type(plan) is not Whole or plan.is_indirect or len(used) != len(given):
+        return
+    if True in planned.needs and torch_internals.saved_tensor_hooks(False) is not None:
+        return
+    plan.is_indirect = True
+    if any(x.dtype != y.dtype for x, y in zip(given, used, strict=True)) or (direct := plan.direct(inputs)) is None:
+        return
+    shortcut = Shortcut(planned, direct, given, rest, output)
+    if shortcut.matches(*given):
+        plan.is_indirect = False
+        if len(_dispatch.shortcuts) >= _MOST_SHAPES:
+            _dispatch.shortcuts.clear()
+        shapes = given[0].shape, given[1].shape
+        _dispatch.shortcuts[shapes] = shortcut, *_dispatch.shortcuts.get(shapes, ())[: _MOST_OF_A_SHAPE - 1]

@@ -1,0 +1,127 @@
+"""A repeated call goes straight to PyTorch's kernel and its autograd node, and must lose nothing by that."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import snugattn
+from snugattn import _serve, masks
+from snugattn._compat import torch_internals
+from snugattn._hardware import devices
+
+from support.sites import leaves, operands, served
+
+needs_the_node = pytest.mark.skipif(
+    torch_internals.saved_tensor_hooks(False) is not None, reason="this torch cannot say whether hooks are active"
+)
+OPTIONS = {
+    "plain": dict,
+    "causal": lambda: {"mask": masks.Causal(), "scale": 0.2},
+    "padding": lambda: {"mask": (torch.arange(21) < torch.tensor([21, 0]).view(2, 1, 1, 1)).expand(2, 3, 21, 21)},
+    "two axes": lambda: {"mask": torch.rand(21, 21) < 0.7},
+    "bias": lambda: {"bias": torch.randn(21, 21).half()},
+}
+
+
+def repeated(monkeypatch, inputs, **options):
+    """A function that has been called often enough to have a shortcut, and the planned calls made since."""
+
+    def attend(*tensors, **changes):
+        return snugattn.attention(*tensors, **{"backend": "torch"} | options | changes)
+
+    first, planned, forward = attend(*inputs), [], _serve.forward
+    attend(*inputs)
+    monkeypatch.setattr(_serve, "forward", lambda *arguments: planned.append(1) or forward(*arguments))
+    return attend, first, planned
+
+
+@pytest.mark.parametrize("training", [False, pytest.param(True, marks=needs_the_node)])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_it_gives_the_same_bits_and_strides(anywhere, monkeypatch, options, training):
+    options, on_a_card = OPTIONS[options](), devices.describe(torch.device(anywhere.device)).is_nvidia
+    inputs = operands(2, 3, 21, 21, 8, torch.float16 if on_a_card else torch.float32)
+    inputs = [x.contiguous().requires_grad_(training) for x in inputs]
+    attend, first, planned = repeated(monkeypatch, inputs, **options)
+    with served() as calls:
+        output = attend(*inputs)
+    assert (calls, planned) == ({"torch": 1}, [])
+    assert torch.equal(output, first)
+    assert output.stride() == first.stride()
+    if training:
+        d_output = torch.randn(first.numel() + 1).to(first.dtype)[1:].view(first.shape)  # off a boundary
+        assert all(map(torch.equal, *(torch.autograd.grad(x, inputs, d_output) for x in (output, first))))
+
+
+@needs_the_node
+@pytest.mark.parametrize("options", ["plain", "causal", "padding"])
+def test_an_unusual_backward_follows_it(anywhere, monkeypatch, options):
+    inputs = leaves(*operands(2, 3, 21, 21, 8))
+    attend, first, planned = repeated(monkeypatch, inputs, **OPTIONS[options]())
+    directions = torch.randn(2, *first.shape)
+
+    def derivatives(output):
+        def gradients(d_output, **flags):
+            return torch.autograd.grad(output, inputs, d_output, retain_graph=True, **flags)
+
+        (d_query,) = torch.autograd.grad(output.square().sum(), inputs[0], create_graph=True)
+        found = [torch.autograd.grad(d_query.square().sum(), inputs, retain_graph=True)]
+        found += [gradients(directions, is_grads_batched=True), torch.func.vmap(gradients)(directions)]
+        with forward_ad.dual_level():
+            found += [[forward_ad.unpack_dual(x).tangent for x in gradients(forward_ad.make_dual(*directions))]]
+        return [*found, gradients(directions[0])]
+
+    output = attend(*inputs)
+    assert not planned
+    torch.testing.assert_close(derivatives(output), derivatives(first), atol=1e-4, rtol=1e-4)
+
+
+@needs_the_node
+def test_large_scores_on_a_cpu_still_get_an_exact_backward(monkeypatch):
+    inputs = leaves(*operands(1, 1, 20, 20, 8))
+    attend, first, planned = repeated(monkeypatch, inputs, bias=torch.full((20,), -1e9))
+    output = attend(*inputs)
+    assert not planned
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (output, first)))
+
+
+def test_any_other_call_is_planned(anywhere, monkeypatch):
+    query, key, value = inputs = operands(2, 3, 21, 21, 8)
+    attend, first, planned = repeated(monkeypatch, inputs)
+    shifted = torch.empty(key.numel() + 1)[1:].as_strided(key.shape, key.stride()).copy_(key)
+    others = [
+        lambda: attend(query, shifted, value),
+        lambda: attend(query, key.contiguous(), value),
+        lambda: attend(query, (-key)._neg_view(), value),
+        lambda: attend(*leaves(*inputs)),
+        lambda: attend(*inputs, backend="tiled"),
+        lambda: attend(query * 2, key, value, scale=8**-0.5 / 2),
+        lambda: attend(*inputs, bias=torch.zeros(21)),
+        lambda: torch.func.jvp(attend, inputs, inputs)[0],
+    ]
+    for other in others:
+        torch.testing.assert_close(other(), first)
+    with torch.autocast(anywhere.device, torch.float16):
+        assert attend(*inputs).dtype == torch.float16
+    assert len(planned) == len(others) + 1
+    with pytest.raises(TypeError, match="value must be a"):
+        attend(query, key, None)
+
+
+def test_saved_tensor_hooks_get_the_planned_path(anywhere, monkeypatch):
+    inputs = leaves(*operands(2, 3, 21, 21, 8))
+    attend, first, _ = repeated(monkeypatch, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        hooked = attend(*inputs)
+    expected = torch.autograd.grad(first.sum(), inputs)
+    for output in (hooked, checkpoint(attend, *inputs, use_reentrant=False)):
+        torch.testing.assert_close(torch.autograd.grad(output.sum(), inputs, create_graph=True), expected)
+
+
+def test_a_mask_is_read_anew_and_may_change_before_backward(anywhere, monkeypatch):
+    inputs, mask = leaves(*operands(2, 3, 21, 21, 8)), torch.ones(21, dtype=torch.bool)
+    attend, _, _ = repeated(monkeypatch, inputs, mask=mask)
+    mask[5:] = False
+    outputs = attend(*inputs), attend(*inputs, backend="tiled")
+    mask.fill_(True)
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.sum(), inputs)) for x in outputs))
