@@ -251,6 +251,10 @@ def test_gpus_lists_every_card_or_describes_one():
         ("AMD Radeon RX 6800M", "gfx1031"),
         ("AMD Radeon 780M Graphics", "gfx1103"),
         ("Radeon 8060S", "gfx1151"),
+        ("AMD Radeon(TM) 890M Graphics", "gfx1150"),
+        ("AMD Instinct MI350X VF", "gfx950"),
+        ("NVIDIA Thor", "sm_110"),
+        ("Jetson AGX Thor", "sm_110"),
     ],
 )
 def test_cards_by_the_names_that_their_drivers_give(name, target):

@@ -109,6 +109,8 @@ CASES = [
     ('File "a.py", line 1\nassert ON, "SM89 kernel is not available."', "other-torch", "sageattention", ""),
     ("Found Tesla P40 which is too old to be supported by the triton GPU compiler", "no-code", "triton", "compile off"),
     ("ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'", "too-old", "triton", "torch 2.10"),
+    ("ptxas-blackwell fatal : Value 'sm_110a' is not defined for option 'gpu-name'", "too-old", "triton", "torch 2.12"),
+    (f"{NO_IMAGE}\ntorch 2.9.1+cu128 on a Jetson AGX Thor", "no-code", "torch", "cu130"),
     ('Error: at 1:0:\n^\nValueError("type fp8e4nv not supported in this architecture.', "no-dtype", "triton", "e5m2"),
     (traceback("RuntimeError: cutlassF: no kernel found to launch!", "/a/run.py"), "no-dtype", "torch", "float16"),
     ("RuntimeError: Triton Error [CUDA]: device kernel image is invalid", "driver-too-old", None, "TRITON_PTXAS_PATH"),

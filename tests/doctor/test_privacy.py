@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from snugattn._doctor import pasted, privacy, rules
 from snugattn._doctor import report as reports
+from snugattn._doctor.snapshot import Card, Snapshot
 
 from support.doctor import LINES, NO_IMAGE, TEXTS, diagnosed, faults, run, traceback
 
@@ -35,6 +36,11 @@ PRIVATE = [
 @pytest.mark.parametrize("text", PRIVATE, ids=range(len(PRIVATE)))
 def test_only_what_is_recognised_of_a_text_is_published(text, form):
     assert "hidden" not in run("--from", "-", form, text=text).stdout.lower()
+
+
+@pytest.mark.parametrize("name", ["NVIDIA Thor", "AMD Instinct MI355X", "AMD Radeon(TM) 8060S Graphics"])
+def test_a_cards_name_is_published_whole(name):
+    assert privacy.anonymous(Snapshot("text", cards=[Card(name, None)])).cards[0].name == name
 
 
 def test_a_path_is_published_from_its_package_on():

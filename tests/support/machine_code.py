@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 import triton
 
@@ -57,6 +59,15 @@ def stray_wgmmas(cubin):
     wgmmas = [(code[place], constants) for place, constants in known.items() if "GMMA" in code[place]["name"]]
     assert wgmmas
     return [one["operands"] for one, constants in wgmmas if _uniform_registers(one)[0] + 3 not in constants]
+
+
+def matrix_instructions(built):
+    """The names of the tensor-core instructions in a kernel's machine code, without their shapes and types."""
+    if "amdgcn" in built._kernel.asm:
+        return set(re.findall(r"^\s*(v_mfma|v_wmma)_", built._kernel.asm["amdgcn"], re.MULTILINE))
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder) / "kernel.cubin").write_bytes(built._kernel.kernel)
+        return {name for one in _read(cubin)[0] if (name := one["name"].partition(".")[0]).endswith("MMA")}
 
 
 def _parameters(tree, name):

@@ -73,6 +73,16 @@ def plan(gpu, size, dtype, queries=4096, keys=4096, *, batches=2, key_heads=8, t
     }
 
 
+def matrix_instructions_on(gpu):
+    """By role, the tensor-core instructions of the kernels that this process has compiled for the target."""
+    from snugattn._backends.compiler import compile
+
+    from .machine_code import matrix_instructions
+
+    found = {build.role.value: kernel for (build, device), kernel in compile._compiled.items() if device.target == gpu}
+    return {role: sorted(matrix_instructions(kernel)) for role, kernel in found.items()}
+
+
 def plan_with_cache(gpu, queries, page_size, packed):
     """The shared memory of each kernel of a call that appends to a cache."""
     from .machine_code import absent_arguments_in_use

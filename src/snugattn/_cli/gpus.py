@@ -7,7 +7,7 @@ from rich.table import Table
 from .._backends import registry
 from .._compat.requirements import OLDEST_TORCH
 from .._hardware import cards
-from .._hardware.releases import builds_for, dotted, oldest_driver
+from .._hardware.releases import ONLY_ON_ARM, builds_for, dotted, oldest_driver
 from .common import BAD_USAGE, Json, fail, print_json, show
 
 
@@ -41,7 +41,8 @@ def _builds_table(architecture: cards.Architecture) -> Table | str:
     if not (builds := _builds(architecture)):
         maker = "a ROCm build of PyTorch" if architecture.target.startswith("gfx") else "NVIDIA's own build of PyTorch"
         return f"It needs {maker}."
-    table = _table("PyTorch build", "torch", "oldest driver on Linux")
+    heading = "PyTorch build for Arm" if architecture.target in ONLY_ON_ARM else "PyTorch build"
+    table = _table(heading, "torch", "oldest driver on Linux")
     for build in builds:
         releases = dict.fromkeys(str(build[end]) for end in ("first_torch", "last_torch"))
         table.add_row(build["build"], " to ".join(releases), build["oldest_driver"])

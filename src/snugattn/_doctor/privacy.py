@@ -9,9 +9,9 @@ from . import error_patterns, paths
 from .snapshot import Card, Failure, Frame, Snapshot
 
 _CARD_WORD = re.compile(
-    r"NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|Jetson|Orin|DGX|Spark|AMD|Radeon|Instinct|Intel|Arc|Graphics|Series"
+    r"NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|Jetson|AGX|Orin|Thor|DGX|Spark|AMD|Radeon(\(TM\))?|Instinct|Intel|Arc"
     r"|[GR]TX?|RX|PRO|AI|Ti|SUPER|XTX?|GRE|X|Xp|V|VII|D|Ada|Blackwell|Generation|Laptop|Mobile|GPU|with|Max-Q|Design"
-    r"|Workstation|Server|Edition|SFF|PCIe|NVL|HBM3e?|\((Pascal|Maxwell|TM)\)|\(?(sm_|gfx)[0-9a-f]{2,4}\)?"
+    r"|Graphics|Series|Workstation|Server|Edition|SFF|PCIe|NVL|HBM3e?|\((Pascal|Maxwell|TM)\)|\(?(sm_|gfx)[0-9a-f]{2,4}\)?"
     r"|[A-Z]{0,2}\d{1,4}(Ti|[A-Z]{1,2})?(-(SXM\d?|PCIE|\d{1,3}GB))*",
     re.IGNORECASE,
 )

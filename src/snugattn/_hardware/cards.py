@@ -70,7 +70,7 @@ ARCHITECTURES = {
             "RTX: A400, A500, A1000, A2000, A3000, A4000, A4500, A5000, A5500, A6000",
             "MX570, A2, A10, A16, A40",
         ),
-        _architecture("sm_87", 163, "3.4", "Jetson Orin"),
+        _architecture("sm_87", 163, "3.4", "Jetson Orin, Orin"),
         _architecture(
             "sm_89",
             99,
@@ -82,6 +82,7 @@ ARCHITECTURES = {
         _architecture("sm_90", 227, "3.4", "H100, H200, H800, H20, GH200"),
         _architecture("sm_100", 227, "3.4", "B200, GB200"),
         _architecture("sm_103", 227, "3.6", "B300, GB300"),
+        _architecture("sm_110", 227, "3.7", "Jetson: Thor, T4000, T5000", "Thor"),
         _architecture(
             "sm_120",
             99,
@@ -93,6 +94,7 @@ ARCHITECTURES = {
         _architecture("gfx906", 64, None, "Radeon VII, MI50, MI60"),
         _architecture("gfx90a", 64, "3.4", "MI210, MI250, MI250X"),
         _architecture("gfx942", 64, "3.4", "MI300A, MI300X, MI325X"),
+        _architecture("gfx950", 160, "3.4", "MI350X, MI355X"),
         _architecture("gfx1010", 64, None, "RX: 5600, 5600 XT, 5700, 5700 XT"),
         _architecture("gfx1012", 64, None, "RX: 5500, 5500 XT"),
         _architecture("gfx1030", 64, None, "RX: 6800, 6800 XT, 6900 XT, 6950 XT", "W6800, V620"),
@@ -104,8 +106,8 @@ ARCHITECTURES = {
         _architecture("gfx1101", 64, "3.4", "RX: 7700, 7700 XT, 7800, 7800 XT", "W7700"),
         _architecture("gfx1102", 64, "3.4", "RX: 7600, 7600 XT, 7700S", "W7500, W7600"),
         _architecture("gfx1103", 64, "3.7", "Radeon: 740M, 760M, 780M"),
-        _architecture("gfx1150", 64, "3.7", "Radeon: 880M, 890M"),
-        _architecture("gfx1151", 64, "3.7", "Radeon: 8040S, 8050S, 8060S"),
+        _architecture("gfx1150", 64, "3.4", "Radeon: 880M, 890M"),
+        _architecture("gfx1151", 64, "3.4", "Radeon: 8040S, 8050S, 8060S, 8065S"),
         _architecture("gfx1200", 64, "3.4", "RX: 9060, 9060 XT"),
         _architecture("gfx1201", 64, "3.4", "RX: 9070, 9070 XT", "R9700"),
     )

@@ -41,13 +41,19 @@ class TorchBuild(NamedTuple):
     def tag(self) -> str:
         return "cu" + self.cuda.replace(".", "")
 
+    def targets_beside(self, card: str) -> tuple[str, ...]:
+        """The targets of the wheel that a machine with this card installs."""
+        return _CUDA_13_ON_ARM if card in ONLY_ON_ARM and release(self.cuda) >= (13,) else self.targets
+
     def supports(self, card: str) -> bool:
-        return bool(_targets.usable(self.targets, card))
+        return bool(_targets.usable(self.targets_beside(card), card))
 
 
 _FROM_TURING = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 _TO_AMPERE = ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86")
 _TO_HOPPER = (*_TO_AMPERE, "sm_90")
+_CUDA_13_ON_ARM = ("sm_80", "sm_90", "sm_100", "sm_110", "sm_120")
+ONLY_ON_ARM = ("sm_110",)  # for these targets alone, the builds for Arm are meant
 
 BUILDS = (
     TorchBuild("11.3", (1, 10), (1, 12), ("sm_37", *_TO_AMPERE)),

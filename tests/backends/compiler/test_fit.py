@@ -4,13 +4,25 @@ import re
 
 import pytest
 
+from snugattn._hardware.cards import ARCHITECTURES
+from snugattn._hardware.releases import release
+
 from support.children import run_code
 from support.planning import planned
-from support.versions import needs_triton
+from support.versions import TRITON, needs_triton
 
 pytestmark = [pytest.mark.fit, needs_triton]
 
 KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64}
+# Relatives of those, with their shared memory and matrix instruction. Without --whole-fit each compiles one kernel.
+RELATIVES = {
+    "sm_110": (227, "UTCHMMA"),
+    "gfx950": (160, "v_mfma"),
+    "gfx1150": (64, "v_wmma"),
+    "gfx1151": (64, "v_wmma"),
+}
+RELATIVES = {target: x for target, x in RELATIVES.items() if release(ARCHITECTURES[target].oldest_triton) <= TRITON}
+WHOLE = KIB | {target: kib for target, (kib, _) in RELATIVES.items()}
 
 # The arguments of `plan`, after the target.
 CASES = {
@@ -39,14 +51,18 @@ USUAL = {
 STEPS_DOWN = {("gfx942", "decode")}  # three stages of 64 keys take more than 64 KiB there
 
 
-@pytest.mark.parametrize("target", KIB)
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", list(WHOLE if metafunc.config.getoption("--whole-fit") else KIB))
+
+
 def test_first_choices_compile_and_fit(request, target):
     names = CASES if request.config.getoption("--whole-fit") else USUAL.get(target, CASES)
     found = planned("{" + ", ".join(f"{name!r}: plan({target!r}, {CASES[name]})" for name in names) + "}")
     for name, plan in found.items():
         assert plan["backend"] == "triton", plan["text"]
         assert not plan["passed_over"] or (target, name) in STEPS_DOWN, (name, plan["passed_over"])
-        assert 0 < max(plan["shared_bytes"].values()) <= KIB[target] * 1024, plan["text"]
+        assert 0 < max(plan["shared_bytes"].values()) <= WHOLE[target] * 1024, plan["text"]
         if name == "jvp":
             assert {"forward mode", "second derivatives"} <= plan["shared_bytes"].keys()
         else:
@@ -54,6 +70,12 @@ def test_first_choices_compile_and_fit(request, target):
             assert passes == ({"forward"} if "decode" in name else {"forward", "backward"})
         if name == "mask as bits":
             assert plan["mask_accesses"] == ["BITS"]
+
+
+def test_the_machine_code_for_gfx_and_thor_relatives_has_matrix_instructions():
+    call = "plan(gpu, 16, 'float16', training=False) and matrix_instructions_on(gpu)"
+    found = planned(f"{{gpu: {call} for gpu in {list(RELATIVES)}}}")
+    assert found == {target: {"forward": [name]} for target, (_, name) in RELATIVES.items()}
 
 
 def test_decoding_under_padding_is_pipelined():
@@ -70,7 +92,7 @@ def test_decoding_under_padding_is_pipelined():
 def test_paged_caches_compile_and_are_pipelined(request):
     cases = [("sm_90", 1, 16, False), ("sm_86", 90, 24, True), ("gfx1100", 1, 256, False), ("sm_86", 2048, 16, False)]
     if request.config.getoption("--whole-fit"):
-        cases = [(target, *case[1:]) for target in KIB for case in (*cases, (target, 1, 0, True))]
+        cases = [(target, *case[1:]) for target in WHOLE for case in (*cases, (target, 1, 0, True))]
     for (target, *_), kernels in zip(cases, planned(f"[plan_with_cache(*case) for case in {cases}]"), strict=True):
         assert "append to the cache" in kernels
         two_tiles_each_of_keys_and_values = 2 * 2 * 64 * 128 * 2

@@ -23,6 +23,7 @@ _CUDA_AFTER = re.compile(r"[ ,(+]{1,3}(?:with |and )?(?:cu(1\d)(\d)|cuda[ :]{0,2
 _CARD = re.compile(
     r"(?<![\w/\\.=-])(?:(?i:(?:[GR]TX|RX|Quadro|Titan|Radeon)(?: ?(?:RTX|RX|PRO))? ?(?:[A-Z]?\d{3,4}[MS]?|Xp?|V|RTX)"
     r"(?: ?(?:Ti|Super|XTX?|GRE|Ada|\(?Pascal))*|(?:(?<=\bmy )|(?<=\ba ))[1-5]0[5-9]0|[1-5]0[5-9]0 ?Ti|\d{4} ?XTX?)"
+    r"|(?:NVIDIA|Jetson|AGX) Thor"
     r"|[AHBV][12]00|[AH]800|P100|P40|T4|A10G|A40|L40?S?|GB10|MX ?\d{3}|MI\d{3}X?|gfx[0-9a-f]{3,4})(?![\w/\\]|\.\d)"
 )
 _LOOK_BACK = 80

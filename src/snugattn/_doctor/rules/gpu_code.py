@@ -84,7 +84,7 @@ def of_torch(snapshot: Snapshot, card: str) -> tuple[bool, str] | None:
     if not torch or not build or differs or snapshot.python.on_arm:
         return None
     published = f"the published torch {dotted(release(torch.version))} for CUDA {build.cuda}"
-    return build.supports(card), f"{published} has {' '.join(build.targets)}"
+    return build.supports(card), f"{published} has {' '.join(build.targets_beside(card))}"
 
 
 def _comes_with_torch(name: str) -> bool:
