@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -21,6 +22,7 @@ pytest.register_assert_rewrite("support")
 from snugattn._compat import torch_internals  # noqa: E402
 from snugattn._front import native  # noqa: E402
 
+from support import other_devices  # noqa: E402
 from support.sites import SITES  # noqa: E402
 from support.versions import HAS_KERNELS  # noqa: E402
 
@@ -141,3 +143,11 @@ def own_site(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def apple(monkeypatch):
+    """The CPU plays a device on which neither we nor PyTorch have a fused kernel."""
+    other_devices.play(monkeypatch)
+    with sdpa_kernel(SDPBackend.MATH):
+        yield

@@ -22,6 +22,8 @@ class Decision:
     declined: dict[str, list[str]]
     _device: str
     _method: str
+    left_to_pytorch: bool = False  # by the drop-in function. `backend` is then what `attention` would use
+    _in_pytorchs_place: str = ""
 
     def __repr__(self) -> str:
         lines = [f"On {self._device}", f"served by {self.backend}: {self._method}"]
@@ -29,6 +31,8 @@ class Decision:
         for backend, reasons in self.declined.items():
             lines.append(f"declined by {backend}:")
             lines += [f"  - {reason}" for reason in reasons]
+        if self._in_pytorchs_place:
+            lines.append(f"In PyTorch's place, snugattn {self._in_pytorchs_place}")
         return "\n".join(lines)
 
 

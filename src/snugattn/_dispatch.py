@@ -160,7 +160,7 @@ def check_forced(problem: Problem, where: torch.device, backend: str | None) -> 
         raise _unsupported(forced, device, reasons)
 
 
-def _warn_once(message: str, cause: str) -> None:
+def warn_once(message: str, cause: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(f"snugattn: {message}", RuntimeWarning, stacklevel=2)
@@ -188,11 +188,11 @@ def new_route(family: Family, problem: Problem, geometry: Geometry, where: torch
         remade: Any = plan.remade()
         replay = trace.function(Route(name, remade, problem.options, problem.output_strides, environment(), lasting))
         for notice in plan.notices:
-            _warn_once(str(notice), notice.remedy)
+            warn_once(str(notice), notice.remedy)
         for other, reasons in declined.items():
             if all(reason.remedy for reason in reasons):
                 causes = " ".join(f"{reason}." for reason in reasons)
-                _warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
+                warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
         if lasting:
             family.traces = [replay, *family.traces[: _MOST_TRACES - 1]]
     return replay(geometry)  # type: ignore[no-any-return]

@@ -17,6 +17,8 @@ from snugattn._integrations import patch
 from support import comfyui
 from support.accuracy import Definition, assert_accurate
 from support.memory import peak_bytes
+from support.other_devices import RADEON, play
+from support.sites import served
 
 EXACT = ["basic", "sub_quad", "split", "xformers", "pytorch", "flash"]
 CPU = torch.device("cpu")
@@ -222,6 +224,17 @@ def test_a_device_without_our_kernels_is_left_alone(start, caplog):
     assert (own_answer(models.Model()), models.vae_attention()(*operands())) == ("split", "normal")
     assert functional.scaled_dot_product_attention is stock
     assert "no kernels for mps" in caplog.text
+
+
+def test_on_a_card_without_our_kernels_only_pytorchs_calls_are_taken_and_left(start, monkeypatch, caplog):
+    play(monkeypatch, RADEON)
+    models = start(device="cuda")
+    assert own_answer(models.Model()) == "split"
+    assert functional.scaled_dot_product_attention is patch.scaled_dot_product_attention
+    with served() as calls:
+        check_served(set_for(models.Model()))
+    assert calls.keys() == {"stock"}
+    assert "the first call went to PyTorch's own attention" in caplog.text
 
 
 def test_a_compiled_model_is_one_graph_and_is_logged(start, caplog):

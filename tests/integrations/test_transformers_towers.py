@@ -10,6 +10,7 @@ import torch
 import snugattn
 
 from support.language import transformers
+from support.other_devices import play
 from support.recording import python_calls
 from support.sites import Watcher, served
 from support.versions import after_torch_2_6
@@ -133,3 +134,11 @@ def test_a_tower_whose_classes_have_not_met_snugattn(way, monkeypatch):
     else:
         model.set_attn_implementation("snugattn")
     assert_as_eager(model, tower("qwen2_vl"))
+
+
+def test_pytorch_gets_each_picture_on_a_device_without_our_kernels(monkeypatch):
+    play(monkeypatch)
+    with served() as calls:
+        found, _ = results(tower("qwen2_vl", "snugattn"))
+    torch.testing.assert_close(found, results(tower("qwen2_vl", "sdpa"))[0])
+    assert calls == {"stock": BLOCKS * len(GRIDS)}

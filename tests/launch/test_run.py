@@ -32,6 +32,21 @@ def test_arguments_and_the_exit_code_pass_through(script, tmp_path, form):
     assert errors.startswith(NOTHING)
 
 
+def test_calls_that_are_left_to_pytorch_are_counted_apart(script):
+    path = script("""
+    import pytest, torch, xformers.ops, support.other_devices
+
+    support.other_devices.play(pytest.MonkeyPatch())
+    xformers.ops.memory_efficient_attention(*torch.randn(3, 1, 8, 2, 8))
+    for length in (8, 200):
+        torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, length, 8))
+    """)
+    errors = finish(run("--compare", path))[1]
+    assert "the first call went to PyTorch's own attention" in errors
+    assert "calls served: tiled 1; left to PyTorch, since we have no kernel for this device: 2\n" in errors
+    assert "not compared: 1 call left to PyTorch" in errors
+
+
 def test_every_process_is_served_and_counted_however_it_ends(script):
     path = script("""
     import multiprocessing, os, subprocess, sys

@@ -76,6 +76,15 @@ def test_comfyui_never_takes_its_xformers_wrapper_for_a_model(comfyui, arguments
     assert ("told to use its split" in errors) == (arguments.endswith("split") and not installed)
 
 
+@pytest.mark.parametrize(("has_kernels", "chosen"), [(True, "pytorch xformers"), (False, "own own")])
+def test_a_radeon_without_our_kernels_keeps_comfyuis_choice(comfyui, has_kernels, chosen):
+    rule = f"types.SimpleNamespace(applies=lambda _: {not has_kernels})"
+    rocm = "__version__ = '2.9.0'\nhip = '7.0'\nimport sys, types\n"
+    rocm += f"sys.modules['snugattn._front.stock_fallback'] = {rule}"
+    files = {"torch/__init__.py": "from .version import __version__", "torch/version.py": rocm}
+    assert comfyui("main.py", "amd", more=files)[0].startswith(chosen)
+
+
 def test_it_holds_in_an_isolated_child_and_beside_a_real_xformers(comfyui):
     launcher = f"import subprocess; subprocess.run([{sys.executable!r}, '-Is', 'main.py', 'nvidia'])"
     output, _ = comfyui("--without", "xformers", "-c", launcher, more=REAL_XFORMERS)

@@ -208,6 +208,10 @@ torch.testing.assert_close(compiled(x), expected)
 for kept in ({"vendor_option": 1}, {"return_attn_probs": True}, {"window_size": "refused by ours"}):
     assert flash_attn_func(x, x, x, **kept) == "installed"
 assert flash_attn.flash_attn_interface._flash_attn_forward() == "installed"
+import pytest, support.other_devices
+with pytest.MonkeyPatch.context() as monkeypatch:
+    support.other_devices.play(monkeypatch)
+    assert flash_attn_func(x, x, x) == "installed"
 assert "softcap" not in __import__("inspect").signature(flash_attn_func).parameters
 """
     output, errors = finish(run("-c", USES_IT + more, **install()))

@@ -57,6 +57,7 @@ def explain(
         )
     if as_json:
         kernels = [{"name": kernel.name, "shared_bytes": kernel.shared_bytes} for kernel in decision.kernels]
-        print_json({"backend": decision.backend, "kernels": kernels, "declined": decision.declined})
+        facts = {"backend": decision.backend, "kernels": kernels, "declined": decision.declined}
+        print_json(facts | {"left_to_pytorch": decision.left_to_pytorch})
     else:
         typer.echo(decision)

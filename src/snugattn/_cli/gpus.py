@@ -72,3 +72,6 @@ def gpus(
             ", ".join(found.cards),
         )
     show(table, "`snugattn gpus CARD` gives each build's releases." if name is None else _builds_table(chosen[0]))
+    if any(registry.best_for(found) == registry.TILED for found in chosen):
+        most = f"{cards.MOST_STOCK_GIB} GiB"
+        show(f"Where the back end is tiled, PyTorch keeps its own calls unless their scores take over {most}.")

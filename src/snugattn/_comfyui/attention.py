@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import torch_internals
-from .._counts import stats
+from .._counts import destination, stats
 from .._integrations import patch
 from . import log
 
@@ -31,7 +31,7 @@ def _serve(part: str, *operands: Tensor, **options: Any) -> Any:
         before = Counter(stats())
         output = patch.serve(operands, options)
         for backend in Counter(stats()) - before:
-            _announce(part, f"the {backend} back end")
+            _announce(part, destination(backend))
         return output
     return patch.serve(operands, options)
 

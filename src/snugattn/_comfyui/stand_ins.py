@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 from .._compat.import_hook import when_imported
+from .._front import stock_fallback
 from .._front.arguments import autocast_dtype
 from .._integrations import patch
 from .._version import __version__
@@ -97,6 +98,9 @@ def install() -> None:
     if device.type not in ("cuda", "cpu"):
         log.info("snugattn: ComfyUI keeps its own attention, since snugattn has no kernels for %s", device.type)
         return
-    _serve_models()
-    when_imported(_VAE_MODULE, _serve_vaes)
+    if stock_fallback.applies(device):  # ComfyUI has chosen for this card, and its choice may beat PyTorch's attention
+        log.info("snugattn: ComfyUI keeps its choice of attention, since snugattn has no kernels for this card")
+    else:
+        _serve_models()
+        when_imported(_VAE_MODULE, _serve_vaes)
     patch.patch_torch()  # for the models and the custom nodes that call PyTorch's function themselves

@@ -67,6 +67,15 @@ def has_tracing_mode() -> bool:
     return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
 
 
+def unseen_stock_attention(*arguments: Any) -> torch.Tensor:
+    """`stock_attention`, with every argument by position, hidden from the function modes that have had their turn."""
+    *positional, scale, enable_gqa = arguments
+    if torch.compiler.is_compiling() or not _count_modes():
+        return stock_attention(*positional, scale=scale, enable_gqa=enable_gqa)
+    with _C.DisableTorchFunction():
+        return stock_attention(*positional, scale=scale, enable_gqa=enable_gqa)
+
+
 def is_in_backward() -> bool:
     """Whether autograd is running on this thread, as it is while checkpointing recomputes."""
     return _C._current_graph_task_id() != -1

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
+_UNBOUNDED = 1 << 62
+_DYNAMO_KNOWS_RANGES = torch.__version__ >= "2.8"  # before, it cannot trace a question about a symbol's range
 _is_negated, _is_zeros, _is_functional = Tensor.is_neg, Tensor._is_zerotensor, torch._is_functional_tensor
 
 
@@ -47,6 +49,29 @@ def is_transformed() -> bool:
 def hides_values(*tensors: Tensor | None) -> bool:
     """Whether the tensors' values cannot be read, and tensors that are made now must not outlive the call."""
     return is_traced(*tensors) or _are_functorch_transforms_active()
+
+
+def is_certain(claim: bool) -> bool:
+    """Whether a claim about sizes holds. One about symbols must hold for all their values, so it adds no guard."""
+    if type(claim) is bool and not is_compiling():
+        return claim
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # it takes a second to import
+
+    return (_DYNAMO_KNOWS_RANGES or not is_dynamo_compiling()) and statically_known_true(claim)
+
+
+def at_most(size: int, most: int) -> bool:
+    """Whether a size is at most `most`, for a choice that changes no result.
+
+    torch.compile guards on a symbol, and compiles again beyond the limit. But a range that was declared, as for an
+    export, must be kept whole, and a size that depends on data has no value. Those are small unless certainly large.
+    """
+    may_guard = is_dynamo_compiling() and _DYNAMO_KNOWS_RANGES and not torch.compiler.is_exporting()
+    if may_guard and not is_certain(size < _UNBOUNDED):
+        from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+        return guard_or_true(size <= most)
+    return not is_certain(size > most)
 
 
 def needs_operators(*tensors: Tensor | None) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from .._backends import registry
+from .._hardware.cards import MOST_STOCK_GIB
 from .._version import __version__
 from . import known_packages
 from .rules import gpu_code, platform
@@ -61,6 +62,8 @@ def _snugattn(snapshot: Snapshot) -> Iterator[str]:
         for card in {card.target: card for card in usable}.values() or [None]:
             if backend := platform.expected_backend(snapshot, card):
                 yield f"will use {_BACKENDS[backend]} on {card or 'the CPU'}"
+                if backend == registry.TILED:
+                    yield f"leaves PyTorch's calls to it there, unless their scores take over {MOST_STOCK_GIB} GiB"
 
 
 def _gpu_code(snapshot: Snapshot) -> Iterator[str]:

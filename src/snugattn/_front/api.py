@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Literal, overload
 
 import torch
@@ -12,7 +13,7 @@ from .._core.problem import Problem
 from .._decision import Decision
 from .._hardware import devices
 from .._masks.base import Mask
-from . import autograd, call_cache, mask_snapshots
+from . import autograd, call_cache, mask_snapshots, stock_fallback
 from .arguments import normalise
 
 
@@ -113,6 +114,20 @@ def attention(
     return output if lse is None else (output, lse)
 
 
+def attention_or_stock(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> Any:
+    """`attention`, for a stand-in for another library on a device where `stock_fallback` applies."""
+    is_plain = not options["return_lse"] and options.get("softcap") is None and options.get("alibi") is None
+    # PyTorch would broadcast a batch, and does not compare the lengths of the keys and the values.
+    agree = query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0]
+    if is_plain and agree and key.shape[:3] == value.shape[:3]:
+        settings = options["scale"], options["dropout"], query.shape[1] != key.shape[1]
+        if (
+            left := stock_fallback.attend(query, key, value, options["mask"], options.get("bias"), *settings)
+        ) is not None:
+            return left
+    return attention(query, key, value, **options)
+
+
 def explain(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, gpu: str | None = None, **options: Any
 ) -> Decision:
@@ -128,9 +143,12 @@ def explain(
         raise TypeError(f"explain() takes the options of attention(), got {', '.join(sorted(unknown))}")
     inputs, normalised = normalise(query, key, value, **options)
     device = devices.describe(query.device) if gpu is None else devices.named(gpu)
+    is_here = gpu is None and not query.is_meta
+    left, words = (False, "") if backend else stock_fallback.explained(device, inputs, normalised, is_here)
     needs = autograd.needs_of(inputs)
     if any(needs):  # the kernels then read the copies, whose layout is all that matters here
         inputs = mask_snapshots.take(
             inputs._replace(masks=tuple(map(memory_order.on_meta, inputs.masks))), normalised.blocks, as_bits=True
         )
-    return _dispatch.explain(Problem.of(inputs, normalised, needs), device, backend)
+    decision = _dispatch.explain(Problem.of(inputs, normalised, needs), device, backend)
+    return dataclasses.replace(decision, left_to_pytorch=left, _in_pytorchs_place=words)

@@ -21,7 +21,7 @@ from .._core.problem import Geometry, Inputs, Needs, Options, Problem
 from .._core.visibility import EVERYTHING, Visibility
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask, band_and_tensor, for_eager_call
-from . import mask_snapshots, native, shortcuts, stock_kernel
+from . import mask_snapshots, native, shortcuts, stock_fallback, stock_kernel
 from .arguments import autocast, autocast_dtype, normalise
 from .autograd import PlannedCall, Result
 from .stock_kernel import StockKernel
@@ -118,8 +118,8 @@ def attend(
 ) -> Result | None:
     """Serves a call whose arguments have not been validated. With `stock`, it is one of the drop-in function's.
 
-    It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, or has
-    a bad argument. The caller then validates it, which names the cause.
+    It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, has a
+    bad argument, or is the first to be left to PyTorch. The caller then validates it, which names the cause.
     """
     for_native: tuple[Any, ...] | None = None
     if _dispatch.shortcuts and sinks is alibi is None:
@@ -191,6 +191,8 @@ def attend(
     if entry is None:
         if family is None or route is None:
             if (options := _options(inputs, mask, bias, settings, stock)) is None:
+                return None
+            if stock is not None and stock_fallback.leaves(query, key, value, stock[0], numbers[1], *stock[1:]):
                 return None
             if query.is_cuda:
                 native.start(query.device)

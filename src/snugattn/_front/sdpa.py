@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import sys
+from typing import Any
 
 import torch
 
-from .._compat import torch_internals
+from .._compat import torch_internals, tracing
 from .._core import memory_order, validate
 from .._masks.bands import Causal
 from .._masks.base import Mask
-from . import call_cache, jagged, stock_kernel
+from . import call_cache, jagged, stock_fallback, stock_kernel
 from .api import attention
 from .arguments import autocast
 from .stock_kernel import StockKernel
@@ -103,6 +104,21 @@ def _is_for_pytorch(query: object, key: object, value: object) -> bool:
     return any(torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
 
 
+def _may_fall_back_at_once(*tensors: Any) -> bool:
+    """Whether a call can go to `stock_fallback` before it has been validated."""
+    return (
+        not tracing.needs_operators(*tensors) and tensors[0] is not None and stock_fallback.applies(tensors[0].device)
+    )
+
+
+def _is_jagged_for_pytorch(query: Any, key: Any, value: Any, attn_mask: object) -> bool:
+    """Whether jagged operands are left to PyTorch, whose fused kernels take them with heads and without gaps."""
+    if not stock_fallback.applies(query.device) or attn_mask is not None or query.ndim != 4:
+        return False
+    has_gaps = any(x.lengths() is not None for x in (query, key, value))
+    return not has_gaps and stock_fallback.takes_packed(query.values(), key.values(), value.values(), False)
+
+
 def _attend_jagged(
     operands: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> torch.Tensor:
@@ -168,10 +184,14 @@ def scaled_dot_product_attention(
     `attn_mask` selects keys, and a float one is added. Given together with `is_causal`, both apply.
     The output has the memory order that PyTorch's would have, and whatever PyTorch would let the program change in
     place before backward may be changed. Jagged nested tensors are served as packed sequences. Other tensor subclasses
-    are handed to PyTorch.
+    are handed to PyTorch. So is any call on a device for which we have no kernel, unless its scores would be too large.
     """
     if type(is_causal) is bool and not torch.compiler.is_dynamo_compiling():
         mask: object = _CAUSAL if is_causal else None
+        if stock_fallback.in_use and _may_fall_back_at_once(query, key, value, attn_mask):
+            left = stock_fallback.attend(query, key, value, mask, attn_mask, scale, dropout_p, enable_gqa)
+            if left is not None:
+                return left
         bias = attn_mask
         if type(attn_mask) is torch.Tensor and attn_mask.dtype is torch.bool:  # a subclass may refuse to say
             mask, bias = _CAUSAL.__and__(attn_mask) if is_causal else attn_mask, None
@@ -181,7 +201,7 @@ def scaled_dot_product_attention(
         )
         if output is not None:
             return output  # type: ignore[return-value]
-    if jagged.are_served(query, key, value):
+    if jagged.are_served(query, key, value) and not _is_jagged_for_pytorch(query, key, value, attn_mask):
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
         return _attend_jagged((query, key, value), dropout_p, is_causal, scale, enable_gqa)
@@ -201,6 +221,10 @@ def scaled_dot_product_attention(
             causal = described if causal is None else causal.__and__(described)
         else:
             dense = _checked_mask(attn_mask, query.device)
+    if stock_fallback.applies(query.device):
+        left = stock_fallback.attend(query, key, value, causal, dense, scale, dropout, enable_gqa)
+        if left is not None:
+            return left
     kernel = stock_kernel.chosen_for(query, key, value, dense, dropout, bool(is_causal), bool(enable_gqa))
     output = _attend_dense([query, key, value], dense, causal, scale, dropout, kernel, enable_gqa)
     return stock_kernel.as_it_returns(kernel, output)

@@ -31,16 +31,24 @@ class StockKernel(enum.Enum):
     COPYING = enum.auto()  # math, and flash on padded heads: a contiguous output, and only copies are saved
 
 
-def chosen_eagerly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> StockKernel:
-    """The kernel that PyTorch would choose for real tensors. It takes the arguments of `chosen_for`."""
+def _ask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> int:
+    """The number of the `SDPBackend` that PyTorch would choose for real tensors."""
     dropout, causal, enable_gqa = settings
     try:
-        choice = torch_internals.choose_attention(query, key, value, mask, dropout, causal, enable_gqa=enable_gqa)
+        return torch_internals.choose_attention(query, key, value, mask, dropout, causal, enable_gqa=enable_gqa)
     except (RuntimeError, IndexError):  # this device has no fused kernel, or PyTorch would refuse the call
-        choice = _MATH
+        return _MATH
+
+
+def _kernel(choice: int, query: Tensor) -> StockKernel:
     if choice == _MATH or (choice == _FLASH and query.is_cuda and query.shape[-1] % _ALIGNMENT):
         return StockKernel.COPYING
     return StockKernel.TOKEN_MAJOR if choice == _EFFICIENT else StockKernel.FOLLOWS_QUERY
+
+
+def chosen_eagerly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> StockKernel:
+    """The kernel that PyTorch would choose for real tensors. It takes the arguments of `chosen_for`."""
+    return _kernel(_ask(query, key, value, mask, *settings), query)
 
 
 def _outline(tensor: Tensor, query: Tensor, is_mask: bool) -> _Outline:
@@ -56,32 +64,40 @@ def _outline(tensor: Tensor, query: Tensor, is_mask: bool) -> _Outline:
 
 
 @torch_internals.constant_when_compiled
-def _ask_about_outlines(device: torch.device, outlines: tuple[_Outline, ...], *settings: Any) -> str:
-    """The name of the `StockKernel` that PyTorch would choose for tensors with these outlines."""
-    if device.type == "cuda" and not torch.cuda.is_available():  # the tensors are fake
-        return StockKernel.FOLLOWS_QUERY.name
+def _ask_about_outlines(device: torch.device, outlines: tuple[_Outline, ...], *settings: Any) -> int:
+    """`_ask`, for tensors with these outlines."""
+    if not getattr(getattr(torch, device.type, None), "is_available", lambda: True)():  # the tensors are fake
+        return SDPBackend.CUDNN_ATTENTION.value if device.type == "cuda" else _MATH
     with torch_internals.without_dispatch_modes(), torch_internals.without_functorch():
         probes = [
             torch.empty((*shape, 1 if adjacent else 2), dtype=dtype, device=device, requires_grad=needed)[..., 0]
             for shape, dtype, needed, adjacent in outlines
         ]
         query, key, value, mask, *_ = *probes, None
-        return chosen_eagerly(query, key, value, mask, *settings).name  # type: ignore[arg-type]
+        return _ask(query, key, value, mask, *settings)  # type: ignore[arg-type]
 
 
-def chosen_for(
+def _choice(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, enable_gqa: bool
-) -> StockKernel:
-    """The kernel that PyTorch would choose for these operands, which may be traced. Autocast has cast them already."""
+) -> int:
+    """`_ask`, for operands that may be traced. Autocast has cast them already."""
     if not query.ndim == key.ndim == value.ndim == 4:
-        return StockKernel.COPYING
+        return _MATH
     if not tracing.hides_values(query, key, value, mask):
-        return chosen_eagerly(query, key, value, mask, dropout, causal, enable_gqa)
+        return _ask(query, key, value, mask, dropout, causal, enable_gqa)
     outlines = [_outline(x, query, is_mask=False) for x in (query, key, value)]
     outlines += [] if mask is None else [_outline(mask, query, is_mask=True)]
-    return StockKernel[
-        _ask_about_outlines(query.device, tuple(outlines), 0.5 if dropout > 0 else 0.0, causal, enable_gqa)
-    ]
+    return _ask_about_outlines(query.device, tuple(outlines), 0.5 if dropout > 0 else 0.0, causal, enable_gqa)
+
+
+def chosen_for(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> StockKernel:
+    """The kernel that PyTorch would choose. `settings` are its `dropout_p`, `is_causal` and `enable_gqa`."""
+    return _kernel(_choice(query, key, value, mask, *settings), query)
+
+
+def is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> bool:
+    """Whether PyTorch would choose a kernel that stores no scores. It takes the arguments of `chosen_for`."""
+    return _choice(query, key, value, mask, *settings) != _MATH
 
 
 def pads(bias: Tensor) -> bool:

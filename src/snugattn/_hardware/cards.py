@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 KIB = 1024
+MOST_STOCK_GIB = 2  # on a device that has only `tiled`, the memory that PyTorch's attention may take for scores
 
 
 class Architecture(NamedTuple):

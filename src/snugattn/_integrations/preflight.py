@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,12 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from .. import _counts
 from .._backends import registry
 from .._bench.measure import ERROR_LIMITS, best_device
 from .._compat.torch_internals import allows_tf32
+from .._decision import Decision
 from .._front.api import attention, explain
 from .._front.arguments import autocast
-from .._hardware import devices
+from .._front.sdpa import scaled_dot_product_attention
+from .._hardware import cards, devices
 from . import layers
 from .layer_config import LayerConfig, config_of
 
@@ -68,8 +72,20 @@ def _sample(config: LayerConfig, device: torch.device) -> tuple[dict[str, Any], 
     return {name: x.requires_grad_() for name, x in (tensors | trainable).items()}, d_output, options
 
 
-def _results(tensors: dict[str, Any], d_output: Tensor, **options: Any) -> list[Tensor]:
-    output = attention(**tensors, **options)
+def _left_to_pytorch(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any = None, **_: Any) -> Tensor:
+    """The sample as a model would give it to the drop-in function."""
+    dense = None if mask is None else mask.to_dense(query.shape[2], key.shape[2]).to(query.device)
+    if bias is not None:
+        dense = bias if dense is None else bias.where(dense, -torch.inf)
+    return scaled_dot_product_attention(query, key, value, dense, enable_gqa=query.shape[1] != key.shape[1])
+
+
+def _servers(decision: Decision) -> str:
+    return f"{_counts.STOCK}, {decision.backend}" if decision.left_to_pytorch else decision.backend
+
+
+def _results(attend: Callable[..., Any], tensors: dict[str, Any], d_output: Tensor, **options: Any) -> list[Tensor]:
+    output = attend(**tensors, **options)
     return [output.detach(), *torch.autograd.grad(output, list(tensors.values()), d_output)]
 
 
@@ -81,15 +97,16 @@ def _limit(dtype: torch.dtype, device: torch.device) -> float:
 
 def _run(config: LayerConfig, device: torch.device) -> _Outcome:
     tensors, d_output, options = _sample(config, device)
-    backend = explain(**tensors, **options).backend
-    found = _results(tensors, d_output, **options)
+    decision = explain(**tensors, **options)
+    ways: list[Any] = [attention, _left_to_pytorch] if decision.left_to_pytorch else [attention]
+    found = [_results(attend, tensors, d_output, **options) for attend in ways]
     where = device if device.type == "cuda" else torch.device("cpu")  # others may have no float64
     exact = {name: x.detach().to(where).double().requires_grad_() for name, x in tensors.items()}
-    right = _results(exact, d_output.to(where).double(), backend=registry.TILED, **options)
-    pairs = zip(found, right, strict=True)
+    right = _results(attention, exact, d_output.to(where).double(), backend=registry.TILED, **options)
+    pairs = [pair for results in found for pair in zip(results, right, strict=True)]
     error = float(torch.stack([(x.to(where).double() - y).norm() / y.norm() for x, y in pairs]).max())
     ok = error <= _limit(d_output.dtype, device)
-    return _Outcome(backend, f"{'ok' if ok else 'WRONG'} (error {error:.0e})", ok)
+    return _Outcome(_servers(decision), f"{'ok' if ok else 'WRONG'} (error {error:.0e})", ok)
 
 
 def _plan(config: LayerConfig, gpu: str) -> _Outcome:
@@ -97,7 +114,7 @@ def _plan(config: LayerConfig, gpu: str) -> _Outcome:
     tensors, _, options = _sample(config, torch.device("meta"))
     decision = explain(**tensors, **options, gpu=gpu)
     most = max((kernel.shared_bytes for kernel in decision.kernels), default=None)
-    return _Outcome(decision.backend, "planned" if most is None else f"fits, in {most:,} bytes", True)
+    return _Outcome(_servers(decision), "planned" if most is None else f"fits, in {most:,} bytes", True)
 
 
 def _outcome(config: LayerConfig | None, obstacle: str | None, gpu: str | None) -> _Outcome:
@@ -153,6 +170,9 @@ def preflight(model: object, gpu: str | None = None) -> Report:
         if card or places:
             text.write(f"Forward and backward, {'planned for' if card else 'on'} {card or ' and '.join(places)}\n")
         Console(file=text, width=160, markup=False, color_system=None, force_jupyter=False).print(table)
+    if any(outcome.backend.startswith(_counts.STOCK) for outcome in outcomes.values()):
+        most = f"{cards.MOST_STOCK_GIB} GiB"
+        text.write(f"{_counts.STOCK} is PyTorch's own attention. It keeps a call unless its scores take over {most}.\n")
     if not served:
         text.write(f"This {type(model).__name__} has no attention that snugattn can serve.")
     lines = "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -15,6 +15,7 @@ import torch
 from torch.nn import attention
 
 from .._compat import torch_internals
+from .._front import stock_fallback
 from ..flash_attn import _cache, _call, _layouts
 
 Function = Callable[..., Any]
@@ -35,6 +36,16 @@ def _is_ours(call: dict[str, Any]) -> bool:
         return False
     # One split asks for results that do not depend on the rest of the batch, which torch alone promises.
     return call.get("num_splits") != 1 and _activated_kernels() is None and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _is_left(call: dict[str, Any]) -> bool:
+    """Whether a call is left to PyTorch's flash kernel, on a device for which we have none."""
+    query = call["query"]
+    if not stock_fallback.applies(query.device) or query.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    q, k, v = (call[name].transpose(0, 1) for name in _OPERANDS)
+    is_packed = call.get("block_table") is None and call.get("seqused_k") is None
+    return is_packed and stock_fallback.takes_packed(q, k, v, enable_gqa=True)
 
 
 def _attend(call: dict[str, Any]) -> Any:
@@ -73,7 +84,7 @@ def stand_in(stock: Function, is_on: Callable[[], bool], refusal: type[Exception
         given = {**dict(zip(positional, args)), **kwargs}  # noqa: B905
         call = {**defaults, **given}
         fits = len(given) == len(args) + len(kwargs) and len(call) == len(names) and set(given) <= allowed
-        if not (understood and fits and is_on() and _is_ours(call)):
+        if not (understood and fits and is_on() and _is_ours(call)) or _is_left(call):
             return stock(*args, **kwargs)
         try:
             return _attend(call)

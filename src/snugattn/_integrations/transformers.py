@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._front import stock_fallback
 from .._front.api import attention
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask
@@ -72,7 +73,7 @@ def _for_pytorch(given: DescribedMask, queries: int, keys: int) -> Causal | Tens
 
 
 def _call_pytorchs(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Tensor | None, **options: Any) -> Any:
-    """Makes the call as "sdpa" would, for whoever intercepts PyTorch's function."""
+    """Makes the call as "sdpa" would, for whoever intercepts PyTorch's function, or to leave it to that."""
     if bias is not None:
         if isinstance(mask, Causal):
             mask = query.new_ones((query.shape[2], key.shape[2]), dtype=torch.bool).tril()
@@ -117,12 +118,14 @@ def attend(
     (batches, heads, queries, _), keys = query.shape, key.shape[2]
     # PyTorch's function has no soft cap, no sinks and no offsets, and a right result comes first.
     is_expressible = softcap is None and sinks is None and not isinstance(mask, Mask)
-    is_intercepted = is_expressible and interception.is_intercepted(module)
+    calls_pytorchs = is_expressible and (
+        interception.is_intercepted(module) or stock_fallback.leaves(query, key, value, None, dropout, False, True)
+    )
     bias, as_one_row = position_bias, False
     if mask is None:
         # From the top left, as a static cache's unused keys come last. A single query follows all that it is given.
         mask = _CAUSAL if queries > 1 and _is_causal_without_a_mask(module, is_causal) else None
-    elif isinstance(mask, DescribedMask) and is_intercepted:
+    elif isinstance(mask, DescribedMask) and calls_pytorchs:
         mask = _for_pytorch(mask, queries, keys)
     elif isinstance(mask, DescribedMask):
         as_one_row = bias is None and indices is None and is_packed_batch(mask, batches, queries, keys)
@@ -133,7 +136,7 @@ def attend(
     if indices is not None and (attention_mask is None or _mentions(type(module), "sdpa")):
         chosen = _chosen_keys(indices, keys)
         mask = chosen.tril() if isinstance(mask, Causal) else chosen if mask is None else mask.__and__(chosen)
-    if is_intercepted:
+    if calls_pytorchs:
         output = _call_pytorchs(query, key, value, mask, bias, dropout_p=dropout, scale=scaling)
         return output.transpose(1, 2).contiguous(), None
     inputs = [_as_one_row(x) for x in (query, key, value)] if as_one_row else (query, key, value)

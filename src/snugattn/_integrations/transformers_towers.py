@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import mask_cache
+from .._front import stock_fallback
 from .._masks.sequences import Packed
 from . import interception
 from .internals import NAME, chosen_in
@@ -37,6 +38,8 @@ def _in_one_piece(offsets: Tensor, tokens: int) -> dict[str, Any]:
 def _changes(states: object, offsets: object) -> dict[str, Any]:
     """What to change in a layer's arguments. The offsets are read once for all the layers that share them."""
     if not (isinstance(states, Tensor) and isinstance(offsets, Tensor)):
+        return {}
+    if stock_fallback.applies(states.device):  # PyTorch takes the pieces, and not their packing
         return {}
     if states.ndim != 2 and not (states.ndim == 3 and len(states) == 1):
         return {}

@@ -51,7 +51,7 @@ def _patch() -> None:
 def _announce(backend: str) -> None:
     """Prints a notice at the first attention call, since a server never exits and so never prints the summary."""
     _counts.listeners = [listener for listener in _counts.listeners if listener is not _announce]
-    say_once(f"serving this program's attention; the first call went to the {backend} back end", "first call")
+    say_once(f"serving this program's attention; the first call went to {_counts.destination(backend)}", "first call")
 
 
 def _summarize_at_exit(folder: str, standard_error: os.stat_result) -> None:

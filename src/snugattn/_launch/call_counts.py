@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from .._backends import registry
+from .._counts import STOCK
 from . import mapped_file
 from .compare import RECORD_PREFIX
 from .drop_ins import hints
@@ -19,7 +20,7 @@ from .startup.snugattn_notices import say
 
 PROGRAM_VARIABLE = "_SNUGATTN_PROGRAM"  # the id of the process that `snugattn run` became, which prints the summary
 
-_SLOTS = {name: slot for slot, name in enumerate(registry.NAMES)}
+_SLOTS = {name: slot for slot, name in enumerate((*registry.NAMES, STOCK))}
 _COUNTS = struct.Struct(f"{len(_SLOTS)}q")
 
 
@@ -50,7 +51,9 @@ def _summary(processes: list[Counter[str]]) -> str:
             "in a Python that lacks snugattn, or in one that a shell started and that ignores PYTHONPATH (it has a "
             "._pth file, -E, -I or -S)."
         )
-    shares = ", ".join(f"{backend} {count}" for backend, count in total.most_common())
+    left = total.pop(STOCK, 0)
+    shares = ", ".join(f"{backend} {count}" for backend, count in total.most_common()) or "none"
+    shares += f"; left to PyTorch, since we have no kernel for this device: {left}" * bool(left)
     return f"attention calls served{f' in {len(processes)} processes' if len(processes) > 1 else ''}: {shares}"
 
 

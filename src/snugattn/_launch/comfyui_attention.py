@@ -23,6 +23,15 @@ def _has_own_xformers() -> bool:
     return getattr(PathFinder.find_spec("xformers"), "origin", None) is not None
 
 
+def _is_better_served(device: Any) -> bool:
+    """Whether PyTorch's function, which we serve, is a better choice on the device than ComfyUI's own."""
+    if device.type != "cuda" or not getattr(sys.modules.get("torch.version"), "hip", None):
+        return device.type in ("cuda", "cpu")  # on others it works around faults of PyTorch's
+    from .._front import stock_fallback
+
+    return not stock_fallback.applies(device)
+
+
 def _choose(settings: Any) -> None:
     """Changes the two settings that `--use-pytorch-cross-attention` does, before ComfyUI's models read them."""
     had_xformers, vae_had_xformers = settings.xformers_enabled(), settings.xformers_enabled_vae()
@@ -31,7 +40,7 @@ def _choose(settings: Any) -> None:
     wants_another = settings.args.use_split_cross_attention or settings.args.use_quad_cross_attention
     if wants_another and not (had_xformers and _has_own_xformers()):
         say_once("ComfyUI was told to use its split or sub-quadratic attention, which never calls PyTorch's")
-    elif settings.get_torch_device().type in ("cuda", "cpu"):  # on others it works around faults of PyTorch's
+    elif _is_better_served(settings.get_torch_device()):
         settings.ENABLE_PYTORCH_ATTENTION = True
         with suppress(AttributeError):  # old releases have no such rule
             # On AMD's cards the VAE never takes PyTorch's function. Its own xformers wrapper passes no mask.

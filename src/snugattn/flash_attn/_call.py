@@ -12,7 +12,8 @@ from torch import Tensor
 from .._backends.dropout import draw_seed
 from .._core import validate
 from .._core.problem import Inputs, Options, statistics_dtype
-from .._front.api import attention
+from .._front import stock_fallback
+from .._front.api import attention, attention_or_stock
 from .._front.arguments import autocast_dtype, normalise
 from . import _passes
 from ._layouts import Dense, check_axes
@@ -109,7 +110,8 @@ def attend(
             found = found if with_lse else found[0]
         else:
             operands = layout.queries(q), layout.keys(k), layout.keys(v)
-            found = _keeping_halves(attention, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
+            serve: Any = attention_or_stock if stock_fallback.applies(q.device) else attention
+            found = _keeping_halves(serve, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
     except _BAD_INPUT:
         check_operands(layout.AXES, q, k, v)  # only now, to spare every good call its cost
         raise

@@ -82,7 +82,7 @@ class _Hooks:
         def counting(backend: str) -> None:
             observer = self._observer()
             if not getattr(self._thread, "inside", False):
-                observer.note_unseen()
+                observer.note_unseen(was_left=backend == _counts.STOCK)
             if observer.timing_thread != threading.get_ident():
                 count(backend)
 

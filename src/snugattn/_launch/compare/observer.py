@@ -126,8 +126,9 @@ class Observer:
             row.calls += 1
             self._extend(start)
 
-    def note_unseen(self) -> None:
-        self._note_not_compared("in compiled code or in snugattn.distributed", perf_counter())
+    def note_unseen(self, was_left: bool) -> None:
+        obstacle = "left to PyTorch" if was_left else "in compiled code or in snugattn.distributed"
+        self._note_not_compared(obstacle, perf_counter())
 
     def _ask_probe(self) -> None:
         """Notes whether the GPU has yet to reach the last pass, now that the host has come to the next."""

@@ -19,6 +19,10 @@ def _serving(installed: Callable[..., Any], ours: Callable[..., Any]) -> Callabl
     """Wraps an installed function. It keeps its signature, and the calls for which ours is not its equal."""
     import inspect  # not at the top: every Python under `snugattn run` loads this module
 
+    from torch import Tensor
+
+    from ..._front import stock_fallback
+
     known, parameters = tuple(inspect.signature(ours).parameters), inspect.signature(installed).parameters
     # Releases differ in the order of their parameters, so arguments are passed on by name.
     names = known if any(x.kind is x.VAR_POSITIONAL for x in parameters.values()) else tuple(parameters)
@@ -27,8 +31,10 @@ def _serving(installed: Callable[..., Any], ours: Callable[..., Any]) -> Callabl
     def serve(*arguments: Any, **keywords: Any) -> Any:
         named = {**{names[place]: x for place, x in enumerate(arguments[: len(names)])}, **keywords}
         is_plain = len(named) == len(arguments) + len(keywords) and all(name in known for name in named)
+        first = next((x for x in named.values() if isinstance(x, Tensor)), None)
+        has_no_kernel = first is not None and stock_fallback.applies(first.device)
         # What `return_attn_probs` adds has changed between releases, and shows the kernel's own dropout.
-        if is_plain and not named.get("return_attn_probs"):
+        if is_plain and not has_no_kernel and not named.get("return_attn_probs"):
             try:
                 return ours(**named)
             except (NotImplementedError, TypeError, ValueError):

@@ -7,12 +7,15 @@ BMGHK  (batch, length, key heads, query heads for each, head size)
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...._compat.torch_internals import may_have_derivative
 from ...._core import validate
-from ...._front.api import attention
+from ...._front import stock_fallback
+from ...._front.api import attention, attention_or_stock
 from ...._front.arguments import autocast_dtype
 from ._bands import AttentionBias, Translation
 from ._blocks import _Blocks
@@ -106,11 +109,12 @@ def attend(
         dtype = cast or torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     options = {"mask": mask, "bias": None if bias is None else _bias_by_head(bias, query), "scale": scale}
+    serve: Any = attention_or_stock if stock_fallback.applies(q.device) else attention
     if cast in (None, q.dtype):
-        found = attention(q, k, v, dropout=dropout, return_lse=return_lse, **options)  # type: ignore[call-overload]
+        found = serve(q, k, v, dropout=dropout, return_lse=return_lse, **options)
     else:
         with torch.autocast(query.device.type, enabled=False):
-            found = attention(q, k, v, dropout=dropout, return_lse=return_lse, **options)  # type: ignore[call-overload]
+            found = serve(q, k, v, dropout=dropout, return_lse=return_lse, **options)
     output, lse = found if return_lse else (found, None)
     output = output.squeeze(1) if query.ndim == 3 else output.transpose(1, 2)
     if query.ndim == 5:
