@@ -13,6 +13,7 @@ from snugattn import flash_attn, masks
 from snugattn._backends import tiled
 from snugattn._backends.base import Saved
 from snugattn._backends.compiler import toolchain
+from snugattn._compat import torch_internals
 from snugattn._core.problem import Needs, Problem
 from snugattn._front import stock_fallback
 from snugattn._front.arguments import normalise
@@ -148,7 +149,7 @@ def test_inference_that_runs_out_of_memory_goes_to_tiled(apple, monkeypatch):
     def exhausted(*_):
         raise RuntimeError("MPS backend out of memory")
 
-    monkeypatch.setattr(stock_fallback.torch_internals, "unseen_stock_attention", exhausted)
+    monkeypatch.setattr(torch_internals, "unseen_stock_attention", exhausted)
     with torch.no_grad():
         assert servers(drop_in, *inputs()) == {"tiled": 1}
     with pytest.raises(RuntimeError, match="out of memory"):
@@ -271,3 +272,12 @@ def test_tiled_makes_no_tensor_of_a_dtype_that_apples_gpus_lack(monkeypatch, dty
         plan.backward(Saved(call, output, statistics, output, statistics[0]))
     assert torch.float32 in dtypes
     assert dtypes <= {dtype, torch.float32, torch.bool, torch.uint8, torch.int32, torch.int64}
+
+
+def test_autocast_on_apples_gpus_is_noticed():
+    assert not torch_internals._may_autocast_on_a_mac()
+    torch.set_autocast_enabled("mps", True)
+    try:
+        assert torch_internals._may_autocast_on_a_mac()
+    finally:
+        torch.set_autocast_enabled("mps", False)

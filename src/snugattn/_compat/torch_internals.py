@@ -15,8 +15,13 @@ from . import tracing
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
 
+
+def _may_autocast_on_a_mac() -> bool:
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which the first leaves out
+
+
 # Quicker forms of public functions.
-may_autocast = _C._is_any_autocast_enabled
+may_autocast = _may_autocast_on_a_mac if torch.backends.mps.is_built() else _C._is_any_autocast_enabled
 is_deterministic = _C._get_deterministic_algorithms
 fills_new_memory = _C._get_deterministic_algorithms
 empty_on_current_gpu: Any = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
