@@ -62,7 +62,7 @@ class Family:
 
 
 families: dict[Hashable, Family] = {}  # by all else that validation and dispatch look at
-shortcuts: dict[Hashable, tuple[Any, ...]] = {}  # by the shapes of the query and key; see _front/shortcuts.py
+shortcuts: dict[Hashable, tuple[Any, ...]] = {}  # by the sizes of the query and key; see _front/shortcuts.py
 _warned: set[str] = set()
 _lock = threading.RLock()
 

@@ -241,6 +241,12 @@ def lse_saved_by(node: Any) -> torch.Tensor:
     return getattr(node, name)  # type: ignore[no-any-return]
 
 
+def generator_state_saved_by(node: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if hasattr(type(node), "_saved_rng_state"):
+        return node._saved_rng_state, node._saved_unused
+    return node._saved_philox_seed, node._saved_philox_offset
+
+
 def likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A quick test of whether tensors are like these, and the dispatcher is in the state that it is in now.
 

@@ -21,8 +21,8 @@ from .._core.problem import Inputs
 from .arguments import autocast_dtype
 from .autograd import PlannedCall, replanned_gradients
 
-_MOST_SHAPES = 1024
-_MOST_OF_A_SHAPE = 8
+_MOST_SIZES = 1024
+_MOST_OF_A_SIZE = 8
 
 
 def _state(query: Tensor) -> tuple[object, ...]:
@@ -77,7 +77,11 @@ class Shortcut:
         query, key, value, table, output, lse = torch_internals.saved_by(node)
         lse = self.kernel.rows_of(lse, query.shape[2])
         inputs = Inputs(query, key, value, None if table is None else memory_order.compact(table.detach()))
-        planned = PlannedCall(route._replace(options=route.options._replace(blocks=())), needs, backend)
+        plan: Any = route.plan
+        if route.options.dropout:
+            plan = plan.drawing()
+            plan.draws[0].state = torch_internals.generator_state_saved_by(node)
+        planned = PlannedCall(route._replace(plan=plan, options=route.options._replace(blocks=())), needs, backend)
         found = replanned_gradients(planned, inputs, output, torch.stack([lse, torch.ones_like(lse)]), d_output, None)
 
         def replace(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
@@ -93,7 +97,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest
     if type(query) not in tracing.PLAIN_TYPES or type(key) not in tracing.PLAIN_TYPES:
         return None
     try:
-        for shortcut in _dispatch.shortcuts.get((query.shape, key.shape), ()):
+        for shortcut in _dispatch.shortcuts.get((query.numel(), key.numel()), ()):
             if table is None:
                 if shortcut.count != 3 or not shortcut.matches(query, key, value):
                     continue
@@ -134,7 +138,7 @@ def learn(given: tuple[Any, ...], rest: Any, planned: PlannedCall, inputs: Input
     shortcut = Shortcut(planned, direct, given, rest, output)
     if shortcut.matches(*given):
         plan.is_indirect = False
-        if len(_dispatch.shortcuts) >= _MOST_SHAPES:
+        if len(_dispatch.shortcuts) >= _MOST_SIZES:
             _dispatch.shortcuts.clear()
-        shapes = given[0].shape, given[1].shape
-        _dispatch.shortcuts[shapes] = shortcut, *_dispatch.shortcuts.get(shapes, ())[: _MOST_OF_A_SHAPE - 1]
+        sizes = given[0].numel(), given[1].numel()
+        _dispatch.shortcuts[sizes] = shortcut, *_dispatch.shortcuts.get(sizes, ())[: _MOST_OF_A_SIZE - 1]

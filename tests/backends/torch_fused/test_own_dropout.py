@@ -34,11 +34,14 @@ def test_every_gradient(card, monkeypatch, options, most):
     assert calls["tiled"] == 1  # `check` reads tiled's pattern too
 
 
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_second_derivatives_and_batched_gradients(card, monkeypatch, with_bias):
+@pytest.mark.parametrize(("with_bias", "key_heads"), [(False, 4), (False, 2), (True, 2)])
+def test_second_derivatives_and_batched_gradients(card, monkeypatch, with_bias, key_heads):
     monkeypatch.setattr(whole, "_GPU_SCORES", 50_000)
-    inputs, d_output = leaves(*operands(2, 4, 150, 150, 16, HALF, key_heads=2)), torch.randn(2, 4, 150, 16).half()
+    inputs = leaves(*operands(2, 4, 150, 150, 16, HALF, key_heads=key_heads))
+    d_output = torch.randn(2, 4, 150, 16).half()
     options = {"dropout": 0.3, "mask": masks.Causal(), "bias": torch.randn(150).half() if with_bias else None}
+    for _ in range(2):  # the third call has a shortcut, if it can
+        card.attention(*inputs, **options)
     tangent, factors = torch.randn_like(d_output), kept_in(card, *inputs, **options) / 0.7
     output = card.attention(*inputs, **options)
     first = torch.autograd.grad(output, inputs, d_output, create_graph=True)

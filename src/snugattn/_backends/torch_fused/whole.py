@@ -27,7 +27,8 @@ from .kernels import ALIGNMENT, INDEX_LIMIT, Dropout, FusedKernel, Settings, ker
 from .tables import Block, HugeRows
 
 _GRID_LIMIT = 65535
-_LARGEST_LSE = 32  # above this, in float32 and float64, rounding the log-sum-exp costs more than rounding a score
+# Above this, rounding the log-sum-exp costs more than rounding a score or the result does.
+_LARGEST_LSE = {torch.float64: 32, torch.float32: 32, torch.float16: 1 << 11, torch.bfloat16: 1 << 14}
 _MOST_DROPOUT = 0.999  # the kernels hold 1 / (1 - p) in half precision
 # Elements of one block's table on a CPU and on a GPU, and of its scores where the bias gets a gradient from them.
 _CPU_TABLE, _GPU_TABLE, _GPU_SCORES = 1 << 22, 1 << 25, 1 << 26
@@ -195,7 +196,7 @@ class Whole(Plan):
     def direct(self, inputs: Inputs) -> Direct | None:
         """How calls with these layouts can go straight to the kernel, or None if they need more."""
         p = self.problem
-        has_a_node = not (p.needs.bias or p.options.dropout or self.may_be_huge)
+        has_a_node = not (p.needs.bias or self.may_be_huge)
         plain = len(inputs.masks) + (p.bias is not None) <= 1 and not (p.lengths or p.options.return_lse)
         if not plain or (p.training and not has_a_node) or self.blocks[0] or (self.causal and self.biased_on_gpu):
             return None
@@ -243,8 +244,7 @@ class Whole(Plan):
 
     def is_too_coarse(self, lse: Tensor) -> bool:
         """Whether weights that are rebuilt from this log-sum-exp would be too far off. A GPU's is not read."""
-        spare_precision = torch.finfo(self.problem.dtype).eps / torch.finfo(lse.dtype).eps
-        return self.on_cpu and bool((lse.abs() > max(_LARGEST_LSE, spare_precision / 4)).any())
+        return self.on_cpu and not lse.abs().max().item() <= _LARGEST_LSE[self.problem.dtype]
 
     def backward(self, saved: Saved) -> Gradients:
         p, (row_max, row_sum) = self.problem, saved.statistics
