@@ -227,6 +227,13 @@ def test_the_drop_ins_for_other_libraries(apple, queries, keys, server):
         flash_attn.flash_attn_func(q[:1], k, v)
 
 
+def test_they_compile_with_a_dynamic_number_of_heads(apple):
+    graphs, (q, k, v) = [], (x.transpose(1, 2) for x in operands(3, 4, 5, 5, 8, key_heads=2))
+    run = compiled(lambda *x: flash_attn.flash_attn_func(*x, causal=True), graphs, dynamic=True)
+    torch.testing.assert_close(run(q, k, v), flash_attn.flash_attn_func(q, k, v, causal=True))
+    assert "ops.snugattn" not in graphs[0]
+
+
 @pytest.mark.parametrize(("card", "server"), [(RADEON, "stock"), (APPLE, "tiled")])
 def test_packed_sequences_are_left_only_to_a_gpus_fused_kernel(monkeypatch, card, server):
     def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, return_aux=None):

@@ -66,6 +66,8 @@ def at_most(size: int, most: int) -> bool:
     torch.compile guards on a symbol, and compiles again beyond the limit. But a range that was declared, as for an
     export, must be kept whole, and a size that depends on data has no value. Those are small unless certainly large.
     """
+    if type(size) is int and not is_dynamo_compiling():
+        return size <= most
     may_guard = is_dynamo_compiling() and _DYNAMO_KNOWS_RANGES and not torch.compiler.is_exporting()
     if may_guard and not is_certain(size < _UNBOUNDED):
         from torch.fx.experimental.symbolic_shapes import guard_or_true

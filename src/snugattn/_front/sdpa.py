@@ -104,11 +104,10 @@ def _is_for_pytorch(query: object, key: object, value: object) -> bool:
     return any(torch_internals.is_foreign(x) or getattr(x, "is_nested", False) for x in (query, key, value))
 
 
-def _may_fall_back_at_once(*tensors: Any) -> bool:
+def _may_fall_back_at_once(query: Any, key: object, value: object, attn_mask: object) -> bool:
     """Whether a call can go to `stock_fallback` before it has been validated."""
-    return (
-        not tracing.needs_operators(*tensors) and tensors[0] is not None and stock_fallback.applies(tensors[0].device)
-    )
+    is_plain = type(query) is type(key) is type(value) is torch.Tensor and type(attn_mask) in tracing.PLAIN_TYPES
+    return is_plain and stock_fallback.applies(query.device)
 
 
 def _is_jagged_for_pytorch(query: Any, key: Any, value: Any, attn_mask: object) -> bool:

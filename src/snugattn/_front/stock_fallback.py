@@ -69,11 +69,13 @@ def applies(where: torch.device) -> bool:
 
 def _fits(query: Tensor, key: Tensor) -> bool:
     """Whether the math back end would hold the call's scores in `_MOST_BYTES`."""
-    leading: Any = query.shape[:-2]
-    if leading != key.shape[:-2]:
-        leading = [max(pair) for pair in itertools.zip_longest(leading[::-1], key.shape[-3::-1], fillvalue=1)]
-    scores = math.prod(leading) * query.shape[-2] * key.shape[-2]
-    return tracing.at_most(scores, _MOST_BYTES // _BYTES_PER_SCORE // (2 if query.dtype == torch.float64 else 1))
+    q, k = query.shape, key.shape
+    if len(q) == len(k) == 4 and q[0] == k[0] and q[1] >= k[1]:
+        heads = q[0] * q[1]
+    else:
+        heads = math.prod([max(pair) for pair in itertools.zip_longest(q[-3::-1], k[-3::-1], fillvalue=1)])
+    most = _MOST_BYTES // _BYTES_PER_SCORE // (2 if query.dtype is torch.float64 else 1)
+    return tracing.at_most(heads * q[-2] * k[-2], most)
 
 
 def _is_fused(query: Tensor, key: Tensor, value: Tensor, dense: Tensor | None, *settings: Any) -> bool:
@@ -107,11 +109,11 @@ def takes_packed(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
     return _is_fused(query[None], key[None], value[None], None, 0.0, False, enable_gqa) and _count()
 
 
-def _as_flag(mask: Any, queries: int, keys: int) -> bool | None:
+def _as_flag(mask: Causal, query: Tensor, key: Tensor) -> bool | None:
     """The `is_causal` that says all that a mask does, if there is one."""
-    if mask is None or (mask.align == "bottom_right" and tracing.is_certain(queries == 1)):
-        return False
-    return True if mask.align == "top_left" or tracing.is_certain(queries == keys) else None
+    if mask.align == "top_left" or tracing.is_certain(query.shape[-2] == key.shape[-2]):
+        return True
+    return False if tracing.is_certain(query.shape[-2] == 1) else None
 
 
 def _spelt_out(mask: Causal, dense: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
@@ -129,11 +131,12 @@ def _arguments(
     """PyTorch's `attn_mask`, `dropout_p` and `is_causal` for a call that is left to it. None for any other."""
     if dense is not None:
         dtypes = torch.bool, torch.float32, query.dtype
-        if dense.ndim < 2 or (dense.dtype not in dtypes and dense.dtype != autocast_dtype(query)):
+        if dense.ndim < 2 or (dense.dtype not in dtypes and autocast_dtype(query) is None):
             return None
-    is_causal = _as_flag(mask, query.shape[-2], key.shape[-2])
+    is_causal = mask is not None and _as_flag(mask, query, key)
     if is_causal is False or (is_causal and dense is None):
-        return (dense, dropout, is_causal) if leaves(query, key, value, dense, dropout, is_causal, enable_gqa) else None
+        is_left = _fits(query, key) or _is_fused(query, key, value, dense, dropout, is_causal, enable_gqa)
+        return (dense, dropout, is_causal) if is_left else None
     # Aligned bottom right, more queries than keys leave rows that see none, for which a kernel may give NaN.
     if _fits(query, key) and (is_causal or tracing.at_most(query.shape[-2] - key.shape[-2], 0)):
         return _spelt_out(mask, dense, query, key), dropout, False
@@ -150,6 +153,7 @@ def attend(
     if mask is not None and type(mask) is not Causal:
         return None
     try:
+        enable_gqa = True if enable_gqa else False  # noqa: SIM210 - else it stays symbolic
         if not (0 <= dropout <= 1 and (scale is None or scale > 0)):
             return None
         if (arguments := _arguments(query, key, value, mask, dense, dropout, enable_gqa)) is None:
@@ -175,5 +179,5 @@ def explained(device: Device, inputs: Inputs, options: Options, is_here: bool) -
         return True, f"leaves this call to PyTorch, which holds its scores in {limit} or less"
     if is_here and _is_fused(query, key, value, dense, options.dropout, False, True):
         return True, "leaves this call to PyTorch, which has a fused kernel for it"
-    unless = "" if is_here else ", unless it has a fused kernel for them"
-    return False, f"serves it so too, since PyTorch could take over {limit} for its scores{unless}"
+    unless = "" if is_here else ", unless it has a fused kernel"
+    return False, f"serves this call, since PyTorch could need over {limit} for the scores{unless}"
