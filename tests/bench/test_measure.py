@@ -13,7 +13,7 @@ from snugattn._hardware import devices
 def test_a_cached_row_attends_to_the_keys_of_its_reference(device, page_size):
     row = Workload("few", 3, 4, 1, 64, 16, "float32", 2, padding=True, forward_only=True, page_size=page_size)
     found = measure.race(row, torch.device(device), 1)["forward"]
-    assert found["backend"]["default"] == ("tiled" if device == "cpu" else "triton")
+    assert found["backend"]["default"] == ("torch" if device == "cpu" else "triton")
     assert all(one["error"] < measure.ERROR_LIMITS["float32"] for one in found["contestants"].values())
 
 

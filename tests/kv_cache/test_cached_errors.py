@@ -48,7 +48,7 @@ BAD = {
     "alibi must have the shape": {"alibi": torch.ones(3, 4)},
     "sinks must have one logit for each head": {"sinks": torch.ones(2)},
     "backend must be one of": {"backend": "flash"},
-    "torch back end cannot serve(.|\n)*KV cache": {"backend": "torch"},
+    "torch back end cannot serve(.|\n)*softcap": {"backend": "torch", "softcap": 5.0},
     "has no gradient.* query": {"query": half(2, 4, 2, 16).requires_grad_()},
     "has no gradient.* sinks": {"sinks": torch.nn.Parameter(torch.ones(4))},
 }

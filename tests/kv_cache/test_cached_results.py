@@ -44,7 +44,8 @@ def test_a_group_of_few_float32_queries_is_as_accurate_as_each_alone(device, que
     with torch.device(device):
         for _ in range(20):
             scene = Scene([keys], [queries], heads=4 * group, key_heads=4, sizes=(192, 64), dtype=torch.float32)
-            scene.check("tiled", scale=0.5)
+            for backend in ("tiled", "torch"):
+                scene.check(backend, scale=0.5)
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])

@@ -20,7 +20,7 @@ from .versions import HAS_KERNELS
 # All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
 _MAY_DECLINE = {
     "tiled": "(?!)",
-    "torch": "only structured mask|block-sparse|packed|softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
+    "torch": "softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
     "CPUs has no dropout|own dropout|batches or heads|32 bits|held to our tests",
     "triton": "takes no float64|interpreter multiplies bfloat16",
     "hopper": "it takes (float16 and bfloat16|heads of 40 to 256|no )|positive scale",

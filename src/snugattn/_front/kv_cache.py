@@ -86,7 +86,7 @@ def attention_with_cache(
         q_offsets: (B + 1,) cu_seqlens of the queries, for a batch that mixes prompts and single tokens.
         mask: `Causal` or `Window`, by each sequence's own lengths. New tokens want `align="bottom_right"`.
         scale, softcap, alibi, sinks, return_lse: as in `attention`.
-        backend: "triton" or "tiled". Raises `Unsupported` if that one cannot serve the call.
+        backend: "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
 
     Returns:
         The query's shape with Dv in place of D, in its memory order, and with `return_lse` the log-sum-exp too.

@@ -51,7 +51,7 @@ class Block(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(_length(axis) if isinstance(axis, slice) else len(axis) for axis in self[:4])
+        return tuple(length(axis) if isinstance(axis, slice) else len(axis) for axis in self[:4])
 
     def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """(a column of queries, a row of keys)."""
@@ -101,14 +101,18 @@ def _numbers(axis: slice, device: torch.device) -> Tensor:
     return torch.arange(axis.start, axis.stop, device=device)
 
 
-def _length(axis: slice) -> int:
-    length: int = axis.stop - axis.start
-    return length
+def length(axis: slice) -> int:
+    count: int = axis.stop - axis.start
+    return count
 
 
-def _slices(axis: slice, step: int) -> Iterator[slice]:
-    """Cuts an axis that is longer than `step` at its multiples, which keeps slices in line with a layout's blocks."""
-    first = axis.start if _length(axis) <= step else axis.start // step * step
+def slices(axis: slice, step: int, aligned: bool | None = None) -> Iterator[slice]:
+    """Cuts an axis by `step`, and if `aligned` at its multiples, which keeps slices in line with a layout's blocks.
+
+    By default an axis that is longer than the step is aligned.
+    """
+    aligned = length(axis) > step if aligned is None else aligned
+    first = axis.start // step * step if aligned else axis.start
     return (slice(max(start, axis.start), min(start + step, axis.stop)) for start in range(first, axis.stop, step))
 
 
@@ -126,15 +130,15 @@ def bounds_are_on_gpu(inputs: Inputs) -> bool:
     return any(tensor is not None and not on_host(tensor) for tensor in (inputs.lengths, inputs.packing))
 
 
-def _sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
+def sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
     queries = slice(0, p.queries)
     if bounds_are_on_gpu(inputs) or not p.ragged:
         yield Sequence(slice(0, p.batches), queries, slice(0, p.keys))
     elif inputs.lengths is not None:
         first = 0
-        for length, run in itertools.groupby(inputs.lengths.clamp(0, p.keys).tolist()):
+        for keys, run in itertools.groupby(inputs.lengths.clamp(0, p.keys).tolist()):
             batches = slice(first, first := first + len(list(run)))
-            yield Sequence(batches, queries, slice(0, length))
+            yield Sequence(batches, queries, slice(0, keys))
     elif inputs.packing is not None:
         for batch, table in enumerate(inputs.packing.reshape(p.batches, 3, -1)):
             offsets, (firsts, stops) = table[0].clamp(max=p.queries).tolist(), table[1:].clamp(max=p.keys).tolist()
@@ -158,12 +162,12 @@ class Cutter:
 
     def head_batches(self) -> Iterator[HeadBatch]:
         p = self.problem
-        for sequence in () if p.empty else _sequences(p, self.inputs):
-            if _length(sequence.queries) == 0 or _length(sequence.keys) == 0:
+        for sequence in () if p.empty else sequences(p, self.inputs):
+            if length(sequence.queries) == 0 or length(sequence.keys) == 0:
                 continue
             queries, batches, key_heads = self._steps(sequence)
-            for some_batches in _slices(sequence.batches, batches):
-                for some_heads in _slices(slice(0, p.key_heads), key_heads):
+            for some_batches in slices(sequence.batches, batches):
+                for some_heads in slices(slice(0, p.key_heads), key_heads):
                     heads = slice(some_heads.start * p.group, some_heads.stop * p.group)
                     blocks = self._blocks(sequence, some_batches, heads, queries)
                     yield HeadBatch(some_batches, some_heads, sequence.keys, blocks)
@@ -175,7 +179,7 @@ class Cutter:
         """How many (queries, batches, key heads) are taken at a time."""
         p = self.problem
         fewest = _FEWEST_CPU_QUERIES if self.on_cpu else _FEWEST_GPU_QUERIES
-        queries, seen = p.queries, _length(sequence.keys)
+        queries, seen = p.queries, length(sequence.keys)
         low, high = self.band.limits(sequence.queries, sequence.keys)
         if high - low < seen:
             width = max(high - low + 1, 1)
@@ -186,9 +190,9 @@ class Cutter:
         layouts = [(mask, block) for mask, block in self.masks if block > 1]
         if layouts:  # whole rows of blocks, which are cut up again if they see too many keys
             queries = min(block * max(fewest // 2 // block, 1) for _, block in layouts)
-        per_key_head = min(queries, _length(sequence.queries)) * p.group * max(seen, p.widest_head)
+        per_key_head = min(queries, length(sequence.queries)) * p.group * max(seen, p.widest_head)
         # A head batch's keys are copied whole. Under a narrow band they get more room, or blocks would shrink.
-        copied = max(seen, _length(sequence.keys) // _ROOM_FOR_COPIES) * p.widest_head
+        copied = max(seen, length(sequence.keys) // _ROOM_FOR_COPIES) * p.widest_head
         count = max(self.elements // max(per_key_head, copied), 1) * self.threads
         # A block takes the keys that any of its heads sees, so on a CPU those with layouts of their own stay apart.
         apart = [self.on_cpu and any(mask.shape[axis] > 1 for mask, _ in layouts) for axis in (0, 1)]
@@ -197,17 +201,17 @@ class Cutter:
 
     def _blocks(self, sequence: Sequence, batches: slice, heads: slice, step: int) -> Iterator[Block]:
         low, high = self.band.limits(sequence.queries, sequence.keys)
-        for rows in _slices(sequence.queries, step):
+        for rows in slices(sequence.queries, step):
             keys = slice(max(rows.start + low, sequence.keys.start), min(rows.stop + high, sequence.keys.stop))
             block = Block(batches, heads, rows, keys, sequence)
-            if self.masks and _length(keys) > 0:
+            if self.masks and length(keys) > 0:
                 block = block._replace(keys=self._seen(block, keys))
             if block.shape[3] > 0:
-                yield from (block._replace(queries=some) for some in _slices(rows, self._most_queries(block.shape[3])))
+                yield from (block._replace(queries=some) for some in slices(rows, self._most_queries(block.shape[3])))
 
     def _seen(self, block: Block, keys: slice) -> slice | Tensor:
         """Those of the keys that each mask on the host shows to some row of the block."""
-        seen = torch.ones(_length(keys), dtype=torch.bool, device="cpu")
+        seen = torch.ones(length(keys), dtype=torch.bool, device="cpu")
         for mask, size in self.masks:
             rows, columns = cells_under(block.queries, size), cells_under(keys, size)
             shown = block._replace(queries=rows, keys=columns).of_mask(mask).view(torch.uint8).amax((0, 1, 2)).bool()

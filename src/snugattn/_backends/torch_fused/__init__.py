@@ -9,25 +9,16 @@ from ..._core import features
 from ..._core.problem import Problem
 from ..._hardware.devices import Device
 from ..base import Plan, Reason
-from . import whole
-from .whole import Whole
+from . import pieces, whole
+from .pieces_cache import FusedCache
 
-FEATURES = frozenset(
-    (
-        *(features.CAUSAL, features.WINDOW, features.BOOL_MASK, features.KEY_LENGTHS),
-        *("bias", "dropout", "return_lse", "deterministic"),
-    )
-)  # within the limits of `reasons`
+FEATURES = features.MASKS | {features.KV_CACHE, "bias", "dropout", "return_lse", "deterministic"}
 WHY_NOT: dict[str, str] = {}
 
 
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
-    found = whole.reasons(problem, device, forced)
-    if not whole.has_its_band(problem):
-        sizes = f"{problem.queries} x {problem.keys}"
-        found.append(Reason(f"its only structured mask is top-left causal, which over {sizes} this is not"))
-    return found
+    return (whole.reasons if pieces.is_whole(problem) else pieces.reasons)(problem, device, forced)
 
 
 def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:
-    return Whole(problem, device)
+    return FusedCache(problem, device) if problem.cache else pieces.plan(problem, device)
