@@ -23,7 +23,7 @@ def meta(size=64, dtype=torch.float16):
     return [torch.empty(2, 8, 256, size, dtype=dtype, device="meta", requires_grad=True)] * 3
 
 
-@pytest.mark.parametrize("card", ["sm_61", "sm_75", "GTX 1080 Ti", "RTX 2060"])
+@pytest.mark.parametrize("card", ["sm_61", "sm_70", "GTX 1080 Ti", "GTX 1660"])
 @pytest.mark.parametrize(
     ("dtype", "backend"),
     [(torch.float16, "torch"), (torch.float32, "torch"), (torch.bfloat16, "torch"), (torch.float64, "tiled")],
@@ -31,7 +31,7 @@ def meta(size=64, dtype=torch.float16):
 def test_old_cards_get_a_plan_in_every_dtype(card, dtype, backend):
     decision = snugattn.explain(*meta(dtype=dtype), gpu=card)
     assert (decision.backend, decision.kernels) == (backend, ())
-    assert any("no tensor-core code" in reason for reason in decision.declined["triton"])
+    assert any("no tensor" in reason for reason in decision.declined["triton"])
     assert ("torch" in decision.declined) == (backend == "tiled")
 
 
@@ -149,9 +149,8 @@ def test_cards_are_found_as_people_type_them(typed, card, target):
 
 def test_every_card_finds_itself():
     for architecture in cards.ARCHITECTURES.values():
-        assert [cards.find(card) for card in architecture.cards] == [
-            (card, architecture) for card in architecture.cards
-        ]
+        found = [cards.find(card) for card in architecture.cards]
+        assert [(name, one.target) for name, one in found] == [(x, architecture.target) for x in architecture.cards]
 
 
 def test_the_public_names():

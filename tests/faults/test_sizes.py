@@ -48,7 +48,7 @@ def test_every_dtype(site, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [64, 512])
-@pytest.mark.parametrize("card", ["GTX 1080 Ti", "RTX 2080"])
+@pytest.mark.parametrize("card", ["GTX 1080 Ti", "GTX 1660"])
 def test_cards_without_tensor_core_code(monkeypatch, card, size, dtype):
     monkeypatch.setenv("SNUGATTN_PRETEND_GPU", card)
     with torch.device("cuda"), served() as calls:

@@ -61,13 +61,20 @@ def stray_wgmmas(cubin):
     return [one["operands"] for one, constants in wgmmas if _uniform_registers(one)[0] + 3 not in constants]
 
 
+def instructions_of(built):
+    """(the full names of an NVIDIA kernel's instructions, the ranges of them that its loops cover)."""
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder) / "kernel.cubin").write_bytes(built._kernel.kernel)
+        code, labels = _read(cubin)
+    jumps = [(labels[x], end) for end, one in enumerate(code) for x in re.findall(r"\.L_x_\w+", one["operands"])]
+    return [one["name"] for one in code], [slice(start, end) for start, end in jumps if start < end]
+
+
 def matrix_instructions(built):
     """The names of the tensor-core instructions in a kernel's machine code, without their shapes and types."""
     if "amdgcn" in built._kernel.asm:
         return set(re.findall(r"^\s*(v_mfma|v_wmma)_", built._kernel.asm["amdgcn"], re.MULTILINE))
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder) / "kernel.cubin").write_bytes(built._kernel.kernel)
-        return {name for one in _read(cubin)[0] if (name := one["name"].partition(".")[0]).endswith("MMA")}
+    return {name for full in instructions_of(built)[0] if (name := full.partition(".")[0]).endswith("MMA")}
 
 
 def _parameters(tree, name):

@@ -30,9 +30,9 @@ def dense_mask():
     return torch.empty(4096, 4096, dtype=torch.bool, device="meta")
 
 
-def every_option():
+def every_option(dtype=torch.bfloat16):
     def trained(*shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
     mask = masks.Window(99, 0) & masks.Packed([0, 9, 4096]) & blocks(200) & dense_mask()
     options = {"mask": mask, "bias": trained(8, 4096, 4096), "dropout": 0.1, "return_lse": True, "softcap": 9.0}
@@ -83,11 +83,25 @@ def matrix_instructions_on(gpu):
     return {role: sorted(matrix_instructions(kernel)) for role, kernel in found.items()}
 
 
-def plan_with_cache(gpu, queries, page_size, packed):
+def main_loops():
+    """For each kernel with matmuls that this process has compiled, its role and the first of its loops that has any."""
+    from snugattn._backends.compiler import compile
+
+    from .machine_code import instructions_of
+
+    found = []
+    for (build, _), kernel in compile._compiled.items():
+        names, loops = instructions_of(kernel)
+        with_matmuls = [names[loop] for loop in loops if any("MMA" in name for name in names[loop])]
+        found += [(build.role.name, loop) for loop in with_matmuls[:1]]
+    return found
+
+
+def plan_with_cache(gpu, queries, page_size, packed, dtype=torch.bfloat16):
     """The shared memory of each kernel of a call that appends to a cache."""
     from .machine_code import absent_arguments_in_use
 
-    def empty(*shape, dtype=torch.bfloat16):
+    def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     query, new = (empty(1 if packed else 4, heads, queries, 128) for heads in (8, 2))

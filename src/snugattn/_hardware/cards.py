@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 KIB = 1024
 MOST_STOCK_GIB = 2  # on a device that has only `tiled`, the memory that PyTorch's attention may take for scores
+TURING = "sm_75"
 
 
 class Architecture(NamedTuple):
     target: str  # "sm_86" or "gfx1100"
     shared_bytes: int  # the most shared memory that one CTA (thread block) may opt in to
-    oldest_triton: str | None  # the first Triton release that compiles for its tensor cores; None if none does
+    oldest_triton: str | None  # the first Triton release with which our kernels use its tensor cores, if any
     cards: tuple[str, ...]
 
 
@@ -54,9 +55,9 @@ ARCHITECTURES = {
         ),
         _architecture("sm_70", 96, None, "V100, GV100, Titan V"),
         _architecture(
-            "sm_75",
+            TURING,
             64,
-            None,
+            "3.4",
             "GTX: 1630, 1650, 1650 Super, 1660, 1660 Super, 1660 Ti",
             "RTX: 2060, 2060 Super, 2070, 2070 Super, 2080, 2080 Super, 2080 Ti",
             "Quadro RTX: 3000, 4000, 5000, 6000, 8000",
@@ -116,6 +117,8 @@ ARCHITECTURES = {
 
 _CARDS = {card: architecture for architecture in ARCHITECTURES.values() for card in architecture.cards}
 _IGNORED = {"nvidia", "geforce", "tesla", "amd", "radeon", "instinct", "sff"}
+# GTX 16 cards have none, nor have the MX and small T cards with their chips. The driver tells them apart only by name.
+_TURING_WITH_TENSOR_CORES = re.compile(rf"RTX|\b(T4G?|T10|T40|[45]0HX|{TURING})\b", re.IGNORECASE)
 _SERIES = {"gt", "gtx", "rtx", "rx", "quadro"}
 # Words that name a vendor, by the prefix of its targets. Model numbers repeat across vendors, so these narrow a search.
 _VENDORS = {
@@ -123,6 +126,14 @@ _VENDORS = {
     "gfx": re.compile(r"\b(amd|radeon|instinct)"),
     "other": re.compile(r"\b(intel|arc|apple)\b"),
 }
+
+
+def architecture_of(name: str, target: str | None) -> Architecture | None:
+    """The architecture of a card whose target is known. A Turing card without tensor cores has no `oldest_triton`."""
+    found = ARCHITECTURES.get(target or "")
+    if found is not None and target == TURING and not _TURING_WITH_TENSOR_CORES.search(name):
+        return found._replace(oldest_triton=None)
+    return found
 
 
 def _words(name: str) -> list[str]:
@@ -148,7 +159,7 @@ def find(name: str) -> tuple[str, Architecture]:
     possible = [card for card, architecture in _CARDS.items() if architecture.target.startswith(vendors)]
     card = max(possible, key=lambda card: _match_length(card, typed), default=None)
     if card is not None and _match_length(card, typed)[0]:
-        return card, _CARDS[card]
+        return card, architecture_of(card, _CARDS[card].target) or _CARDS[card]
     spellings = {"".join(_words(known)): known for known in (*possible, *ARCHITECTURES)}
     near = [spellings[spelling] for spelling in difflib.get_close_matches("".join(typed), spellings)]
     hint = f" Did you mean {' or '.join(near)}?" if near else ""

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ..._core.symbolic import leaves, map_leaves
+from ..._hardware import cards
 from ..._hardware.devices import Device
 from ..runtime import cuda_driver
 from ..runtime.arguments import Launch, Slot
@@ -54,9 +55,12 @@ def request_for(recipe: Recipe, device: Device) -> Request:
         "enable_fp_fusion": True,
         "sanitize_overflow": False,  # its checks are dropped again unless debugging, and slow each compile
         **recipe.options,
-        **_lowering(device),
     }
-    return Request(recipe.source(), _target(device.host or device), options)
+    real = device.host or device
+    if real.is_nvidia and cards.TURING in (device.target, real.target):
+        # Assembling for sm_75 is the proof that nothing newer is left, so that is done for a pretended card too.
+        return Request(recipe.source(), GPUTarget("cuda", 80, 32), options, (*dict.fromkeys((75, real.capability)),))
+    return Request(recipe.source(), _target(real), options | _lowering(device))
 
 
 def _through_triton(kernel: Any, constants: tuple[Any, ...], ctas: int, *arguments: Any) -> None:
@@ -81,7 +85,7 @@ class Interpreted(Generic[B]):
 class Compiled(Generic[B]):
     def __init__(self, build: B, recipe: Recipe, device: Device) -> None:
         self.build, self._recipe, self._device = build, recipe, device
-        self._kernel = compile_kernel(*request_for(recipe, device))
+        self._kernel = compile_kernel(request_for(recipe, device))
         self._function: cuda_driver.Function | None = None
         self._absent: torch.Tensor | None = None  # once it is loaded
         self.shared_bytes: int = self._kernel.metadata.shared

@@ -1,4 +1,4 @@
-"""`triton.compile`, with ptx.py's workaround applied, and a quicker way back to a kernel in Triton's cache.
+"""`triton.compile`, with the rewrites of ptx.py and turing.py, and a quicker way back to a kernel in Triton's cache.
 
 Triton's own key hashes its 400 MB library, which takes every process nearly half a second. This index knows the
 library by its size and date instead. Any trouble with it just means asking Triton.
@@ -20,18 +20,20 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.cache import get_cache_manager
 
 from ..._version import __version__
-from . import ptx
+from . import ptx, turing
 
 _COMPILER_SETTINGS = ("TRITON_", "LLVM_", "MLIR_", "DISABLE_", "PTXAS_", "NVPTX_", "AMDGCN_")
 _ELF_HEADER = struct.Struct("<4s28x2Q6x4H")
 
 
 class Request(NamedTuple):
-    """The arguments of `compile_kernel`."""
+    """All that decides a kernel's machine code."""
 
     source: ASTSource
     target: GPUTarget
     options: dict[str, Any]
+    # If there are any, the PTX is respelt for Turing and assembled for each of these capabilities. The last is kept.
+    respelt_for: tuple[int, ...] = ()
 
 
 @functools.cache
@@ -50,14 +52,23 @@ def _files(kernel: CompiledKernel) -> dict[str, str]:
     return dict(found or {})
 
 
-def _compile(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
+def _assembled(text: str, target: GPUTarget, options: dict[str, Any]) -> bytes:
+    backend = make_backend(target)
+    return backend.make_cubin(text, {}, backend.parse_options(options), target.arch)  # type: ignore[no-any-return]
+
+
+def _compile(request: Request) -> CompiledKernel:
+    source, target, options, respelt_for = request
     kernel = triton.compile(source, target, options)
     text = kernel.asm.get("ptx", "")
-    if "wgmma" not in text or (mended := ptx.with_split_descriptors(text)) == text:
+    if respelt_for:
+        text, stem = turing.respelt(text), f"respelt-for-{respelt_for[-1]}"
+        *_, code = (_assembled(text, GPUTarget("cuda", capability, 32), options) for capability in respelt_for)
+    elif "wgmma" in text and (mended := ptx.with_split_descriptors(text)) != text:
+        code, stem = _assembled(mended, target, options), "mended"
+    else:
         return kernel
-    backend = make_backend(target)
-    code = backend.make_cubin(mended, {}, backend.parse_options(options), target.arch)
-    path = get_cache_manager(kernel.hash).put(code, "mended.cubin")
+    path = get_cache_manager(kernel.hash).put(code, f"{stem}.cubin")
     files = {name: path if name.endswith(".cubin") else other for name, other in _files(kernel).items()}
     return CompiledKernel(source, files, kernel.hash)
 
@@ -75,29 +86,29 @@ def _is_whole(code: bytes) -> bool:
     return bool(magic == b"\x7fELF" and end <= len(code))
 
 
-def _entry(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Path:
+def _entry(request: Request) -> Path:
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_SETTINGS))
-    key = hashlib.sha256(repr((_compiler(), source.hash(), target, options, settings)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_compiler(), request.source.hash(), *request[1:], settings)).encode()).hexdigest()
     return Path(triton.knobs.cache.dir) / "snugattn" / f"{key}.json"
 
 
 def awaits(request: Request) -> bool:
     """Whether the cache lacks the kernel, and would be consulted for it."""
-    return not triton.knobs.compilation.always_compile and not _entry(*request).exists()
+    return not triton.knobs.compilation.always_compile and not _entry(request).exists()
 
 
-def compile_kernel(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> CompiledKernel:
+def compile_kernel(request: Request) -> CompiledKernel:
     """Compiles, or finds the kernel in the cache. Damaged code there could crash the card, so it raises ValueError."""
-    entry = _entry(source, target, options)
+    entry = _entry(request)
     kernel, digest = None, None
     if _compiler() and not triton.knobs.compilation.always_compile:
         with contextlib.suppress(Exception):
             files, name, digest = json.loads(entry.read_text(encoding="utf-8"))
-            kernel = CompiledKernel(source, files, name)
+            kernel = CompiledKernel(request.source, files, name)
     if kernel is not None and digest_of(kernel) == digest:
         return kernel
     altered = kernel and digest_of(kernel)
-    kernel = _compile(source, target, options)
+    kernel = _compile(request)
     if digest_of(kernel) == altered or not _is_whole(kernel.kernel):
         raise ValueError("a kernel's code was altered")
     with contextlib.suppress(OSError):

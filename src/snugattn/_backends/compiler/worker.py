@@ -63,5 +63,5 @@ def serve() -> None:
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         *_, request = pickle.load(sys.stdin.buffer)
         with contextlib.suppress(Exception):  # the program will meet the same failure, and report it
-            compile_kernel(*request)
+            compile_kernel(request)
         os.write(replies, b".")

@@ -28,6 +28,15 @@ def _kernel_set() -> "PortableKernels":
     return PORTABLE
 
 
+def _turing_reasons(problem: Problem) -> list[Reason]:
+    biases = [table.dtype for table in (problem.bias, problem.bias_tangent) if table is not None]
+    refusals = {
+        "on Turing it takes only float16, as the tensor cores do": problem.dtype != torch.float16,
+        "on Turing it takes no bias in bfloat16": torch.bfloat16 in biases,
+    }
+    return [Reason(cause) for cause, applies in refusals.items() if applies]
+
+
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     interpreted = toolchain.interpreting()
     length = max(problem.queries, problem.keys)
@@ -47,7 +56,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
             f"it has only gradients at head size {problem.widest_head}": kernel_choice.has_large_head(problem),
         }
     found = [Reason(cause) for cause, applies in refusals.items() if applies]
-    architecture = cards.ARCHITECTURES.get(device.target)
+    architecture = cards.architecture_of(device.name, device.target)
     if not device.is_nvidia and not device.is_amd:
         if not (forced and interpreted and device.target == "cpu"):
             return [
@@ -59,7 +68,10 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         # Compiling for a target that Triton does not know can abort the process, so it is no use trying.
         return [*found, Reason(f"it does not know {device.target}", "Upgrade snugattn")]
     if architecture.oldest_triton is None:
-        return [*found, Reason(f"Triton has no tensor-core code for {device.target}")]
+        lack = "this card has no tensor cores" if device.target == cards.TURING else None
+        return [*found, Reason(lack or f"Triton has no tensor-core code for {device.target}")]
+    if device.target == cards.TURING:
+        found += _turing_reasons(problem)
     if interpreted and (device.ordinal is None or not forced):
         found.append(Reason("TRITON_INTERPRET=1 turns Triton's compiler off", "Unset it"))
     return found or toolchain.reasons(device, architecture.oldest_triton, _kernel_set)

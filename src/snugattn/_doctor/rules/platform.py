@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..._backends import registry
 from ..._compat.requirements import OLDEST_TORCH
 from ..._hardware import releases
-from ..._hardware.cards import ARCHITECTURES
+from ..._hardware.cards import architecture_of
 from ..._hardware.releases import release
 from .. import known_packages
 from ..snapshot import Card, Snapshot
@@ -79,7 +79,7 @@ def _torch(snapshot: Snapshot, remedies: Remedies) -> Iterator[Finding]:
 
 
 def _oldest_triton(card: Card) -> str | None:
-    architecture = ARCHITECTURES.get(card.target or "")
+    architecture = architecture_of(card.name, card.target)
     return architecture and architecture.oldest_triton
 
 
@@ -97,7 +97,7 @@ def expected_backend(snapshot: Snapshot, card: Card | None) -> str | None:
         return registry.TORCH
     if (code := gpu_code.of_torch(snapshot, card.target or "")) and not code[0]:
         return None
-    architecture = ARCHITECTURES.get(card.target or "")
+    architecture = architecture_of(card.name, card.target)
     if architecture is None:
         return registry.TILED
     launches = architecture.target.startswith("sm_") or toolchain is None or (toolchain.compiler and toolchain.headers)

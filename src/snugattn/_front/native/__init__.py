@@ -23,13 +23,12 @@ from ..._backends.runtime import cuda_driver
 from ..._compat import torch_internals
 from ..._core import mask_cache, memory_order
 from ..._core.problem import Inputs
-from ..._hardware import devices
+from ..._hardware import cards, devices
 from .. import autograd
 from ..stock_kernel import StockKernel
 from . import build
 
 SWITCH_VARIABLE = "SNUGATTN_NATIVE"
-_OLDEST_CAPABILITY = 80
 _DRIVER = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuStreamIsCapturing")
 
 NO_CACHE = (None,) * 5  # for the lengths, new keys, new values, pages and offsets of a KV cache
@@ -67,7 +66,9 @@ def load() -> None:
 
 def start(device: torch.device) -> None:
     """Has the module loaded in the background, at the first call on a card for which we may have kernels."""
-    is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and devices.describe(device).capability >= _OLDEST_CAPABILITY
+    card = devices.describe(device)
+    architecture = cards.architecture_of(card.name, card.target) if card.is_nvidia else None
+    is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and architecture and architecture.oldest_triton
     if is_wanted and _started.acquire(blocking=False):
         sysconfig.get_config_vars()  # before Python 3.12 its first use is not thread-safe, and Triton's import uses it
         threading.Thread(target=load, name="snugattn native module", daemon=True).start()

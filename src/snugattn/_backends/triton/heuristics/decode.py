@@ -12,6 +12,7 @@ import torch
 
 from ...._core.problem import Problem
 from ...._core.symbolic import opaque
+from ...._hardware import cards
 from ...._hardware.devices import Device
 from ..variant import SCANNED_TILES, Build, Tile, Variant, variant_of
 from .sizes import FEW_KEYS, cdiv, largest_divisor, query_tiles, row_bytes, sequence_keys, sequence_queries, sequences
@@ -196,7 +197,8 @@ def tile(problem: Problem, device: Device) -> Tile:
     if problem.keys <= FEW_KEYS and rows == _FEW_ROWS and problem.batches * problem.key_heads > device.sm_count:
         return Tile(rows, 32, 2, work.options[0].stages, one_loop=True)
     option = work.options[cheapest(work, _TYPICAL_KEYS)[0]]
-    keys = option.keys if device.target == "sm_90" or work.row_bytes <= _LARGE_ROW_BYTES else 32
+    largest_row = _LARGE_ROW_BYTES // 2 if device.target == cards.TURING else _LARGE_ROW_BYTES
+    keys = option.keys if device.target == "sm_90" or work.row_bytes <= largest_row else 32
     return Tile(rows, keys, option.warps, option.stages, one_loop=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from ...._core.problem import Problem
+from ...._hardware import cards
 from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ...tiled.passes import operand_dtype
@@ -98,6 +99,8 @@ def _first_tile(role: KernelRole, problem: Problem, variant: Variant, device: De
     if role in _TABLED:
         if device.target == "sm_90":
             family = tile_tables.HOPPER_FLOAT32 if float32 else tile_tables.HOPPER_HALF
+        elif device.target == cards.TURING:
+            family = tile_tables.TURING_HALF
         else:
             family = tile_tables.PORTABLE_FLOAT32 if float32 else tile_tables.PORTABLE_HALF
         choices = family[_TABLED.index(role)]
@@ -137,6 +140,8 @@ def candidates(role: KernelRole, problem: Problem, device: Device) -> Iterator[B
     """The first choice, then ever smaller ones, down to the least that an MMA takes."""
     variant = decode.variant(problem) if role is Role.DECODE else variant_of(problem)
     first = _first_tile(role, problem, variant, device)
+    if device.target == cards.TURING:  # no copy is asynchronous there, so a third stage would only take memory
+        first = first._replace(stages=min(first.stages, 2))
     if role in (Role.SOFTMAX, Role.D_SOFTMAX):
         variant = variant._replace(dtype=operand_dtype(problem, device))
     variant = variant.for_role(role)

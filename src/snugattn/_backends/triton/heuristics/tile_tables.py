@@ -171,3 +171,35 @@ PORTABLE_FLOAT32 = Family(
     Choices(usual=((96, Tile(64, 16, 4, 1)),)),
     Choices(usual=((64, Tile(64, 16, 4, 1, (16, 64))),)),
 )
+
+TURING_HALF = Family(
+    Choices(
+        usual=(
+            (80, Tile(64, 64, 4, 2)),
+            (96, Tile(64, 32, 4, 2)),
+            (160, Tile(64, 16, 4, 2)),
+            (256, Tile(32, 32, 4, 2)),
+        ),
+        large=((80, Tile(128, 32, 4, 2)), (128, Tile(128, 64, 8, 2))),
+        few_keys=((96, Tile(64, 32, 4, 2, one_loop=True)), (160, Tile(64, 16, 4, 2, one_loop=True))),
+        busy=((128, Tile(64, 32, 4, 2)),),
+        tiny=_TINY_FORWARD,
+    ),
+    Choices(
+        usual=(
+            (128, Tile(64, 32, 4, 2, (32, 64))),
+            (160, Tile(64, 16, 4, 2, (16, 64))),
+            (256, Tile(32, 16, 4, 2, (16, 32))),
+        ),
+        few_keys=((96, Tile(64, 32, 4, 2, (32, 64), one_loop=True)),),
+        tiny=_TINY_BACKWARD,
+    ),
+    Choices(usual=((64, Tile(64, 32, 4, 2)), (128, Tile(64, 16, 4, 2)), (256, Tile(16, 16, 4, 1)))),
+    Choices(
+        usual=(
+            (80, Tile(64, 16, 4, 2, (16, 64))),
+            (128, Tile(32, 16, 4, 2, (16, 32))),
+            (256, Tile(16, 16, 4, 1, (16, 16))),
+        )
+    ),
+)
