@@ -223,7 +223,9 @@ def test_explain_with_every_option():
         "bf16",
     ]
     text = invoke("explain", "--gpu", "1080ti", *options).stdout
-    assert all(word in text for word in ("served by tiled", "mask", "bias", "dropout", "bfloat16"))
+    assert all(word in text for word in ("served by torch", "memory-efficient"))
+    refusal = invoke("explain", "--gpu", "sm_90", "--backend", "hopper", *options, code=1)
+    assert all(word in refusal.output for word in ("mask", "bias", "dropout"))
 
 
 def test_gpus_lists_every_card_or_describes_one():

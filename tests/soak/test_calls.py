@@ -55,7 +55,7 @@ def heads_for(kind, backend):
 def options_for(draws, scores, dtype, backend, packs):
     """Mostly those that the back end takes. Any that it declines go to default dispatch."""
     (kind, call), (batches, _, queries, keys) = draws, scores
-    if backend not in ("hopper", "torch") and not sometimes(kind, 4):
+    if backend != "hopper" and not sometimes(kind, 4):
         options = random_options(draws, scores, dtype, kind.choice([3, 6]))
         options["mask"] = random_pattern(draws, scores, DEVICE, packs) if not sometimes(kind, 4) else None
         return options | (random_derivatives(kind, options) if sometimes(kind, 6) else {})

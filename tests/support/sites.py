@@ -12,8 +12,10 @@ from torch.autograd import forward_ad
 
 import snugattn
 from snugattn import _serve
+from snugattn._hardware import devices
 
 from .accuracy import Definition, assert_accurate
+from .caches import forget_plans
 from .patterns import Pattern
 from .versions import HAS_KERNELS
 
@@ -62,6 +64,7 @@ def sizes_called(monkeypatch, run):
         seen.add((inputs.query.shape[1], inputs.key.shape[1], inputs.query.shape[3], inputs.value.shape[3]))
         return forward(route, inputs, keep_statistics)
 
+    forget_plans(monkeypatch)  # a shortcut would pass it by
     monkeypatch.setattr(_serve, "forward", record)
     run()
     return seen
@@ -180,7 +183,10 @@ class Site(NamedTuple):
             if probability := options.get("dropout"):
                 with torch.random.fork_rng([query.device] if query.is_cuda else []):
                     found = kept(Site(self.device, "tiled"), *query.shape[:3], key.shape[2], probability)
-                if self.backend == "torch" and not moving and found.numel() and value.shape[3]:
+                may_borrow = self.backend == "torch" or (self.backend is None and "SNUGATTN_PRETEND_GPU" in os.environ)
+                if may_borrow and moving:  # its refusal would come after the seed has been drawn
+                    self = self._replace(backend=None)
+                elif may_borrow and devices.describe(query.device).is_nvidia and found.numel() and value.shape[3]:
                     same = {name: x for name, x in options.items() if name not in ("needs", "d_lse")}
                     same |= {"mask": pattern.mask(), "return_lse": options.get("d_lse") is not None}
                     found = kept_in(self, query, key, value, **same)
