@@ -122,15 +122,15 @@ def attend(
     bad argument, or is the first to be left to PyTorch. The caller then validates it, which names the cause.
     """
     for_native: tuple[Any, ...] | None = None
-    if _dispatch.shortcuts and sinks is alibi is None:
-        band, table = (mask, bias) if bias is not None or type(mask) in _BANDS else (None, mask)
-        rest: Any = band, bias is None, settings, stock and stock[2]
-        if type(band) in _BANDS and (output := shortcuts.attend(query, key, value, table, rest)) is not None:
-            return output
-    given = query, key, value
-    if native.module is not None and sinks is alibi is None:
-        band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
-        if type(band) in _BANDS:
+    for_shortcut: tuple[Any, ...] | None = None
+    band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
+    if sinks is alibi is None and type(band) in _BANDS:
+        if table is None or bias is None:
+            rest: Any = band, bias is None, settings, stock and stock[2]
+            for_shortcut = query, key, value, bias if table is None else table, rest
+            if _dispatch.shortcuts and (output := shortcuts.attend(*for_shortcut)) is not None:
+                return output
+        if native.module is not None:
             rest = band, settings, stock and stock[2], _dispatch.environment()
             kept = None if table is None else mask_cache.kept_for(table)
             for_native = query, key, value, table, bias, None, *native.NO_CACHE, rest, kept
@@ -180,15 +180,15 @@ def attend(
         )  # fmt: skip
         exact: tuple[Any, ...] = geometry
         if stock is not None:  # all else that PyTorch's choice of kernel depends on
-            table = stock[0]
-            exact += torch_internals.attention_switches(), table is None or (table.shape, table.stride(), table.dtype)
+            given = stock[0]
+            exact += torch_internals.attention_switches(), given is None or (given.shape, given.stride(), given.dtype)
         family = _dispatch.families.get(kind)
         entry: _Entry | None = None if family is None else family.known.get(exact)
         route = None if family is None or entry is not None else family.replay(geometry)
     except _BAD_INPUT:
         return None
-    is_repeated = entry is not None
     if entry is None:
+        for_shortcut = None  # only a call that recurs is worth one
         if family is None or route is None:
             if (options := _options(inputs, mask, bias, settings, stock)) is None:
                 return None
@@ -210,7 +210,7 @@ def attend(
             family.remember(exact, entry)
     planned, kernel = entry
     if isinstance(scale, Tensor) or isinstance(dropout, Tensor):
-        for_native, is_repeated = None, False  # they would know the tensor again, but not see its value change
+        for_native = for_shortcut = None  # they would know the tensor again, but not see its value change
     if for_native is not None and (output := native.learn(for_native, inputs, planned, kernel)) is not None:
         return output  # type: ignore[no-any-return]
     if training and visible is not mask and planned.route.plan.is_fused:
@@ -219,13 +219,10 @@ def attend(
         if bias is not None:  # its copy could have another layout than the plan's
             return None
         inputs = inputs._replace(query=query.clone(), key=key.clone(), value=value.clone())
-        is_repeated = False
+        for_shortcut = None
     found: Any = planned.run(inputs)
     if kernel is not None:
         found = stock_kernel.as_it_returns(kernel, found)
-    if is_repeated and planned.route.backend == registry.TORCH and visible is mask:
-        band, table = (mask, bias) if bias is not None or type(mask) in _BANDS else (None, mask)
-        if type(band) in _BANDS:
-            rest = band, bias is None, settings, stock and stock[2]
-            shortcuts.learn(given if table is None else (*given, table), rest, planned, inputs, found)
+    if for_shortcut is not None and planned.route.backend == registry.TORCH:
+        shortcuts.learn(for_shortcut, planned, inputs, found)
     return found  # type: ignore[no-any-return]

@@ -122,18 +122,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest
     return output if output.stride() == shortcut.kernel_strides else shortcut.restrided(output)
 
 
-def learn(given: tuple[Any, ...], rest: Any, planned: PlannedCall, inputs: Inputs, output: Tensor) -> None:
+def learn(arguments: tuple[Any, ...], planned: PlannedCall, inputs: Inputs, output: Tensor) -> None:
     """Makes a shortcut, if there can be one, for a call that the planned path has just served with these inputs.
 
-    `given` are the query, key, value and any mask or bias as they were given.
+    The arguments are those that `attend` found no shortcut for.
     """
+    given, rest = tuple(x for x in arguments[:4] if x is not None), arguments[4]
     plan, used = planned.route.plan, [x for x in (*inputs[:4], *inputs.masks) if x is not None]
     if type(plan) is not Whole or plan.is_indirect or len(used) != len(given):
         return
     if True in planned.needs and torch_internals.saved_tensor_hooks(False) is not None:
         return
+    if any(x.dtype != y.dtype for x, y in zip(given, used, strict=True)):  # autocast has cast one
+        return
     plan.is_indirect = True
-    if any(x.dtype != y.dtype for x, y in zip(given, used, strict=True)) or (direct := plan.direct(inputs)) is None:
+    if (direct := plan.direct(inputs)) is None:
         return
     shortcut = Shortcut(planned, direct, given, rest, output)
     if shortcut.matches(*given):

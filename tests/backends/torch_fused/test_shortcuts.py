@@ -19,7 +19,7 @@ OPTIONS = {
     "plain": dict,
     "causal": lambda: {"mask": masks.Causal(), "scale": 0.2},
     "padding": lambda: {"mask": (torch.arange(21) < torch.tensor([21, 0]).view(2, 1, 1, 1)).expand(2, 3, 21, 21)},
-    "two axes": lambda: {"mask": torch.rand(21, 21) < 0.7},
+    "two axes": lambda: {"mask": masks.Causal() & (torch.rand(21, 21) < 0.7)},
     "bias": lambda: {"bias": torch.randn(21, 21).half()},
 }
 

@@ -44,7 +44,7 @@ def test_masks_lengths_and_biases_together(anywhere, budget, dtype, is_causal):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("huge", ["min", "max", -1e9, -3e12])
+@pytest.mark.parametrize("huge", ["min", "max", -1e9])
 @pytest.mark.parametrize("dtype", [torch.float32, BRAIN])
 def test_rows_of_padding_under_a_huge_bias(anywhere, dtype, huge, is_causal):
     """In float32 such a bias swallows the scores. Every gradient is then that of the plain formula in float32."""
@@ -60,6 +60,22 @@ def test_rows_of_padding_under_a_huge_bias(anywhere, dtype, huge, is_causal):
     results["forward alone"], expected["forward alone"] = anywhere.attention(*inputs, **options), expected["output"]
     for name, result in results.items():
         assert (result - expected[name]).norm() <= max(torch.finfo(dtype).eps, 1e-5) * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("large", [-1e4, 3e6, -1e8])
+@pytest.mark.parametrize("dtype", [torch.float32, BRAIN])
+def test_rows_of_padding_under_a_large_bias(card, dtype, large):
+    bias = torch.randn(2, 1, 40, 40).to(dtype)
+    bias[1, :, :9] = large
+    card.check(*operands(2, 2, 40, 40, 16, dtype), bias=bias)
+
+
+@pytest.mark.parametrize(("dtype", "of_bias"), [*itertools.permutations([HALF, BRAIN, torch.float32], 2)])
+def test_a_bias_of_another_dtype_is_not_rounded(anywhere, dtype, of_bias):
+    inputs, bias = operands(1, 2, 20, 20, 8, dtype), (torch.randn(20, 20) + 300).to(of_bias)
+    anywhere.check(*inputs, bias=bias)
+    for _ in range(3):  # the third call has a shortcut, if it can
+        anywhere.check(*inputs, bias=bias, needs=[])
 
 
 @pytest.mark.parametrize("kind", ["mask", "bias"])

@@ -13,6 +13,7 @@ from torch.nn.functional import hardshrink
 from ..._core import mask_bits, memory_order
 from ..._core.problem import Problem
 
+_LARGE = 256.0  # subtracting a bias beyond this is exact for every key that has any weight
 _HUGE = 2.0**29  # a bias beyond this swallows any usual score in float32
 _SUNK = -(2.0**100)  # it swallows every score, and a power of two comes back exactly from a kernel's base 2
 _TAME = 2.0**126
@@ -93,32 +94,44 @@ def tamed(bias: Tensor) -> Tensor:
     return bias.clamp(-_TAME, _TAME).lerp_(bias, 0.25)
 
 
-class HugeRows(NamedTuple):
-    """The rows whose bias is so large that it swallows their scores, as `finfo.min` on a row of padding does.
+class Shifts(NamedTuple):
+    """What was taken out of the rows whose bias is large, as it is on a row of padding.
 
-    Their weights are equal over the keys with the largest bias. A log-sum-exp cannot hold the count of those keys
-    beside so large a number, so a kernel's backward takes each weight for 1, and must be given a share of dO.
+    A kernel's backward rebuilds the weights from one log-sum-exp, which beside a large number is too coarse. So such a
+    row is shifted by its largest bias. A huge one, such as `finfo.min`, also swallows the scores, and leaves equal
+    weights on the keys that have it. There the kernel takes each weight for 1, and is given that share of dO.
     """
 
-    huge: Tensor  # (B or 1, H or 1, Lq or 1)
-    top: Tensor  # the row's largest bias
-    ties: Tensor  # the count of keys that have it, or 1 for any other row
+    top: Tensor  # (B or 1, H or 1, Lq or 1): the row's largest bias if that is large or infinite, and else 0
+    shift: Tensor  # the same where it is finite
+    huge: Tensor
+    at_top: Tensor  # True for the keys that have it
 
     @classmethod
-    def of(cls, bias: Tensor, keys: int) -> tuple[Tensor, HugeRows]:
-        """Also returns the bias with those rows rewritten, so that both passes of a kernel find the same weights."""
-        top = bias.amax(3, keepdim=True)
-        huge = hardshrink(top.nan_to_num(0.0, 0.0, 0.0), _HUGE).bool()
-        at_top = bias == top
-        count = at_top.expand(-1, -1, -1, keys).sum(3, dtype=torch.float32)
-        sunk = torch.log(at_top, out=torch.empty_like(bias)).add_(_SUNK)
-        rewritten, huge = torch.where(huge, sunk, bias, out=sunk), huge.squeeze(3)
-        return rewritten, cls(huge, top.squeeze(3), count.pow_(huge))
+    def of(cls, bias: Tensor) -> tuple[Tensor, Shifts]:
+        """Also returns the bias for the kernel."""
+        top = hardshrink(bias.amax(3), _LARGE)
+        shift = top.nan_to_num(0.0, 0.0, 0.0)
+        huge, shifted = hardshrink(shift, _HUGE).bool(), bias - shift.unsqueeze(3)
+        at_top = shifted == 0
+        sunk = torch.log(at_top, out=torch.empty_like(shifted)).add_(_SUNK)
+        return torch.where(huge.unsqueeze(3), sunk, shifted, out=sunk), cls(top, shift, huge, at_top)
 
-    def statistics(self, lse: Tensor) -> Tensor:
-        row_max = torch.where(self.huge | self.top.isneginf(), self.top, lse)
-        return torch.stack([row_max, self.ties.expand_as(lse)])
+    def statistics(self, lse: Tensor, keys: int) -> Tensor:
+        """The true row max and row sum, from the kernel's log-sum-exp. The sum holds what the max is rounded by."""
+        ties = self.at_top.expand(-1, -1, -1, keys).sum(3, dtype=lse.dtype)
+        lse, statistics = torch.where(self.huge, ties.log_(), lse), lse.new_empty((2, *lse.shape))
+        torch.add(lse, self.top, out=statistics[0])
+        torch.sub(self.shift, lse + self.shift, out=statistics[1]).add_(lse).exp_()
+        return statistics
 
-    def for_backward(self, d_output: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        shared = torch.div(d_output, self.ties.unsqueeze(3), out=torch.empty_like(d_output))
-        return shared, lse.masked_fill(self.huge, _SUNK)
+    def for_backward(self, d_output: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        """The kernel's dO and log-sum-exp."""
+        row_max, row_sum = statistics
+        shared = torch.div(d_output, row_sum.pow(self.huge).unsqueeze(3), out=torch.empty_like(d_output))
+        return shared, finite_lse(row_max - self.shift, row_sum).masked_fill_(self.huge, _SUNK)
+
+
+def finite_lse(row_max: Tensor, row_sum: Tensor) -> Tensor:
+    """The log-sum-exp, with the 0 that the kernels expect for a row with no key."""
+    return row_sum.log().add_(row_max).nan_to_num_(torch.nan, torch.inf, 0.0)

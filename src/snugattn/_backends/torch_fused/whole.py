@@ -24,7 +24,7 @@ from .. import tiled
 from ..base import LARGEST_FUSED_HEAD, Plan, Reason, Saved
 from . import choice, tables
 from .kernels import ALIGNMENT, INDEX_LIMIT, Dropout, FusedKernel, Settings, kernel_for, suits_a_gpu
-from .tables import Block, HugeRows
+from .tables import Block, Shifts
 
 _GRID_LIMIT = 65535
 # Above this, rounding the log-sum-exp costs more than rounding a score or the result does.
@@ -119,7 +119,8 @@ class Whole(Plan):
         self.causal = p.options.band.right == 0 if p.ragged else p.limits[1] == 0
         self.has_table = p.bias is not None or bool(p.masks) or p.lengths
         self.biased_on_gpu = p.bias is not None and not self.on_cpu
-        self.may_be_huge = p.bias is not None and not self.on_cpu and p.bias.dtype != torch.float16
+        # The largest float16 is small enough for a float16 kernel's log-sum-exp.
+        self.may_be_huge = self.biased_on_gpu and self.kernel.dtype != torch.float16
 
     def remade(self) -> Call:
         return Call(type(self), (self.problem, self.device))
@@ -178,7 +179,9 @@ class Whole(Plan):
         # Beside a bias, the kernel's own causal mask would hide a row's largest one, and leave its gradient unwritten.
         if causal and (first or self.biased_on_gpu):
             masks, causal = [*masks, tables.causal_mask(first, query.shape[2], keys, query.device)], False
-        table = tables.joined(None if bias is None else tables.share(bias, block, keys), masks)
+        if bias is not None:
+            bias = tables.share(bias, block, keys)
+        table = tables.joined(bias.to(self.kernel.dtype) if bias is not None and self.may_be_huge else bias, masks)
         return KernelCall(query, key, value, table, causal, p.options.scale)
 
     def _kernel(self, call: KernelCall) -> FusedKernel:
@@ -208,7 +211,7 @@ class Whole(Plan):
         keys, may_be_huge = p.keys, self.may_be_huge
 
         def table(given: Tensor) -> Tensor:
-            return kernel.conformed_mask(tables.tamed(given) if may_be_huge else given, keys)
+            return kernel.conformed_mask(tables.tamed(given.to(kernel.dtype)) if may_be_huge else given, keys)
 
         return Direct(kernel, Settings(self.causal, p.options.scale, Dropout(p.options.dropout), p.training), table)
 
@@ -227,14 +230,14 @@ class Whole(Plan):
         return output, statistics if keep_statistics else None
 
     def _attend(self, call: KernelCall, draw: Dropout | None, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        kernel, table, huge = self._kernel(call), call.table, None
+        kernel, table, shifts = self._kernel(call), call.table, None
         if table is not None and self.may_be_huge:
-            table, huge = HugeRows.of(table, call.key.shape[2]) if keep_statistics else (tables.tamed(table), None)
+            table, shifts = Shifts.of(table) if keep_statistics else (tables.tamed(table), None)
         output, lse = kernel.forward(*call[:3], table, call.causal, call.scale, draw, keep_statistics)
         if not keep_statistics:
             return output, None
-        if huge is not None:
-            return output, huge.statistics(lse)
+        if shifts is not None:
+            return output, shifts.statistics(lse, call.key.shape[2])
         statistics = lse.new_ones((2, *lse.shape), dtype=statistics_dtype(self.problem.dtype))
         row_max = statistics[0].copy_(lse)
         # The kernels give 0 for a row with no key. Only this plan's backward follows its own dropout, and wants that.
@@ -246,49 +249,53 @@ class Whole(Plan):
         """Whether weights that are rebuilt from this log-sum-exp would be too far off. A GPU's is not read."""
         return self.on_cpu and not lse.abs().max().item() <= _LARGEST_LSE[self.problem.dtype]
 
+    def _needs_tiled(self, saved: Saved) -> bool:
+        if not self.on_cpu:
+            return saved.more_keys and self.may_be_huge  # a row's largest bias may be among the other keys
+        is_narrower = saved.statistics.itemsize < self.kernel.dtype.itemsize  # under a float64 bias
+        return self.problem.needs.bias or is_narrower or self.is_too_coarse(tables.finite_lse(*saved.statistics))
+
     def backward(self, saved: Saved) -> Gradients:
-        p, (row_max, row_sum) = self.problem, saved.statistics
-        lse = row_sum.log().add_(row_max)
-        if self.has_table:
-            lse.nan_to_num_(torch.nan, torch.inf, 0.0)
-        lacks_a_kernel = (self.on_cpu and p.needs.bias) or (saved.more_keys and self.may_be_huge)
-        if lacks_a_kernel or self.is_too_coarse(lse) or (self.on_cpu and self.kernel.dtype.itemsize > lse.itemsize):
+        p, statistics = self.problem, saved.statistics
+        if self._needs_tiled(saved):
             return tiled.plan(p, self.device, True, True).backward(saved)
         inputs, draws = self._unpadded(saved.inputs), self._draws()
         if self.blocks[0] is None:
-            found = self._differentiate(self._call(inputs, None), draws[0], saved.d_output, saved.output, lse)
+            found = self._differentiate(self._call(inputs, None), draws[0], saved.d_output, saved.output, statistics)
             if p.needs.bias:
                 found = *found[:3], _summed(found[3], inputs.bias.shape)  # type: ignore[union-attr]
         else:
-            found = self._over_blocks(saved._replace(inputs=inputs), lse)
+            found = self._over_blocks(saved._replace(inputs=inputs))
         pairs = zip(found, saved.inputs, strict=False)
         return Gradients(*[x if x.dtype is given.dtype else x.to(given.dtype) for x, given in pairs])  # type: ignore[union-attr]
 
     def _differentiate(
-        self, call: KernelCall, draw: Dropout | None, d_output: Tensor, output: Tensor, lse: Tensor
+        self, call: KernelCall, draw: Dropout | None, d_output: Tensor, output: Tensor, statistics: Tensor
     ) -> tuple[Tensor, ...]:
         for_bias, table = self.problem.needs.bias, call.table
         kernel = self.kernel if for_bias else self._kernel(call)
         if table is not None and self.may_be_huge:
-            table, huge = HugeRows.of(table, call.key.shape[2])
-            d_output, lse = huge.for_backward(d_output.to(kernel.dtype), lse)
+            table, shifts = Shifts.of(table)
+            d_output, lse = shifts.for_backward(d_output.to(kernel.dtype), statistics)
+        else:
+            lse = statistics[1].log().add_(statistics[0]) if table is None else tables.finite_lse(*statistics)
         return kernel.backward(d_output, *call[:3], table, call.causal, call.scale, output, lse, draw, for_bias)
 
-    def _over_blocks(self, saved: Saved, lse: Tensor) -> tuple[Tensor, ...]:
-        p, inputs = self.problem, saved.inputs
+    def _over_blocks(self, saved: Saved) -> tuple[Tensor, ...]:
+        p, inputs, wide = self.problem, saved.inputs, saved.statistics.dtype
         blocks = [block for block in self.blocks if block]
         shares_keys = any(block.queries.start for block in blocks)
         d_query = memory_order.empty_like(inputs.query)
         d_key, d_value = (
-            x.new_zeros(x.shape, dtype=lse.dtype) if shares_keys else memory_order.empty_like(x) for x in inputs[1:3]
+            x.new_zeros(x.shape, dtype=wide) if shares_keys else memory_order.empty_like(x) for x in inputs[1:3]
         )
         d_bias = None
         if inputs.bias is not None and p.needs.bias:
             is_summed = inputs.bias.shape != (*p.output_shape[:3], p.keys)
-            d_bias = inputs.bias.new_zeros(inputs.bias.shape, dtype=lse.dtype if is_summed else None)
+            d_bias = inputs.bias.new_zeros(inputs.bias.shape, dtype=wide if is_summed else None)
         for block, draw in zip(blocks, self._draws(), strict=True):
             rows, columns = block.rows, block.columns(p.group)
-            results = saved.d_output[rows], saved.output[rows], lse[rows]
+            results = saved.d_output[rows], saved.output[rows], saved.statistics[(slice(None), *rows)]
             d_query[rows], *found = self._differentiate(self._call(inputs, block), draw, *results)
             for total, part in zip((d_key[columns], d_value[columns]), found, strict=False):
                 (total.add_ if shares_keys else total.copy_)(part)
