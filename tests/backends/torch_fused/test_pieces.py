@@ -78,6 +78,12 @@ def test_a_layout_beside_every_other_option(anywhere, costs, outer):
     anywhere.check(*inputs, mask=pattern, bias=bias, dropout=0.25)
 
 
+@pytest.mark.parametrize("size", [128, 192])
+def test_float32_gradients_at_a_scale_that_is_no_power_of_two(device, size):
+    with torch.device(device):
+        Site(device, "torch").check(*operands(2, 3, 100, 100, size), mask=Pattern(BANDS[3]), scale=0.27)
+
+
 def test_a_mask_that_is_kept_as_bits(anywhere, costs, monkeypatch):
     monkeypatch.setattr("snugattn._front.mask_snapshots._LARGEST_PLAIN_COPY", 0)
     pattern = Pattern([(20, 3, "top_left")], tensors=[torch.rand(2, 70, 75) < 0.7])
