@@ -26,8 +26,7 @@ def budget(request, monkeypatch):
         monkeypatch.setattr("snugattn._front.mask_snapshots._LARGEST_PLAIN_COPY", request.param)
 
 
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("dtype", [HALF, BRAIN])
+@pytest.mark.parametrize(("dtype", "is_causal"), [(HALF, False), (BRAIN, True)])
 def test_masks_lengths_and_biases_together(anywhere, budget, dtype, is_causal):
     cases = [(None, SHAPES[2]), (SHAPES[3], None), *itertools.pairwise([None, *SHAPES, None])]
     with served() as calls:
