@@ -138,7 +138,9 @@ def test_a_row_that_hangs_gives_way_to_the_next(monkeypatch, machine):
 def test_rows_are_left_when_the_time_is_up(monkeypatch, machine):
     before_the_worker(monkeypatch, STALLS)
     text = invoke("--timeout", "2", code=1).stdout
-    assert all(words in text for words in ("Out of time while", "allow more time with --timeout"))
+    assert all(
+        words in text for words in ("**The time ran out.**", "Out of time while", "allow more time with --timeout")
+    )
 
 
 def test_a_torch_that_does_not_load_is_explained(monkeypatch, machine, tmp_path):
@@ -179,6 +181,13 @@ def test_rows_that_fail_alike_share_an_entry(measured):
     report = json.loads(invoke("--json", code=1).stdout)
     assert [trouble["rows"] for trouble in report["troubles"]] == [["one", "two"]]
     assert [finding["code"] for finding in report["findings"]] == ["no-code"]
+
+
+@pytest.mark.parametrize(("outcome", "code"), [("crash", 0), ("out of time", 1)])
+def test_a_row_is_not_blamed_for_pytorchs_crash_but_is_unfinished_when_the_time_is_up(measured, outcome, code):
+    measured.troubles.append(Trouble(0, steps.STOCK, outcome, "", Failure("")))
+    text = invoke(code=code).stdout
+    assert (steps.STOCK in text, "| ok " in text) == (True, not code)
 
 
 def test_only_a_file_that_was_named_is_overwritten(measured, tmp_path):

@@ -78,7 +78,8 @@ def _outcome(index: int, measured: Measurements) -> str:
     row = measured.rows[index]
     if not row.get("ok", True):
         return "wrong"
-    failed = (trouble.outcome for trouble in measured.troubles if trouble.row == index and trouble.step != steps.STOCK)
+    troubles = [trouble for trouble in measured.troubles if trouble.row == index]
+    failed = (x.outcome for x in troubles if x.step != steps.STOCK or x.outcome == "out of time")
     return next(failed, "ok" if "ok" in row else "not run")
 
 

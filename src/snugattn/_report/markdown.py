@@ -29,7 +29,9 @@ def _verdict(report: Data) -> str:
         return f"**All {total} rows are right.**"
     counts = "".join(f"; {outcome}: {count}" for outcome, count in outcomes.items())
     rows = f"Rows that are right: {right} of {total}{counts}." if total else "No row could be run."
-    return f"**Something went wrong.** {rows}"
+    troubles = {trouble["outcome"] for trouble in report["troubles"]}
+    only_slow = troubles == {"out of time"} and "wrong" not in outcomes
+    return f"**{'The time ran out' if only_slow else 'Something went wrong'}.** {rows}"
 
 
 def _pretence(machine: Data) -> str:
@@ -48,7 +50,8 @@ def _joined(*parts: object) -> str:
 def _facts(report: Data) -> Iterator[str]:
     machine = report["machine"]
     free, total = (machine.get(name, 0) / 2**30 for name in ("free_bytes", "total_bytes"))
-    native = sum(row.get("native", False) for row in report["rows"])
+    native = [row["native"] for row in report["rows"] if "native" in row]
+    module = f"with its C++ module in {sum(native)} of {len(native)} timed rows" if any(native) else "Python only"
     facts = {
         "Device": machine.get("device", "torch did not reach one"),
         "Memory": total and f"{total:.1f} GiB, of which {free:.1f} were free",
@@ -57,7 +60,7 @@ def _facts(report: Data) -> Iterator[str]:
         "System": f"{machine['system']}, Python {machine['python']}",
         "torch": _joined(machine["torch"] or "not found", machine["torch_for"]),
         "Triton": machine["triton"] or "not found",
-        "snugattn": _joined(machine["snugattn"], f"with its C++ module in {native} rows" if native else "Python only"),
+        "snugattn": _joined(machine["snugattn"], module),
         "Variables that are set": _joined(*machine["variables"]),
     }
     return (f"- {label}: {value}" for label, value in facts.items() if value)

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
     from .._bench.workloads import Workload
 
-_TURNS = 5
+_TURNS, _TURNS_IF_SHORT = 5, 31  # a few short turns are easily upset by a desktop or another program
+_SHORT = 5000  # microseconds
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -84,7 +85,10 @@ def _measure(workload: Workload, device: torch.device, begin: Callable[[str], No
                 return
         begin(steps.TIMING)
         for mode in workload.modes:
-            say(found={mode: timing.wall_times(calls[mode], device, _TURNS), "native": native.module is not None})
+            times = timing.wall_times(calls[mode], device, _TURNS)
+            if max(times.values()) < _SHORT:
+                times = timing.wall_times(calls[mode], device, _TURNS_IF_SHORT)
+            say(found={mode: times, "native": native.module is not None})
 
 
 def _recovers(device: torch.device) -> bool:
