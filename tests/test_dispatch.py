@@ -46,8 +46,17 @@ def test_a_decision_keeps_every_refusal_and_prints_them():
         "declined by torch:",
         "  - it takes no softcap",
         "  - its kernels need a positive scale, not -1.0",
-        "  - tiled is faster at head size 512, above 256",
     ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "backend"),
+    [(torch.float32, 4096, "tiled"), (torch.float32, 256, "torch"), (torch.float16, 4096, "torch")],
+)
+def test_a_large_head_is_left_to_matmuls_where_they_are_faster(dtype, length, backend):
+    """This card's matmuls would be in float32."""
+    query = torch.empty(1, 1, length, 512, dtype=dtype, device="meta")
+    assert snugattn.explain(query, query, query, gpu="1080ti").backend == backend
 
 
 def test_explain_runs_nothing_and_agrees_with_the_call(device):

@@ -53,7 +53,7 @@ def test_cards_without_tensor_core_code(monkeypatch, card, size, dtype):
     monkeypatch.setenv("SNUGATTN_PRETEND_GPU", card)
     with torch.device("cuda"), served() as calls:
         Site("cuda", None).check(*operands(1, 2, 128, 128, size, dtype))
-    assert calls == {"torch" if size == 64 and dtype != torch.float64 else "tiled": 1}
+    assert calls == {"tiled" if dtype == torch.float64 else "torch": 1}
 
 
 def test_an_architecture_newer_than_any_known(monkeypatch, device):

@@ -235,12 +235,8 @@ saved_tensor_hooks: Callable[[bool], Any] = getattr(_C._autograd, "_top_saved_te
 def saved_by(node: Any) -> tuple[Any, ...]:
     """The query, key, value, mask, output and log-sum-exp that the node of one of those kernels has saved."""
     mask = getattr(node, "_saved_attn_mask" if hasattr(type(node), "_saved_attn_mask") else "_saved_attn_bias", None)
-    return node._saved_query, node._saved_key, node._saved_value, mask, node._saved_output, lse_saved_by(node)
-
-
-def lse_saved_by(node: Any) -> torch.Tensor:
-    name = "_saved_logsumexp" if hasattr(type(node), "_saved_logsumexp") else "_saved_log_sumexp"
-    return getattr(node, name)  # type: ignore[no-any-return]
+    lse = node._saved_logsumexp if hasattr(type(node), "_saved_logsumexp") else node._saved_log_sumexp
+    return node._saved_query, node._saved_key, node._saved_value, mask, node._saved_output, lse
 
 
 def generator_state_saved_by(node: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,10 +7,13 @@ hands any unusual backward to the planned path.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .. import _counts, _dispatch
 from .._backends import registry
@@ -43,6 +46,10 @@ class Shortcut:
         self.matches, self.count = torch_internals.likeness_test(*given), len(given)
         self.rest, self.state, self.training = rest, _state(given[0]), True in planned.needs
         self.strides = self.kernel_strides = like.stride()
+        self.gradient_strides = memory_order.strides_like(like.shape, given[0].shape, given[0].stride())
+        self.is_usual: Callable[[Tensor], bool] = lambda _: False  # until backward has met a dO that needs nothing
+        plan: Any = planned.route.plan
+        self.is_too_coarse = plan.is_too_coarse if plan.on_cpu else None
         self.view: Any = None  # the shape and strides that give the table four axes, none of them expanded
         if len(given) > 3:
             table = memory_order.compact(given[3][(None,) * (4 - given[3].ndim)])
@@ -56,33 +63,37 @@ class Shortcut:
             return output
         return output.new_empty_strided(output.shape, self.strides).copy_(output)
 
-    def before_backward(self, incoming: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
-        d_output, plan = incoming[0], self.planned.route.plan
-        if d_output is None or torch.compiler.is_compiling():
+    def before_backward(self, incoming: tuple[Any, ...], ties: Tensor | None = None) -> tuple[Any, ...] | None:
+        """The node's hook. `ties` divides dO in the rows whose bias is huge."""
+        d_output = incoming[0]
+        if d_output is None:
             return None
-        if (
-            torch.is_grad_enabled()
-            or tracing.is_transformed()
-            or torch_internals.is_legacy_batched(d_output, None)
-            or (d_output.is_cpu and plan.is_too_coarse(torch_internals.lse_saved_by(torch_internals.running_node())))  # type: ignore[attr-defined]
-        ):
-            return self._replace_gradients(d_output), *incoming[1:]
-        if tracing.is_traced(d_output) or (conformed := self.kernel.conformed(d_output)) is d_output:
-            return None
-        return conformed, *incoming[1:]
+        if not is_compiling():  # compiled autograd traces this
+            if torch.is_grad_enabled() or tracing.is_transformed():
+                return self._replace_gradients(d_output, ties), *incoming[1:]
+            if not self.is_usual(d_output) or d_output.data_ptr() & 15:
+                if torch_internals.is_legacy_batched(d_output, None):
+                    return self._replace_gradients(d_output, ties), *incoming[1:]
+                d_output = self.kernel.conformed_gradient(d_output, self.gradient_strides)
+                if d_output is incoming[0] and not tracing.is_traced(d_output):
+                    self.is_usual = torch_internals.likeness_test(d_output)
+        if ties is not None:
+            d_output = d_output / ties
+        return None if d_output is incoming[0] else (d_output, *incoming[1:])
 
-    def _replace_gradients(self, d_output: Tensor) -> Tensor:
+    def _replace_gradients(self, d_output: Tensor, ties: Tensor | None) -> Tensor:
         """Has the running node return the planned path's gradients. Returns zeros, since the node cannot be skipped."""
         node, (route, needs, backend) = torch_internals.running_node(), self.planned
         query, key, value, table, output, lse = torch_internals.saved_by(node)
         lse = self.kernel.rows_of(lse, query.shape[2])
-        inputs = Inputs(query, key, value, None if table is None else memory_order.compact(table.detach()))
+        statistics = torch.stack([lse, torch.ones_like(lse) if ties is None else ties[..., 0].expand_as(lse)])
+        inputs = Inputs(query, key, value, table if table is None or needs.bias else memory_order.compact(table))
         plan: Any = route.plan
         if route.options.dropout:
             plan = plan.drawing()
             plan.draws[0].state = torch_internals.generator_state_saved_by(node)
         planned = PlannedCall(route._replace(plan=plan, options=route.options._replace(blocks=())), needs, backend)
-        found = replanned_gradients(planned, inputs, output, torch.stack([lse, torch.ones_like(lse)]), d_output, None)
+        found = replanned_gradients(planned, inputs, output, statistics, d_output, None)
 
         def replace(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
             handle.remove()
@@ -113,11 +124,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest
         return None
     if shortcut.training and torch_internals.saved_tensor_hooks(False) is not None:
         return None  # the node would trust the strides that they return, and checkpointing returns a tensor only once
+    ties = None
     if table is not None:
-        table = shortcut.table(table if shortcut.view is None else table.as_strided(*shortcut.view))
-    output: Tensor = shortcut.kernel.run(query, key, value, table, shortcut.settings)[0]
+        table, ties = shortcut.table(table if shortcut.view is None else table.as_strided(*shortcut.view))
+    found = shortcut.kernel.run(query, key, value, table, shortcut.settings)
+    output: Tensor = found[0]
     if shortcut.training:
-        output.grad_fn.register_prehook(shortcut.before_backward)  # type: ignore[union-attr]
+        if shortcut.is_too_coarse and shortcut.is_too_coarse(found[1]):
+            return None
+        hook = shortcut.before_backward if ties is None else functools.partial(shortcut.before_backward, ties=ties)
+        output.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
     _counts.count(registry.TORCH)
     return output if output.stride() == shortcut.kernel_strides else shortcut.restrided(output)
 

@@ -10,7 +10,7 @@ from snugattn import _serve, masks
 from snugattn._compat import torch_internals
 from snugattn._hardware import devices
 
-from support.sites import leaves, operands, served
+from support.sites import Site, leaves, operands, served
 
 needs_the_node = pytest.mark.skipif(
     torch_internals.saved_tensor_hooks(False) is not None, reason="this torch cannot say whether hooks are active"
@@ -79,10 +79,46 @@ def test_an_unusual_backward_follows_it(anywhere, monkeypatch, options):
 @needs_the_node
 def test_large_scores_on_a_cpu_still_get_an_exact_backward(monkeypatch):
     inputs = leaves(*operands(1, 1, 20, 20, 8))
-    attend, first, planned = repeated(monkeypatch, inputs, bias=torch.full((20,), -1e9))
-    output = attend(*inputs)
+    attend, first, _ = repeated(monkeypatch, inputs, bias=torch.full((20,), -1e9))
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (attend(*inputs), first)))
+
+
+@needs_the_node
+@pytest.mark.parametrize("shape", [(3, 21, 21), (2, 1, 1, 21)], ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_trained_bias_with_rows_of_padding(card, monkeypatch, shape, dropout):
+    bias = torch.randn(shape)
+    bias[1] = torch.finfo(bias.dtype).min
+    *inputs, bias = leaves(*operands(2, 3, 21, 21, 8), bias)
+
+    def derivatives(attend):
+        torch.manual_seed(1)
+        loss = attend(*inputs).square().sum()
+        found = torch.autograd.grad(loss, (*inputs, bias), retain_graph=True)
+        (d_bias,) = torch.autograd.grad(loss, bias, create_graph=True)
+        return found, d_bias, torch.autograd.grad(d_bias.square().sum(), (*inputs, bias))
+
+    expected = derivatives(lambda *tensors: card.attention(*tensors, bias=bias, dropout=dropout))
+    attend, _, planned = repeated(monkeypatch, inputs, bias=bias, dropout=dropout)
+    torch.testing.assert_close(derivatives(attend), expected, atol=1e-4, rtol=1e-4)
     assert not planned
-    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (output, first)))
+
+
+@pytest.mark.gpu
+def test_gradients_of_any_layout_beside_pytorchs_own_calls():
+    """PyTorch keeps one cuDNN graph for all of them, with the strides of the first."""
+    with torch.device("cuda"):
+        inputs = operands(2, 3, 72, 72, 64, torch.float16)
+        layouts = [torch.randn(2, 3, 72, 64).half(), torch.randn_like(inputs[0])]
+
+        def stock():
+            fresh = leaves(*inputs)
+            return torch.autograd.grad(torch.nn.functional.scaled_dot_product_attention(*fresh), fresh, layouts[0])
+
+        before = stock()
+        for d_output in layouts * 3:
+            Site("cuda", "torch").check(*inputs, d_output=d_output)
+        torch.testing.assert_close(stock(), before, atol=1e-2, rtol=0)
 
 
 def test_any_other_call_is_planned(anywhere, monkeypatch):

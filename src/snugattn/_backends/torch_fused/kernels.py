@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._compat import torch_internals
+from ..._compat import torch_internals, tracing
 from ..._core import memory_order
 from ..._hardware.devices import Device
 
@@ -160,6 +160,10 @@ class FusedKernel(ABC):
 
     def needs_mending(self, keys: int) -> bool:
         return False
+
+    def conformed_gradient(self, d_output: Tensor, strides: tuple[int, ...]) -> Tensor:
+        """dO as the operator's own autograd node needs it, if the output has these strides."""
+        return d_output if tracing.is_traced(d_output) else self.conformed(d_output)
 
     @staticmethod
     def rows_of(lse: Tensor, rows: int) -> Tensor:
@@ -315,23 +319,36 @@ class Flash(_OnGpu):
 
 
 class Cudnn(_OnGpu):
-    """It is given no dropout."""
+    """PyTorch caches its graphs by the operands' strides, and backward is wrong if dO's are not the first call's.
+
+    So dO always gets the output's strides. The cache compares bytes, so a dropout of -0.0 keeps our graphs apart from
+    those of the program's own calls. It is given no other dropout.
+    """
 
     method = "cuDNN's attention kernel"
     takes_groups = True
+    _NO_DROPOUT = -0.0
+
+    def mended(self, found: Sequence[Tensor], operands: Operands) -> tuple[Tensor, Tensor]:
+        """Gives a row with no key the log-sum-exp that the other kernels give it."""
+        output, lse = found[:2]
+        return output, lse if lse is None or operands[3] is None else lse.nan_to_num(torch.nan, torch.inf, 0.0)
+
+    def conformed_gradient(self, d_output: Tensor, strides: tuple[int, ...]) -> Tensor:
+        suits = d_output.stride() == strides and (tracing.is_traced(d_output) or not d_output.data_ptr() % 16)
+        return d_output if suits else d_output.new_empty_strided(d_output.shape, strides).copy_(d_output)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
         return torch_internals.cudnn(
-            query, key, value, mask, settings.extra, 0.0, settings.causal, scale=settings.scale
+            query, key, value, mask, settings.extra, self._NO_DROPOUT, settings.causal, scale=settings.scale
         )
 
     def _backward(self, d_output: Tensor, operands: Operands, output: Tensor, lse: Tensor, settings: Settings) -> Any:
         query, key, value, mask = operands
-        # PyTorch caches a graph by the operands' strides alone, so the others must be those of its own forward.
         strides = memory_order.strides_like(output.shape, query.shape, query.stride())
         d_output, output = (memory_order.with_strides(x, strides) for x in (d_output, output))
         state = [query.new_empty((), dtype=torch.int64)] * 2
         tensors = d_output, query, key, value, output, lse.contiguous().unsqueeze(3), *state, mask, None, None
         return torch_internals.cudnn_backward(
-            *tensors, query.shape[2], key.shape[2], 0.0, settings.causal, scale=settings.scale
+            *tensors, query.shape[2], key.shape[2], self._NO_DROPOUT, settings.causal, scale=settings.scale
         )

@@ -109,18 +109,22 @@ class Shifts(NamedTuple):
 
     @classmethod
     def of(cls, bias: Tensor) -> tuple[Tensor, Shifts]:
-        """Also returns the bias for the kernel."""
-        top = hardshrink(bias.amax(3), _LARGE)
+        """Also returns the bias for the kernel, whose derivative by the given one is 1 for autograd."""
+        top = hardshrink(bias.detach().amax(3), _LARGE)
         shift = top.nan_to_num(0.0, 0.0, 0.0)
         huge, shifted = hardshrink(shift, _HUGE).bool(), bias - shift.unsqueeze(3)
-        at_top = shifted == 0
-        sunk = torch.log(at_top, out=torch.empty_like(shifted)).add_(_SUNK)
-        return torch.where(huge.unsqueeze(3), sunk, shifted, out=sunk), cls(top, shift, huge, at_top)
+        values = shifted.detach()
+        at_top = values == 0
+        sunk = torch.log(at_top, out=torch.empty_like(values)).add_(_SUNK)
+        torch.where(huge.unsqueeze(3), sunk, values, out=values)
+        return shifted, cls(top, shift, huge, at_top)
+
+    def ties(self, keys: int, dtype: torch.dtype) -> Tensor:
+        return self.at_top.expand(-1, -1, -1, keys).sum(3, dtype=dtype)
 
     def statistics(self, lse: Tensor, keys: int) -> Tensor:
         """The true row max and row sum, from the kernel's log-sum-exp. The sum holds what the max is rounded by."""
-        ties = self.at_top.expand(-1, -1, -1, keys).sum(3, dtype=lse.dtype)
-        lse, statistics = torch.where(self.huge, ties.log_(), lse), lse.new_empty((2, *lse.shape))
+        lse, statistics = torch.where(self.huge, self.ties(keys, lse.dtype).log_(), lse), lse.new_empty((2, *lse.shape))
         torch.add(lse, self.top, out=statistics[0])
         torch.sub(self.shift, lse + self.shift, out=statistics[1]).add_(lse).exp_()
         return statistics

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import torch_internals
-from ..._core import mask_cache, memory_order
+from ..._core import mask_bits, mask_cache, memory_order
 from ..._core.problem import Gradients, Inputs, Problem, statistics_dtype
 from ..._core.symbolic import Call
 from ..._core.visibility import OPEN, Band
@@ -22,6 +22,7 @@ from ..._hardware import cards
 from ..._hardware.devices import Device
 from .. import tiled
 from ..base import LARGEST_FUSED_HEAD, Plan, Reason, Saved
+from ..tiled.passes import operand_dtype
 from . import choice, tables
 from .kernels import ALIGNMENT, INDEX_LIMIT, Dropout, FusedKernel, Settings, kernel_for, suits_a_gpu
 from .tables import Block, Shifts
@@ -32,6 +33,8 @@ _LARGEST_LSE = {torch.float64: 32, torch.float32: 32, torch.float16: 1 << 11, to
 _MOST_DROPOUT = 0.999  # the kernels hold 1 / (1 - p) in half precision
 # Elements of one block's table on a CPU and on a GPU, and of its scores where the bias gets a gradient from them.
 _CPU_TABLE, _GPU_TABLE, _GPU_SCORES = 1 << 22, 1 << 25, 1 << 26
+_KEPT_TABLE = 1 << 22  # elements of a copy that may be kept until backward
+_FEWEST_FOR_TILED = 1 << 22  # scores, under which a large head's matmuls wait for the host
 _TOP_LEFT = Band(right=0)
 
 
@@ -51,7 +54,7 @@ def reasons(p: Problem, device: Device, forced: bool) -> list[Reason]:
         f"its kernels need a positive scale, not {options.scale}": options.scale <= 0,
     }
     if device.is_nvidia and device.target in cards.ARCHITECTURES:
-        refusals |= _gpu_refusals(p, forced) | (_dropout_refusals(p) if options.dropout else {})
+        refusals |= _gpu_refusals(p, device, forced) | (_dropout_refusals(p) if options.dropout else {})
     elif device.target == "cpu":
         refusals["its kernel for CPUs has no dropout"] = options.dropout
     else:
@@ -59,14 +62,23 @@ def reasons(p: Problem, device: Device, forced: bool) -> list[Reason]:
     return [Reason(cause) for cause, applies in refusals.items() if applies]
 
 
-def _gpu_refusals(p: Problem, forced: bool) -> dict[str, object]:
+def _tiled_is_faster(p: Problem, device: Device) -> bool:
+    """It is for a large head over many scores, unless its matmuls would be in a wider dtype than the kernel's."""
+    if p.widest_head <= LARGEST_FUSED_HEAD or p.batches * p.heads * p.queries * p.keys < _FEWEST_FOR_TILED:
+        return False
+    return operand_dtype(p, device) == kernel_for(device, p.dtype).dtype
+
+
+def _gpu_refusals(p: Problem, device: Device, forced: bool) -> dict[str, object]:
     count, width = max(p.batches, p.heads), p.widest_head
     elements = p.batches * p.heads * max(p.queries, p.keys) * (width + ALIGNMENT - 1)
     return {
         "its kernel has no float64": torch.float64 in (p.dtype, p.bias and p.bias.dtype),
         f"its kernel takes at most {_GRID_LIMIT:,} batches or heads, not {count:,}": count > _GRID_LIMIT,
         f"its kernel indexes in 32 bits, and a tensor may have {elements:,} elements": elements >= INDEX_LIMIT,
-        f"tiled is faster at head size {width}, above {LARGEST_FUSED_HEAD}": width > LARGEST_FUSED_HEAD and not forced,
+        f"tiled is faster at head size {width}, above {LARGEST_FUSED_HEAD}": (
+            not forced and _tiled_is_faster(p, device)
+        ),
         "its kernel is deterministic only under torch.use_deterministic_algorithms(True)": (
             p.deterministic and not torch_internals.is_deterministic()
         ),
@@ -100,7 +112,8 @@ class Direct(NamedTuple):
 
     kernel: FusedKernel
     settings: Settings
-    table: Callable[[Tensor], Tensor]  # from the call's one mask or bias, with no expanded axis
+    # From the call's one mask or bias, with no expanded axis: the kernel's table, and what dO must be divided by.
+    table: Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class Whole(Plan):
@@ -199,21 +212,34 @@ class Whole(Plan):
     def direct(self, inputs: Inputs) -> Direct | None:
         """How calls with these layouts can go straight to the kernel, or None if they need more."""
         p = self.problem
-        has_a_node = not (p.needs.bias or self.may_be_huge)
         plain = len(inputs.masks) + (p.bias is not None) <= 1 and not (p.lengths or p.options.return_lse)
-        if not plain or (p.training and not has_a_node) or self.blocks[0] or (self.causal and self.biased_on_gpu):
+        if not plain or self.blocks[0] or (self.causal and self.biased_on_gpu) or self.kernel.needs_mending(p.keys):
             return None
-        if self.kernel.needs_mending(p.keys) or any(mask.dtype is not torch.bool for mask in inputs.masks):
+        if p.training and not all(map(self._suits_the_node, (inputs.bias, *inputs.masks))):
             return None
-        kernel = self._kernel(self._call(inputs, None))
+        kernel = self.kernel if p.needs.bias else self._kernel(self._call(inputs, None))
         if not kernel.takes_as_they_are(*inputs[:3]):
             return None
-        keys, may_be_huge = p.keys, self.may_be_huge
+        keys, may_be_huge, training = p.keys, self.may_be_huge, p.training
 
-        def table(given: Tensor) -> Tensor:
-            return kernel.conformed_mask(tables.tamed(given.to(kernel.dtype)) if may_be_huge else given, keys)
+        def table(given: Tensor) -> tuple[Tensor, Tensor | None]:
+            if not may_be_huge:
+                return kernel.conformed_mask(given, keys), None
+            if not training:
+                return kernel.conformed_mask(tables.tamed(given.to(kernel.dtype)), keys), None
+            shifted, shifts = Shifts.of(given.to(kernel.dtype))
+            return kernel.conformed_mask(shifted, keys), shifts.ties(keys, kernel.dtype).pow_(shifts.huge).unsqueeze(3)
 
-        return Direct(kernel, Settings(self.causal, p.options.scale, Dropout(p.options.dropout), p.training), table)
+        return Direct(kernel, Settings(self.causal, p.options.scale, Dropout(p.options.dropout), training), table)
+
+    def _suits_the_node(self, table: Tensor | None) -> bool:
+        """Whether the kernel's autograd node may have this table. It keeps any copy of it, so that must be small."""
+        if table is None:
+            return True
+        compact = memory_order.compact(table)
+        if table.dtype is mask_bits.DTYPE or (self.problem.needs.bias and (self.on_cpu or compact is not table)):
+            return False
+        return compact.numel() <= _KEPT_TABLE or self._reads_bias_in_place()
 
     def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
         p, inputs, draws = self.problem, self._unpadded(inputs), self._draws()
