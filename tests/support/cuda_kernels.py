@@ -8,8 +8,10 @@ import torch
 from torch.nn.functional import pad
 
 from snugattn._backends.torch_fused import choice
+from snugattn._compat import torch_internals
 from snugattn._hardware import devices
 
+from . import varlen_kernels
 from .caches import forget_plans
 
 LOG2_E = math.log2(math.e)
@@ -101,6 +103,8 @@ def pretending(monkeypatch, card):
     device = devices.named(card)
     monkeypatch.setattr(devices, "describe", lambda _: device)
     monkeypatch.setattr(choice, "_HAS_FLASH", True)
+    monkeypatch.setattr(torch_internals, "varlen", varlen_kernels.forward)
+    monkeypatch.setattr(torch_internals, "varlen_backward", varlen_kernels.backward)
     forget_plans(monkeypatch)
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, forward, backward in (("efficient", efficient, efficient_backward), ("flash", flash, flash_backward)):

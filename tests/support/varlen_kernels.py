@@ -8,7 +8,6 @@ import math
 import torch
 
 from snugattn._backends.tiled import blocks
-from snugattn._compat import torch_internals
 from snugattn._core import kv_cache
 
 BOTTOM_RIGHT = 2
@@ -38,7 +37,7 @@ def _rows(tensor, first, stop):
     return tensor[0, first:stop].transpose(0, 1)
 
 
-def forward(query, key, value, bias, offsets, first_keys, longest, _, dropout, mask_type, with_lse, **settings):
+def _forward(query, key, value, bias, offsets, first_keys, longest, _, dropout, mask_type, with_lse, **settings):
     _check((query, key, value), (offsets, first_keys, settings["seqlen_k"]))
     assert (bias, dropout) == (None, 0)
     output = query.new_full((*query.shape[:3], value.shape[3]), math.nan)
@@ -55,7 +54,7 @@ def forward(query, key, value, bias, offsets, first_keys, longest, _, dropout, m
     return output, lse
 
 
-def backward(
+def _backward(
     d_output, query, key, value, bias, output, offsets, key_offsets, longest, most_keys, lse, *rest, **settings
 ):
     _check((query, key, value, output, d_output), (offsets, key_offsets))
@@ -84,9 +83,29 @@ def backward(
     return found
 
 
+def _as_one_batch(tensors):
+    """The tensors of a call without cu_seqlens as those of one with them, and the offsets of its queries and keys."""
+    offsets = [torch.arange(len(x) + 1, dtype=torch.int32) * x.shape[1] for x in tensors[:2]]
+    return [x.flatten(0, 1)[None] for x in tensors], offsets
+
+
+def forward(query, key, value, bias, offsets, first_keys, longest, *rest, **settings):
+    if offsets is not None:
+        return _forward(query, key, value, bias, offsets, first_keys, longest, *rest, **settings)
+    tensors, offsets = _as_one_batch((query, key, value))
+    output, lse = _forward(*tensors, bias, *offsets, query.shape[1], *rest, seqlen_k=offsets[1].diff(), **settings)
+    return output.view(*query.shape[:3], -1).clone(), lse
+
+
+def backward(d_output, query, key, value, bias, output, offsets, key_offsets, *rest, **settings):
+    if offsets is not None:
+        return _backward(d_output, query, key, value, bias, output, offsets, key_offsets, *rest, **settings)
+    (*tensors, output, d_output), offsets = _as_one_batch((query, key, value, output, d_output))
+    found = _backward(d_output, *tensors, bias, output, *offsets, *rest, **settings)
+    return [gradient.view(x.shape) for gradient, x in zip(found, (query, key, value), strict=True)]
+
+
 def hide_tables(monkeypatch):
-    """Has lengths, offsets, pages and layouts on a CPU treated as on a GPU, whose kernel is then these stand-ins."""
+    """Has lengths, offsets, pages and layouts on a CPU treated as on a GPU, where the host does not read them."""
     monkeypatch.setattr(blocks, "on_host", lambda tensor: tensor.is_floating_point())
     monkeypatch.setattr(kv_cache, "check_values", lambda _: None)
-    monkeypatch.setattr(torch_internals, "varlen", forward)
-    monkeypatch.setattr(torch_internals, "varlen_backward", backward)

@@ -28,7 +28,7 @@ HALF = torch.float16
 CARD = "GTX 1080 Ti"
 BANDS = [[], [causal()], [causal("bottom_right")], [(20, 0, "top_left")], [(20, 0, "bottom_right")]]
 # Every tile is read in place; small ones are gathered into several batches; all are gathered into one.
-COSTS = {"in place": (1, 4000, 0), "mixed": (3000, 20000, 0), "gathered": (1 << 40, 1 << 25, 0)}
+COSTS = {"in place": (1, 4000, 0), "mixed": (3000, 20000, 0), "gathered": (1 << 16, 1 << 25, 0)}
 
 
 @pytest.fixture(params=COSTS)
@@ -36,6 +36,7 @@ def costs(request, monkeypatch):
     for name in ("_ON_CPU", "_ON_GPU"):
         monkeypatch.setattr(pieces_cutting, name, pieces_cutting.Costs(*COSTS[request.param]))
     monkeypatch.setattr(pieces_cutting, "_FEWEST_QUERIES", 8)
+    monkeypatch.setattr(pieces_cutting, "_MOST_KEPT_INDICES", 1 << 20 if request.param == "gathered" else 0)
     monkeypatch.setattr(pieces_cutting, "_cuts", {})
 
 
@@ -84,6 +85,12 @@ def test_float32_gradients_at_a_scale_that_is_no_power_of_two(device, size):
         Site(device, "torch").check(*operands(2, 3, 100, 100, size), mask=Pattern(BANDS[3]), scale=0.27)
 
 
+def test_the_output_may_be_changed_in_place(unread):
+    offsets = torch.tensor([0, 9, 40], device=unread.device)
+    for mask in (masks.Window(5, 0), masks.Window(5, 5), masks.Packed(offsets)):
+        assert not unread.attention(*leaves(*operands(1, 2, 40, 40, 16)), mask=mask).zero_().any()
+
+
 def test_a_mask_that_is_kept_as_bits(anywhere, costs, monkeypatch):
     monkeypatch.setattr("snugattn._front.mask_snapshots._LARGEST_PLAIN_COPY", 0)
     pattern = Pattern([(20, 3, "top_left")], tensors=[torch.rand(2, 70, 75) < 0.7])
@@ -116,6 +123,15 @@ def test_offsets_that_only_the_gpu_knows(unread, monkeypatch, band, dtype, size)
     )
     unread.check(*operands(1, 4, offsets[0][-1] + 3, offsets[1][-1] + 1, size, dtype, key_heads=2), mask=pattern)
     assert len(launches) > 1
+
+
+@pytest.mark.parametrize("band", BANDS[2:], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(256, 256), (70, 201), (201, 70)])
+@pytest.mark.parametrize(("dtype", "size"), [(HALF, 64), (torch.float32, 20), (torch.bfloat16, 136)], ids=str)
+def test_the_kernel_applies_a_band_itself_where_it_is_right(unread, monkeypatch, band, queries, keys, dtype, size):
+    launches = counted(monkeypatch, torch_internals, "varlen_backward")
+    unread.check(*operands(2, 2, queries, keys, size, dtype, key_heads=1), mask=Pattern(band))
+    assert len(launches) == (queries < keys if band == BANDS[2] else queries == keys)
 
 
 @pytest.mark.parametrize("band", BANDS[2:], ids=str)

@@ -20,7 +20,7 @@ from .. import dropout
 from ..base import Plan, Reason, Saved
 from ..tiled import blocks
 from ..tiled.passes import Tiled
-from . import pieces_varlen, whole
+from . import pieces_band, pieces_varlen, whole
 from .kernels import kernel_for
 from .pieces_access import Gathered, InPlace, Tokens, access
 from .pieces_cutting import Tile, TileBatch, cut, first_layout
@@ -50,7 +50,9 @@ def reasons(p: Problem, device: Device, forced: bool) -> list[Reason]:
 
 
 def plan(p: Problem, device: Device) -> Plan:
-    return Whole(p, device) if is_whole(p) else Pieces(p, device)
+    if is_whole(p):
+        return Whole(p, device)
+    return pieces_band.Banded(p, device) if device.is_nvidia and pieces_band.takes(p) else Pieces(p, device)
 
 
 def _zeros(model: Tensor, shape: tuple[int, ...], dtype: torch.dtype, is_gathered: bool) -> Tokens:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,6 +85,19 @@ class InPlace:
         table[self.place_in(table)].add_(scores)
 
 
+class _Columns(NamedTuple):
+    """The table of a `TileBatch`, with each field as a column."""
+
+    batch: Tensor
+    head: Tensor
+    first_row: Tensor
+    row_stop: Tensor
+    first_key: Tensor
+    key_stop: Tensor
+    low: Tensor
+    high: Tensor
+
+
 class Gathered:
     """A batch of tiles. Padding repeats a row or a key of its own tile, so no NaN comes in from another sequence."""
 
@@ -90,29 +105,60 @@ class Gathered:
 
     def __init__(self, p: Problem, batch: TileBatch, device: torch.device) -> None:
         self.problem, self.batch, self.device = p, batch, device
-        table = mask_cache.placed(batch.table, device).unsqueeze(2)
-        self.batches, self.heads, first_row, row_stop, first_key, key_stop, self.low, self.high = table
         self.slots = None if batch.slots is None else mask_cache.placed(batch.slots, device)
-        self.row_places = first_row + torch.arange(batch.height, device=device)
-        if self.slots is not None:
-            self.is_padding = (self.row_places >= row_stop)[:, None, :, None]
-            self.row_places = self.row_places.minimum(row_stop - 1)
+        self.row_index = self._kept("rows", lambda: self._index(self._rows, p.queries, 1))
+        self.key_index = self._kept("keys", lambda: self._index(self._keys, p.keys, p.group))
+
+    def _kept(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        return mask_cache.derived(self.batch.table, name, self.device, make) if self.batch.keeps_indices else make()
+
+    @functools.cached_property
+    def _tiles(self) -> _Columns:
+        return _Columns(*mask_cache.placed(self.batch.table, self.device).unsqueeze(2))
+
+    def _padded_rows(self) -> Tensor:
+        return self._tiles.first_row + torch.arange(self.batch.height, device=self.device)
+
+    @functools.cached_property
+    def _padded_keys(self) -> Tensor:
+        batch = self.batch
         if batch.cells is None:
-            self.key_places = first_key + torch.arange(batch.width, device=device)
-        else:
-            cells, size = mask_cache.placed(batch.cells, device), batch.width // batch.cells.shape[1]
-            self.key_places = torch.arange(size, device=device).add(cells.unsqueeze(2), alpha=size).flatten(1)
-        self.inside = None
-        if batch.has_gaps:
-            self.inside = (self.key_places >= first_key) & (self.key_places < key_stop)
-            self.key_places = self.key_places.where(self.inside, self.key_places[:, :1].maximum(first_key))
-        self.row_index = self._index(self.row_places, p.queries, 1)
-        self.key_index = self._index(self.key_places, p.keys, p.group)
+            return self._tiles.first_key + torch.arange(batch.width, device=self.device)
+        cells, size = mask_cache.placed(batch.cells, self.device), batch.width // batch.cells.shape[1]
+        return torch.arange(size, device=self.device).add(cells.unsqueeze(2), alpha=size).flatten(1)
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        """Each row's position, (tiles, height)."""
+        return self._padded_rows().minimum(self._tiles.row_stop - 1)
+
+    @functools.cached_property
+    def _keys(self) -> Tensor:
+        """Each key's position, (tiles, width)."""
+        keys = self._padded_keys
+        if not self.batch.has_gaps:
+            return keys
+        return keys.where(self._is_inside[:, 0, 0], keys[:, :1].maximum(self._tiles.first_key))
+
+    @property
+    def _is_padding(self) -> Tensor:
+        """(tiles, 1, height, 1)."""
+        return self._kept("padding", lambda: (self._padded_rows() >= self._tiles.row_stop)[:, None, :, None])
+
+    @functools.cached_property
+    def _is_inside(self) -> Tensor:
+        """(tiles, 1, 1, width): False for the keys that are padding."""
+
+        def make() -> Tensor:
+            keys, tiles = self._padded_keys, self._tiles
+            return ((keys >= tiles.first_key) & (keys < tiles.key_stop))[:, None, None]
+
+        return self._kept("inside", make)
 
     def _index(self, places: Tensor, length: int, group: int) -> Tensor:
-        index = places.add(self.batches, alpha=length)
+        index = places.add(self._tiles.batch, alpha=length)
         if self.batch.by_head:
-            index = (self.heads // group).add(index, alpha=self.problem.heads // group)
+            index = (self._tiles.head // group).add(index, alpha=self.problem.heads // group)
         return index.flatten()
 
     def _flat(self, tokens: Tokens) -> Tensor:
@@ -120,7 +166,8 @@ class Gathered:
 
     def _taken(self, source: Tokens, index: Tensor) -> Tensor:
         found = self._flat(source).index_select(0, index)
-        return found.view(len(self.batches), len(found) // len(self.batches), *found.shape[1:]).transpose(1, 2)
+        tiles, (count, heads, size) = self.batch.table.shape[1], found.shape
+        return found.view(tiles, count // tiles, heads, size).transpose(1, 2)
 
     def rows(self, source: Tokens) -> Tensor:
         return self._taken(source, self.row_index)
@@ -128,16 +175,16 @@ class Gathered:
     def d_output(self, source: Tokens) -> Tensor:
         """Its rows, with zeros for the padding."""
         found = self.rows(source)
-        return found if self.slots is None else found.masked_fill_(self.is_padding, 0.0)
+        return found if self.slots is None else found.masked_fill_(self._is_padding, 0.0)
 
     def keys(self, source: Tokens) -> Tensor:
         return self._taken(source, self.key_index)
 
     def place_in(self, table: Tensor, size: int = 1, word: int = 1) -> tuple[Tensor, ...]:
         """Indices into a table whose elements stand for `size` queries and for `size * word` keys."""
-        heads = self.heads if self.batch.by_head else torch.arange(self.problem.heads, device=self.device)[None]
-        rows, keys = self.row_places[:, None, :, None] // size, self.key_places[:, None, None] // (size * word)
-        places = self.batches[..., None, None], heads[..., None, None], rows, keys
+        heads = self._tiles.head if self.batch.by_head else torch.arange(self.problem.heads, device=self.device)[None]
+        rows, keys = self._rows[:, None, :, None] // size, self._keys[:, None, None] // (size * word)
+        places = self._tiles.batch[..., None, None], heads[..., None, None], rows, keys
         zero = rows.new_zeros((1, 1, 1, 1))
         return tuple(zero if length == 1 else place for length, place in zip(table.shape, places, strict=True))
 
@@ -145,18 +192,20 @@ class Gathered:
         applied = None if self.batch.cells is None else first_layout(self.problem)
         pairs = zip(map(memory_order.compact, given), self.problem.options.blocks, strict=True)
         found = [self._entries(*pair) for index, pair in enumerate(pairs) if index != applied]
-        if self.inside is not None:
-            found.append(self.inside[:, None, None])
+        if self.batch.has_gaps:
+            found.append(self._is_inside)
         if self.batch.has_band:
-            keys, rows = self.key_places[:, None], self.row_places
-            visible = (keys >= (rows + self.low)[..., None]).logical_and_(keys <= (rows + self.high)[..., None])
+            keys, rows = self._keys[:, None], self._rows
+            visible = (keys >= (rows + self._tiles.low)[..., None]).logical_and_(
+                keys <= (rows + self._tiles.high)[..., None]
+            )
             found.append(visible[:, None])
         return found
 
     def _entries(self, mask: Tensor, size: int) -> Tensor:
         if mask.dtype != mask_bits.DTYPE:
             return mask[self.place_in(mask, size)]
-        bits = (self.key_places % mask_bits.WORD).to(mask.dtype)[:, None, None]
+        bits = (self._keys % mask_bits.WORD).to(mask.dtype)[:, None, None]
         return mask[self.place_in(mask, word=mask_bits.WORD)].bitwise_right_shift(bits).bitwise_and_(1).bool()
 
     def put_rows(self, target: Tokens, rows: Tensor) -> None:
@@ -170,9 +219,9 @@ class Gathered:
 
     def add_scores(self, table: Tensor, scores: Tensor) -> None:
         if self.slots is not None and table.shape[2] > 1:
-            scores = scores.masked_fill(self.is_padding, 0)
-        if self.inside is not None and table.shape[3] > 1:
-            scores = scores.masked_fill(~self.inside[:, None, None], 0)
+            scores = scores.masked_fill(self._is_padding, 0)
+        if self.batch.has_gaps and table.shape[3] > 1:
+            scores = scores.masked_fill(~self._is_inside, 0)
         table.index_put_(self.place_in(table), scores.to(table.dtype), accumulate=True)
 
 

@@ -26,12 +26,13 @@ class Costs(NamedTuple):
     gathering: int  # gathering a key costs as much as its scores with this many queries
 
 
-_ON_CPU, _ON_GPU = Costs(1 << 17, 1 << 20, 16), Costs(1 << 24, 1 << 25, 96)
+_ON_CPU, _ON_GPU = Costs(1 << 17, 1 << 20, 16), Costs(1 << 24, 1 << 26, 96)
 _FEWEST_QUERIES = 64  # in a tile of a window
 _MOST_TILES = 65535  # in a batch, which is a GPU's limit
 _INDEX_COST = 8  # an element of a mask or bias that is gathered takes this many times the memory, for its indices
 _WORTH_A_WAIT = 1 << 28  # scores. For this many, reading a layout from the GPU once costs less than ignoring it
-_MOST_KEPT = 16
+_MOST_KEPT = 16  # cuts
+_MOST_KEPT_INDICES = 1 << 20  # of a cut
 
 
 class Tile(NamedTuple):
@@ -74,7 +75,7 @@ class Tile(NamedTuple):
 class TileBatch(NamedTuple):
     """Small tiles, one for each entry of a batch, padded to one height and width. Its tensors are on the host."""
 
-    table: Tensor  # (8, tiles): the batch, the head, the first row and its stop, the first key and its stop, low, high
+    table: Tensor  # (8, tiles), with the fields of `_Columns` in pieces_access.py
     cells: Tensor | None  # (tiles, most): the columns of the layout that each tile sees, then one past the last
     slots: Tensor | None  # the rows that are no padding, unless that is all of them
     height: int
@@ -82,6 +83,7 @@ class TileBatch(NamedTuple):
     has_band: bool  # the band hides a key of some tile
     has_gaps: bool  # some tile has fewer keys than the width
     by_head: bool
+    keeps_indices: bool = False  # those of its rows and keys stay on the device, for the next call
 
 
 _cuts: dict[Hashable, list[Tile | TileBatch]] = {}
@@ -117,6 +119,8 @@ class _Cutter:
             step = max(span // 4 // _FEWEST_QUERIES, 1) * _FEWEST_QUERIES
             if span == whole.width:  # so little is hidden that a further piece must earn its call
                 step = max(step, math.isqrt(self.costs.call // (whole.copies * p.heads)))
+            if not p.ragged and whole.copies * p.heads * whole.height * whole.width <= self.costs.call:
+                step = whole.height
             masks = (whole.copies if self.varies[0] else 1) * (p.heads if self.varies[1] else 1)
             step = min(step, max(self.costs.elements // (min(span + step, whole.width) * masks), 1))
         if p.options.dropout:  # which a kernel counts in 32 bits
@@ -182,6 +186,11 @@ class _Cutter:
             yield run
 
     def pieces(self, sequences: Iterator[Sequence]) -> list[Tile | TileBatch]:
+        found = self._pieces(sequences)
+        indices = sum(x.table.shape[1] * (x.height + x.width) for x in found if isinstance(x, TileBatch))
+        return [x if isinstance(x, Tile) else x._replace(keeps_indices=indices <= _MOST_KEPT_INDICES) for x in found]
+
+    def _pieces(self, sequences: Iterator[Sequence]) -> list[Tile | TileBatch]:
         tiles = [tile for sequence in sequences for tile in self._tiles(sequence)]
         if self.layout is not None:
             return [self._batch(run) for run in self._grouped(self._under_layout(tiles))]
@@ -232,7 +241,7 @@ def cut(p: Problem, inputs: Inputs) -> list[Tile | TileBatch]:
     layout, size = (None, 1) if index is None else (_on_host(p, inputs.masks[index]), p.options.blocks[index])
     varies = tuple(any(table.strides[axis] for table in (p.bias, *p.masks) if table) for axis in (0, 1))
     bounds = inputs.packing if inputs.lengths is None else inputs.lengths
-    sizes = p.query.shape, p.keys, p.widest_head, p.bias is None, p.packed, p.options.dropout > 0, varies, costs
+    sizes = p.query.shape, p.key.shape, p.widest_head, p.bias is None, p.packed, p.options.dropout > 0, varies, costs
     key = sizes, p.options.band, p.options.blocks, None if bounds is None else tuple(bounds.flatten().tolist())
     kept = _kept_cuts(layout)
     if (found := kept.get(key)) is None:

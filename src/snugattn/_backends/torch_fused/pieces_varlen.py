@@ -20,14 +20,23 @@ from ..._compat import torch_internals
 from ..._core import memory_order
 from ..._core.problem import Gradients, Inputs, Problem
 from ..._core.symbolic import Call
-from ..._core.visibility import FAR, OPEN, Band
+from ..._core.visibility import FAR
 from ..._hardware.devices import Device
 from ..base import Plan, Saved
 from .kernels import ALIGNMENT, Efficient, kernel_for
+from .pieces_band import (
+    BOTTOM_RIGHT,
+    LSE_ALIGNMENT,
+    NO_MASK,
+    NO_SEED,
+    TOP_LEFT,
+    KernelBand,
+    has_only_a_band,
+    kernel_band,
+    statistics,
+)
 
-_NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = range(3)  # the kernel's mask types
 _GRID_LIMIT = 65535
-_LSE_ALIGNMENT = 32
 _GROWTH = 4  # of the count of sequences from launch to launch. Its buffers are this many times the queries' size
 _FEWEST_TOKENS = 1024  # a call with fewer may have buffers as large as one with so many
 _QUERY_TILE = 64  # of backward
@@ -44,18 +53,9 @@ class Spans(NamedTuple):
     keys: Tensor
 
 
-def _mask_type(band: Band) -> int | None:
-    if band == OPEN:
-        return _NO_MASK
-    if band._replace(left=FAR) == Band(right=0):
-        return _TOP_LEFT
-    return _BOTTOM_RIGHT if band._replace(end_left=FAR) == Band(end_right=0) else None
-
-
 def takes(p: Problem) -> bool:
     """With cu_seqlens the kernel has no table, and its dropout would give every head one pattern."""
-    plain = p.bias is None and not p.masks and not p.options.dropout and min(p.options.band) >= 0
-    return plain and (_mask_type(p.options.band) is not None or (p.queries == 1 and not p.packed and not p.training))
+    return has_only_a_band(p) and (kernel_band(p) is not None or (p.queries == 1 and not p.packed and not p.training))
 
 
 def _spans(p: Problem, inputs: Inputs) -> Spans:
@@ -118,19 +118,13 @@ def _launches(count: int, total: int, most: int, least: int) -> Iterator[tuple[i
         first = stop
 
 
-def _statistics(lse: Tensor) -> Tensor:
-    return torch.stack([lse, torch.ones_like(lse)])
-
-
 class Varlen(Plan):
     method = "PyTorch's memory-efficient kernel, with cu_seqlens"
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device = problem, device
         self.kernel = Efficient(kernel_for(device, problem.dtype).dtype)
-        band = problem.options.band
-        self.mask_type, left = _mask_type(band), min(band.left, band.end_left)
-        self.window = left + 1 if left < max(problem.queries, problem.keys) else None
+        self.mask_type, self.window = kernel_band(problem) or KernelBand(NO_MASK, None)  # decoding needs neither
 
     def remade(self) -> Call:
         return Call(Varlen, (self.problem, self.device))
@@ -155,13 +149,13 @@ class Varlen(Plan):
     def _sorted(self, spans: Spans) -> Spans:
         """Without the rows that see no key and the keys that no row sees, and with the most queries first."""
         first_query, queries, first_key, keys = spans
-        if self.mask_type == _BOTTOM_RIGHT:
+        if self.mask_type == BOTTOM_RIGHT:
             seeing = queries.minimum(keys)
             seen = keys if self.window is None else keys.minimum(seeing + (self.window - 1))
             first_query, first_key = first_query + (queries - seeing), first_key + (keys - seen)
         else:
             seeing = queries if self.window is None else queries.minimum(keys + (self.window - 1))
-            seen = keys.minimum(queries) if self.mask_type == _TOP_LEFT else keys
+            seen = keys.minimum(queries) if self.mask_type == TOP_LEFT else keys
         seeing, seen = seeing * (seen > 0), seen * (seeing > 0)
         return _by(seeing, Spans(first_query, seeing, first_key, seen))
 
@@ -169,7 +163,7 @@ class Varlen(Plan):
         self, query: Tensor, pair: tuple[Tensor, Tensor], bounds: tuple[Tensor, ...], longest: int, with_lse: bool
     ) -> tuple[Tensor, Tensor]:
         """One launch on (tokens, Hkv, D) queries. Its bounds are their offsets, the first keys and the keys' counts."""
-        mask_type, window = (_NO_MASK, None) if self._decodes else (self.mask_type, self.window)
+        mask_type, window = (NO_MASK, None) if self._decodes else (self.mask_type, self.window)
         numbers = longest, pair[0].shape[1], 0.0, mask_type, with_lse
         settings = {"scale": self.problem.options.scale, "seqlen_k": bounds[2], "window_size": window}
         output, lse = torch_internals.varlen(query[None], *pair, None, *bounds[:2], *numbers, **settings)[:2]
@@ -194,7 +188,7 @@ class Varlen(Plan):
         )
         if output.shape[3] != p.value_size:
             output = output[..., : p.value_size].clone()
-        return output.to(p.dtype), None if lse is None else _statistics(lse)
+        return output.to(p.dtype), None if lse is None else statistics(lse)
 
     def _over_launches(
         self, query: Tensor, pair: tuple[Tensor, Tensor], spans: Spans, with_lse: bool
@@ -248,7 +242,7 @@ class Varlen(Plan):
 
     def backward(self, saved: Saved) -> Gradients:
         p, spans = self.problem, self._sorted(_spans(self.problem, saved.inputs))
-        is_squared = self.mask_type == _BOTTOM_RIGHT and self.window is not None
+        is_squared = self.mask_type == BOTTOM_RIGHT and self.window is not None
         spans = _by(spans.keys, spans) if is_squared else spans
         heights, most = (spans.keys, p.keys) if is_squared else (spans.queries, p.queries)
         leads = heights - spans.queries
@@ -262,13 +256,12 @@ class Varlen(Plan):
             key, value = (x.repeat_interleave(p.group, 2) for x in (key, value))
         lse = rows.taken(saved.statistics[1].log().add_(saved.statistics[0]))
         lse = pad(lse.masked_fill_(~rows.is_used[:, None], torch.inf), (0, 0, 0, 1), value=torch.inf)  # no weight
-        no_seed = torch.empty((), dtype=torch.int64, device="cpu")
         totals: list[Tensor | None] = [None] * 3
         for first, stop, longest in _launches(len(heights), p.batches * most, most, _QUERY_TILE):
-            places = torch.arange(longest + -longest % _LSE_ALIGNMENT, device=lse.device)
+            places = torch.arange(longest + -longest % LSE_ALIGNMENT, device=lse.device)
             index = (rows.offsets[first:stop, None] + places).where(places < heights[first:stop, None], len(lse) - 1)
             bounds = rows.cu_seqlens[first : stop + 1], columns.cu_seqlens[first : stop + 1], longest, p.keys
-            rest = lse[index].transpose(1, 2).contiguous(), 0.0, no_seed, no_seed, self.mask_type, False
+            rest = lse[index].transpose(1, 2).contiguous(), 0.0, NO_SEED, NO_SEED, self.mask_type, False
             splits = 1 if (stop - first) * p.heads >= _FILLING else None
             settings = {"scale": p.options.scale, "num_splits_key": splits, "window_size": self.window}
             found = torch_internals.varlen_backward(
