@@ -238,18 +238,24 @@ def _add_main_term(acc: tl.tensor, left: tl.tensor, right: tl.tensor, spec: Spec
 
 
 @triton.jit
-def add_matmul_nt(acc: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
-    """acc + left @ right.T, for two row tiles."""
+def _add_pieces_nt(acc: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
     if spec.precision == "tf32x3":
         for piece in tl.static_range(len(left)):
             acc = _add_correction_terms(acc, left[piece], tl.trans(right[piece]), spec.transposed)
-    acc = _add_main_term(acc, left[0], tl.trans(right[0]), spec)
-    if len(left) > 1:
-        if spec.precision == "tf32x3" and left[1].shape[1] >= 32:
-            # Tensor cores round their sums towards zero, which would show beyond 80 features.
-            acc += _add_main_term(tl.full(acc.shape, 0.0, tl.float32), left[1], tl.trans(right[1]), spec)
-        else:
-            acc = _add_main_term(acc, left[1], tl.trans(right[1]), spec)
+    for piece in tl.static_range(len(left)):
+        acc = _add_main_term(acc, left[piece], tl.trans(right[piece]), spec)
+    return acc
+
+
+@triton.jit
+def add_matmul_nt(acc: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
+    """acc + left @ right.T, for two row tiles."""
+    if spec.precision == "tf32x3" and len(left) > 1 and left[len(left) - 1].shape[1] >= 32:
+        # Tensor cores round their sums towards zero, which would show beyond 80 features, so each piece has its own.
+        tail = _add_pieces_nt(tl.full(acc.shape, 0.0, tl.float32), (left[1],), (right[1],), spec)
+        acc = _add_pieces_nt(acc, (left[0],), (right[0],), spec) + tail
+    else:
+        acc = _add_pieces_nt(acc, left, right, spec)
     return acc
 
 
