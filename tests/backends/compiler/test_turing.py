@@ -5,8 +5,10 @@ import torch
 
 import snugattn
 from snugattn import masks
+from snugattn._backends import triton
 from snugattn._backends.compiler.turing import respelt
-from snugattn._hardware import cards
+from snugattn._core.problem import Inputs, Needs, Options, Problem
+from snugattn._hardware import cards, devices
 
 from support.kv_caches import Scene
 from support.planning import planned
@@ -118,6 +120,19 @@ def test_what_turing_has_no_instruction_for_is_borrowed(card, dtype, bias, reaso
     decision = snugattn.explain(query, query, query, bias=bias and query.to(bias), gpu=card)
     assert decision.backend != "triton"
     assert decision.declined["triton"][0].startswith(reason)
+
+
+def test_a_plain_forward_at_the_widest_heads_keeps_pytorchs_kernel():
+    query = torch.empty(2, 8, 4096, 256, dtype=torch.half, device="meta")
+
+    def is_left(query, key, **options):
+        problem = Problem.of(Inputs(query, key, key), Options(0.1, **options), Needs())
+        return any("as fast" in reason.cause for reason in triton.reasons(problem, devices.named("T4"), False))
+
+    assert is_left(query, query)
+    assert not is_left(query[..., :160], query[..., :160])
+    assert not is_left(query[:, :, :1], query)
+    assert not is_left(query, query, softcap=9.0)
 
 
 @pytest.mark.gpu

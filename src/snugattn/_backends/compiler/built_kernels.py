@@ -19,7 +19,7 @@ from . import toolchain
 from .cache import Request, compile_kernel, digest_of
 from .recipe import Recipe
 
-_TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103
+_TENSOR_MEMORY_COLUMNS = 512  # of sm_100, sm_103 and sm_110
 _ABSENT_BYTES = 1 << 16  # the size of `_absent`'s zeros: more than a stray read can reach in the first-use check
 
 

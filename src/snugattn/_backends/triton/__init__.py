@@ -28,11 +28,14 @@ def _kernel_set() -> "PortableKernels":
     return PORTABLE
 
 
-def _turing_reasons(problem: Problem) -> list[Reason]:
+def _turing_reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     biases = [table.dtype for table in (problem.bias, problem.bias_tangent) if table is not None]
     refusals = {
         "on Turing it takes only float16, as the tensor cores do": problem.dtype != torch.float16,
         "on Turing it takes no bias in bfloat16": torch.bfloat16 in biases,
+        f"on Turing PyTorch's kernel is as fast at head size {problem.widest_head}": (
+            not forced and kernel_choice.is_only_level_on_turing(problem, device)
+        ),
     }
     return [Reason(cause) for cause, applies in refusals.items() if applies]
 
@@ -71,7 +74,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         lack = "this card has no tensor cores" if device.target == cards.TURING else None
         return [*found, Reason(lack or f"Triton has no tensor-core code for {device.target}")]
     if device.target == cards.TURING:
-        found += _turing_reasons(problem)
+        found += _turing_reasons(problem, device, forced)
     if interpreted and (device.ordinal is None or not forced):
         found.append(Reason("TRITON_INTERPRET=1 turns Triton's compiler off", "Unset it"))
     return found or toolchain.reasons(device, architecture.oldest_triton, _kernel_set)

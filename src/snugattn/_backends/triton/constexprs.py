@@ -14,7 +14,7 @@ from .variant import BACKWARDS, FORWARDS, LISTS, SCANNED_TILES, Access, Build, R
 # The flags that a `Variant` hands on under the same name.
 _FLAGS = [name for name in Spec._fields if isinstance(Variant._field_defaults.get(name), bool)]
 _SMALLEST_SCALAR_PAGE = 16  # smaller pages are so many to a tile that each key looks up its own
-_LONGEST_TF32_SUM = 64  # features. A head of twice as many is held as two pieces, which `add_matmul_nt` sums apart
+_HALVED = 128  # the width of a piece that may be held as two
 
 
 class Dialect(NamedTuple):
@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
     approximate_tanh: bool = False
     lane_sums: bool = True
     transposes_floats: bool = True
+    halves_heads: bool = False  # see `_heads`
 
 
 def _cells(size: int, block: int) -> int:
@@ -95,10 +96,23 @@ def _head(size: int, narrowest: int = 16) -> Head:
     return Head(*map(tl.constexpr, (size, *pieces(-(-size // narrowest) * narrowest))))
 
 
-def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
+def _halved(head: Head) -> Head:
+    is_one_piece = (head.main.value, head.tail.value) == (_HALVED, 0)
+    return Head(head.size, *[tl.constexpr(_HALVED // 2)] * 2) if is_one_piece else head
+
+
+def _heads(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> list[Head]:
+    """The pieces of the queries and keys, and of the values."""
     qk, v = _head(variant.head_size), _head(variant.value_size, _narrowest_values(role, variant, tile))
-    if _precision(variant, dialect) == "tf32x3" and qk.main.value == 2 * _LONGEST_TF32_SUM:
-        qk = Head(*map(tl.constexpr, (variant.head_size, _LONGEST_TF32_SUM, _LONGEST_TF32_SUM)))
+    # Where an accumulator is wider than it is tall, Triton splits it among the warps by columns, and so sends the
+    # weights through shared memory. The dK/dV pass has too few registers to do otherwise.
+    if dialect.halves_heads and tile.queries == _HALVED // 2 and not loops_over_queries:
+        return [_halved(qk), _halved(v)]
+    return [_halved(qk) if _precision(variant, dialect) == "tf32x3" else qk, v]  # `add_matmul_nt` sums them apart
+
+
+def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
+    qk, v = _heads(role, variant, tile, dialect, loops_over_queries)
     listed = role in (*FORWARDS, *BACKWARDS) and (
         variant.masked_per_query if loops_over_queries else bool(variant.masks)
     )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..._core.problem import CacheKind
+from ..._hardware import cards
 from ..._hardware.devices import Device
 from ..compiler.recipe import COUNT, FLOAT, STRIDE, Recipe, Scalar, fix_keys, pointer
 from ..runtime.kernel_set import KernelRole
@@ -109,8 +110,8 @@ def _dialect(device: Device | None) -> Dialect:
     if device.is_amd or host.is_amd:
         # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
         return Dialect(split_floats=False, vector_lse_delta=False, lane_sums=False, transposes_floats=False)
-    hopper = device.native_target == "sm_90"
-    return Dialect(pdl=hopper, approximate_tanh=True, lane_sums=hopper, transposes_floats=hopper)
+    hopper, turing = device.native_target == "sm_90", device.target == cards.TURING
+    return Dialect(pdl=hopper, approximate_tanh=True, lane_sums=hopper, transposes_floats=hopper, halves_heads=turing)
 
 
 def recipe(build: Build, device: Device | None) -> Recipe:

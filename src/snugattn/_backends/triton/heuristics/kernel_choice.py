@@ -15,6 +15,7 @@ _LARGEST_FLOAT32_HEAD = 96
 _LARGEST_SPARSE_FLOAT32_HEAD = 128
 _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD = 64  # at 80, double backward is no faster than `tiled`'s (H100)
 _SEQUENCES_WORTH_FUSING = 6
+_LARGEST_FAST_TURING_HEAD = 160  # a larger one leaves forward's tile 32 rows
 
 
 def has_large_head(problem: Problem) -> bool:
@@ -24,6 +25,14 @@ def has_large_head(problem: Problem) -> bool:
     if problem.tangents:
         in_float32 = _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD if problem.training else _LARGEST_FLOAT32_HEAD
     return problem.widest_head > (in_float32 if problem.dtype == torch.float32 else LARGEST_FUSED_HEAD)
+
+
+def is_only_level_on_turing(problem: Problem, device: Device) -> bool:
+    """Whether the call is a forward that PyTorch's kernel takes as it is, at a head size where ours is no faster."""
+    found = variant_of(problem)
+    is_plain = not (found.sparse or found.score_extras or found.sinks or problem.training or problem.tangents)
+    is_wide = _LARGEST_FAST_TURING_HEAD < problem.widest_head <= LARGEST_FUSED_HEAD
+    return is_plain and is_wide and not decode.suits(problem, device)
 
 
 def roles(problem: Problem, device: Device) -> list[Role]:

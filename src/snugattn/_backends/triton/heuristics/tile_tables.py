@@ -1,9 +1,9 @@
 """The first choices of tile. Each table lists (the largest head that a tile is for, the tile), smallest first.
 
 Hopper's come from timings with Triton 3.6 on an H200, and for short sequences, the JVP and double backward on an
-H100. The portable ones were timed there too, lowered for sm_86, which is only a proxy for the cards that use them;
-tools/sweep.py times forward's and backward's on a real one. Rows between the timed head sizes follow their neighbours
-and the compiler's count of spilled registers.
+H100. The portable ones were timed there too, lowered for sm_86, and Turing's with only as many CTAs on an SM as a T4
+holds. That is only a proxy for the cards that use them; tools/sweep.py times forward's and backward's on a real one.
+Rows between the timed head sizes follow their neighbours and the compiler's count of spilled registers.
 """
 
 from typing import NamedTuple
@@ -172,26 +172,36 @@ PORTABLE_FLOAT32 = Family(
     Choices(usual=((64, Tile(64, 16, 4, 1, (16, 64))),)),
 )
 
+# An SM has 64 KiB of shared memory there, so a tile of four warps should take at most half of that.
 TURING_HALF = Family(
     Choices(
         usual=(
             (80, Tile(64, 64, 4, 2)),
-            (96, Tile(64, 32, 4, 2)),
-            (160, Tile(64, 16, 4, 2)),
+            (128, Tile(64, 32, 4, 2)),
+            (160, Tile(64, 32, 4, 2, one_loop=True)),
             (256, Tile(32, 32, 4, 2)),
         ),
-        large=((80, Tile(128, 32, 4, 2)), (128, Tile(128, 64, 8, 2))),
-        few_keys=((96, Tile(64, 32, 4, 2, one_loop=True)), (160, Tile(64, 16, 4, 2, one_loop=True))),
-        busy=((128, Tile(64, 32, 4, 2)),),
+        large=(
+            (48, Tile(128, 32, 4, 2, registers=168)),
+            (64, Tile(128, 64, 4, 2)),
+            (80, Tile(128, 32, 4, 2)),
+            (128, Tile(128, 64, 8, 2)),
+        ),
+        few_keys=((80, Tile(128, 16, 4, 2, one_loop=True)), (160, Tile(64, 32, 4, 2, one_loop=True))),
+        busy=((64, Tile(64, 64, 4, 2)), (128, Tile(64, 32, 4, 2)), (160, Tile(64, 16, 4, 2))),
+        sparse=((64, Tile(64, 64, 4, 2, one_loop=True)), (128, Tile(64, 32, 4, 2, one_loop=True))),
+        short=((128, _in_one_loop(64, 32, 4, 2)),),
         tiny=_TINY_FORWARD,
     ),
     Choices(
         usual=(
-            (128, Tile(64, 32, 4, 2, (32, 64))),
+            (96, Tile(64, 32, 4, 2, (32, 64))),
+            (128, _in_one_loop(64, 32, 4, 2, (32, 64))),
             (160, Tile(64, 16, 4, 2, (16, 64))),
             (256, Tile(32, 16, 4, 2, (16, 32))),
         ),
-        few_keys=((96, Tile(64, 32, 4, 2, (32, 64), one_loop=True)),),
+        large=((48, Tile(128, 32, 4, 2, (16, 128))),),
+        few_keys=((96, Tile(64, 16, 4, 2, (32, 64), one_loop=True)), (128, _in_one_loop(64, 32, 4, 2, (32, 64)))),
         tiny=_TINY_BACKWARD,
     ),
     Choices(usual=((64, Tile(64, 32, 4, 2)), (128, Tile(64, 16, 4, 2)), (256, Tile(16, 16, 4, 1)))),
