@@ -23,7 +23,7 @@ from support.children import finish, start
 from support.memory import peak_resident_bytes
 from support.patterns import Pattern, causal
 from support.ranks import on_ranks
-from support.sites import ON_HOPPER, leaves, needs_interpreter, operands, served
+from support.sites import ON_HOPPER, has_kernels_for, leaves, needs_interpreter, operands, served
 
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
 STRATEGIES = ("ring", "all_to_all")
@@ -162,7 +162,8 @@ def test_the_interpreter():
 def test_on_one_gpu(count, library, size, dtype):
     forced = "hopper" if ON_HOPPER and size in (64, 128) else None  # or it would leave the smaller chunks to triton
     found = on_ranks(count, on_our_kernels, count, "cuda", size, dtype, 2501, forced, backend=library)
-    assert found == [{forced or "triton"}] * count
+    assert len(found) == count
+    assert all(x == {forced or "triton"} if has_kernels_for(dtype) else x <= {"torch", "tiled"} for x in found)
 
 
 def peaks(rank, count):

@@ -14,7 +14,7 @@ from snugattn import _dispatch, masks
 from support.accuracy import Definition, assert_accurate
 from support.memory import peak_bytes
 from support.patterns import Pattern, causal, random_layout
-from support.sites import Site, leaves, operands
+from support.sites import Site, has_kernels_for, leaves, operands
 from support.values import assert_values, base_case
 
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
@@ -114,7 +114,8 @@ def test_a_bias_has_a_second_derivative(own_site, passes, shape):
 def test_every_head_size(passes, size, dtype):
     with torch.device("cuda"):
         Site("cuda", None).check(*operands(2, 4, 1301, 333, size, dtype, key_heads=2), moving=ROWS)
-    assert passes == {"triton" if size <= widest else "tiled" for widest in ([256] if dtype == HALF else [96, 64])}
+    widest_heads = [256] if dtype == HALF else [96, 64] if has_kernels_for(dtype) else [0]
+    assert passes == {"triton" if size <= widest else "tiled" for widest in widest_heads}
 
 
 def test_the_rule_rejects_a_tangent_that_is_left_out():

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import snugattn
 from snugattn import _serve
-from snugattn._hardware import devices
+from snugattn._hardware import cards, devices
 
 from .accuracy import Definition, assert_accurate
 from .caches import forget_plans
@@ -41,11 +41,17 @@ ON_HOPPER = (
     and torch.cuda.get_device_capability() == (9, 0)
     and not os.environ.get("SNUGATTN_PRETEND_GPU")
 )
+ON_TURING = torch.cuda.is_available() and devices.describe(torch.device("cuda")).target == cards.TURING
 needs_hopper = pytest.mark.skipif(torch.cuda.is_available() and not ON_HOPPER, reason="needs an sm_90 GPU")
 GPU_BACKENDS = [
     *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tiled", "torch", "triton")),
     pytest.param("hopper", marks=[pytest.mark.gpu, needs_hopper]),
 ]
+
+
+def has_kernels_for(dtype):
+    """Whether our kernels take this dtype on the GPU."""
+    return dtype == torch.float16 if ON_TURING else dtype != torch.float64
 
 
 @contextmanager
