@@ -17,7 +17,7 @@ needs_the_node = pytest.mark.skipif(
 )
 OPTIONS = {
     "plain": dict,
-    "causal": lambda: {"mask": masks.Causal(), "scale": 0.2},
+    "causal": lambda: {"mask": masks.Causal(), "scale": 0.5},
     "padding": lambda: {"mask": (torch.arange(21) < torch.tensor([21, 0]).view(2, 1, 1, 1)).expand(2, 3, 21, 21)},
     "two axes": lambda: {"mask": masks.Causal() & (torch.rand(21, 21) < 0.7)},
     "bias": lambda: {"bias": torch.randn(21, 21).half()},
@@ -40,7 +40,7 @@ def repeated(monkeypatch, inputs, **options):
 @pytest.mark.parametrize("options", OPTIONS)
 def test_it_gives_the_same_bits_and_strides(anywhere, monkeypatch, options, training):
     options, on_a_card = OPTIONS[options](), devices.describe(torch.device(anywhere.device)).is_nvidia
-    inputs = operands(2, 3, 21, 21, 8, torch.float16 if on_a_card else torch.float32)
+    inputs = operands(2, 3, 21, 21, 16, torch.float16 if on_a_card else torch.float32)
     inputs = [x.contiguous().requires_grad_(training) for x in inputs]
     attend, first, planned = repeated(monkeypatch, inputs, **options)
     with served() as calls:
@@ -56,7 +56,7 @@ def test_it_gives_the_same_bits_and_strides(anywhere, monkeypatch, options, trai
 @needs_the_node
 @pytest.mark.parametrize("options", ["plain", "causal", "padding"])
 def test_an_unusual_backward_follows_it(anywhere, monkeypatch, options):
-    inputs = leaves(*operands(2, 3, 21, 21, 8))
+    inputs = leaves(*operands(2, 3, 21, 21, 16))
     attend, first, planned = repeated(monkeypatch, inputs, **OPTIONS[options]())
     directions = torch.randn(2, *first.shape)
 
@@ -78,7 +78,7 @@ def test_an_unusual_backward_follows_it(anywhere, monkeypatch, options):
 
 @needs_the_node
 def test_large_scores_on_a_cpu_still_get_an_exact_backward(monkeypatch):
-    inputs = leaves(*operands(1, 1, 20, 20, 8))
+    inputs = leaves(*operands(1, 1, 20, 20, 16))
     attend, first, _ = repeated(monkeypatch, inputs, bias=torch.full((20,), -1e9))
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (attend(*inputs), first)))
 
@@ -89,7 +89,7 @@ def test_large_scores_on_a_cpu_still_get_an_exact_backward(monkeypatch):
 def test_a_trained_bias_with_rows_of_padding(card, monkeypatch, shape, dropout):
     bias = torch.randn(shape)
     bias[1] = torch.finfo(bias.dtype).min
-    *inputs, bias = leaves(*operands(2, 3, 21, 21, 8), bias)
+    *inputs, bias = leaves(*operands(2, 3, 21, 21, 16), bias)
 
     def derivatives(attend):
         torch.manual_seed(1)
@@ -122,7 +122,7 @@ def test_gradients_of_any_layout_beside_pytorchs_own_calls():
 
 
 def test_any_other_call_is_planned(anywhere, monkeypatch):
-    query, key, value = inputs = operands(2, 3, 21, 21, 8)
+    query, key, value = inputs = operands(2, 3, 21, 21, 16)
     attend, first, planned = repeated(monkeypatch, inputs)
     shifted = torch.empty(key.numel() + 1)[1:].as_strided(key.shape, key.stride()).copy_(key)
     others = [
@@ -131,7 +131,7 @@ def test_any_other_call_is_planned(anywhere, monkeypatch):
         lambda: attend(query, (-key)._neg_view(), value),
         lambda: attend(*leaves(*inputs)),
         lambda: attend(*inputs, backend="tiled"),
-        lambda: attend(query * 2, key, value, scale=8**-0.5 / 2),
+        lambda: attend(query * 2, key, value, scale=0.125),
         lambda: attend(*inputs, bias=torch.zeros(21)),
         lambda: torch.func.jvp(attend, inputs, inputs)[0],
     ]
@@ -145,7 +145,7 @@ def test_any_other_call_is_planned(anywhere, monkeypatch):
 
 
 def test_saved_tensor_hooks_get_the_planned_path(anywhere, monkeypatch):
-    inputs = leaves(*operands(2, 3, 21, 21, 8))
+    inputs = leaves(*operands(2, 3, 21, 21, 16))
     attend, first, _ = repeated(monkeypatch, inputs)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
         hooked = attend(*inputs)
@@ -155,7 +155,7 @@ def test_saved_tensor_hooks_get_the_planned_path(anywhere, monkeypatch):
 
 
 def test_a_mask_is_read_anew_and_may_change_before_backward(anywhere, monkeypatch):
-    inputs, mask = leaves(*operands(2, 3, 21, 21, 8)), torch.ones(21, dtype=torch.bool)
+    inputs, mask = leaves(*operands(2, 3, 21, 21, 16)), torch.ones(21, dtype=torch.bool)
     attend, _, _ = repeated(monkeypatch, inputs, mask=mask)
     mask[5:] = False
     outputs = attend(*inputs), attend(*inputs, backend="tiled")

@@ -12,7 +12,7 @@ from snugattn._backends.torch_fused import whole
 
 from support.accuracy import Definition
 from support.patterns import Pattern, causal
-from support.sites import operands, served
+from support.sites import Site, operands, served
 
 HALF, BRAIN = torch.float16, torch.bfloat16
 SHAPES = [(1, 1, 1, 45), (3, 1, 1, 45), (1, 4, 37, 45), (3, 4, 37, 45), (37, 1)]
@@ -86,6 +86,13 @@ def test_a_row_with_no_key_has_a_log_sum_exp_of_minus_infinity(anywhere, kind, m
     inputs = operands(3, 2, 20, 20, 8)
     found = anywhere.attention(*inputs, return_lse=True, **options)
     torch.testing.assert_close(found, snugattn.attention(*inputs, return_lse=True, backend="tiled", **options))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(64, 20), (20, 64)])
+def test_a_cpus_backward_rebuilds_forwards_very_scores(queries, keys):
+    inputs = operands(1, 2, queries, keys, 80)
+    for _ in range(3):  # the third call would have a shortcut
+        Site("cpu", "torch").check(*inputs, scale=0.55)
 
 
 @pytest.mark.parametrize("shape", [None, (2, 1, 1, 50), (2, 6, 1, 50)], ids=str)

@@ -12,6 +12,7 @@ A row with no visible key gives zeros, and the log-sum-exp that it is given back
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,6 +98,8 @@ class FusedKernel(ABC):
             mask = mask if mask is None or mask.shape[1] == 1 else _regrouped(mask, key.shape[1])
             output, lse = self.forward(_regrouped(query, key.shape[1]), key, value, mask, False, scale, None, with_lse)
             return _regrouped(output, heads), _regrouped(lse, heads) if with_lse else lse
+        if with_lse:
+            query, key, scale = self._prescaled(query, key, scale)
         operands = self.operands(query, key, value, mask)
         found = self.run(*operands, Settings(causal, scale, dropout or NO_DROPOUT, with_lse))
         output, lse = self.mended(found, operands)
@@ -124,14 +127,28 @@ class FusedKernel(ABC):
 
         With `for_mask`, which only `Efficient` takes and only without `causal`, the gradient of every score follows.
         """
-        operands = self.operands(query, key, value, mask)
+        scaled_query, scaled_key, rest_of_scale = self._prescaled(query, key, scale)
+        operands = self.operands(scaled_query, scaled_key, value, mask)
         d_output, output = (self.conformed(_widened(x, operands[2].shape[3])) for x in (d_output, output))
-        settings = Settings(causal, scale, dropout or NO_DROPOUT, for_mask)
+        settings = Settings(causal, rest_of_scale, dropout or NO_DROPOUT, for_mask)
         d_query, d_key, d_value, *rest = self._backward(d_output, operands, output, lse, settings)
         if d_key.shape[1] != key.shape[1]:
             d_key, d_value = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in (d_key, d_value))
+        if rest_of_scale != scale:
+            (d_key if scaled_query is query else d_query).mul_(scale / rest_of_scale)
         size, value_size = query.shape[3], value.shape[3]
         return _narrowed(d_query, size), _narrowed(d_key, size), _narrowed(d_value, value_size), *rest[:for_mask]
+
+    def operands_factor(self, dtype: torch.dtype, scale: float) -> float:
+        """The part of the scale that must go into the query or the key if backward may follow."""
+        return 1.0
+
+    def _prescaled(self, query: Tensor, key: Tensor, scale: float) -> tuple[Tensor, Tensor, float]:
+        if (factor := self.operands_factor(query.dtype, scale)) == 1:
+            return query, key, scale
+        if query.numel() <= key.numel():
+            return query * factor, key, scale / factor
+        return query, key * factor, scale / factor
 
     def folds(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
         """Whether forward takes a group's heads as more rows of one head, which copies queries in place of keys."""
@@ -215,6 +232,11 @@ class CpuFlash(FusedKernel):
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
         return torch_internals.cpu_flash(query, key, value, 0.0, settings.causal, attn_mask=mask, scale=settings.scale)
+
+    def operands_factor(self, dtype: torch.dtype, scale: float) -> float:
+        """It scales after the matmul in forward, and before it in backward, which agree only for a power of two."""
+        mantissa = math.frexp(scale)[0]
+        return mantissa if dtype.itemsize > 2 and mantissa != 0.5 else 1.0
 
     def needs_mending(self, keys: int) -> bool:
         return keys < self._VECTOR

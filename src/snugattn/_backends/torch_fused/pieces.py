@@ -7,7 +7,6 @@ serves the rest.
 from __future__ import annotations
 
 import copy
-import math
 
 import torch
 from torch import Tensor
@@ -87,16 +86,6 @@ class Pieces(Plan):
             self.seed = dropout.draw_seed(inputs.query.device)
         return Tiled(self.problem, self.device), inputs._replace(seed=self.seed)
 
-    @property
-    def _mantissa(self) -> float:
-        """The part of the scale that goes into the query, so that the kernel's own is a power of two.
-
-        A CPU's kernel scales before the matmul in backward, and after it in forward. Their scores would differ in the
-        last bits, which in float32 shows in the weights that backward rebuilds.
-        """
-        mantissa = math.frexp(self.problem.options.scale)[0]
-        return mantissa if self.device.target == "cpu" and self.problem.dtype.itemsize > 2 and mantissa != 0.5 else 1.0
-
     def _call(
         self, piece: InPlace | Gathered, inputs: Inputs, operands: list[Tokens], dtype: torch.dtype
     ) -> tuple[Whole, Inputs]:
@@ -107,8 +96,7 @@ class Pieces(Plan):
         own = Inputs(
             piece.rows(query).to(dtype), piece.keys(key).to(dtype), piece.keys(value).to(dtype), bias, masks=masks
         )
-        own = own if self._mantissa == 1 else own._replace(query=own.query * self._mantissa)
-        options = p.options._replace(scale=p.options.scale / self._mantissa, band=piece.band, blocks=(1,) * len(masks))
+        options = p.options._replace(band=piece.band, blocks=(1,) * len(masks))
         return Whole(Problem.of(own, options, p.needs), self.device), own
 
     def forward(self, inputs: Inputs, keep_statistics: bool) -> tuple[Tensor, Tensor | None]:
@@ -158,7 +146,7 @@ class Pieces(Plan):
             results = place.rows(output), place.rows(statistics).movedim(3, 0), place.d_output(d_output)
             found = (drawn or plan).backward(Saved(own, *results, None, more_keys=saved.more_keys))
             if d_query is not None and found.query is not None:
-                place.put_rows(d_query, found.query if self._mantissa == 1 else found.query * self._mantissa)
+                place.put_rows(d_query, found.query)
             for total, part in ((d_key, found.key), (d_value, found.value)):
                 if total is not None and part is not None:
                     place.add_keys(total, part)

@@ -217,6 +217,8 @@ class Whole(Plan):
             return None
         if p.training and not all(map(self._suits_the_node, (inputs.bias, *inputs.masks))):
             return None
+        if p.training and self.kernel.operands_factor(p.dtype, p.options.scale) != 1:
+            return None
         kernel = self.kernel if p.needs.bias else self._kernel(self._call(inputs, None))
         if not kernel.takes_as_they_are(*inputs[:3]):
             return None
