@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import snugattn
-from snugattn._backends import torch_fused
+from snugattn._backends.torch_fused.whole import Whole
 from snugattn._integrations import layer_config, layers
 
 from support import diffusion, language
+from support.caches import forget_plans
 from support.children import run_code
 from support.sites import served, sizes_called
 from support.versions import needs_triton
@@ -60,7 +61,8 @@ def test_a_layers_options_are_tried(name, options, device):
 
 
 def test_a_wrong_backward_fails_it(monkeypatch):
-    plan = torch_fused.Whole
+    forget_plans(monkeypatch)  # a shortcut would pass the plan by
+    plan = Whole
     backward = plan.backward
     monkeypatch.setattr(plan, "backward", lambda *given: (found := backward(*given))._replace(key=found.key * 1.001))
     report = snugattn.preflight(diffusion.vae().model)
