@@ -31,7 +31,7 @@ from snugattn._bench import measure, report, timing, workloads
 from snugattn._bench.case import Case
 from snugattn._core.problem import Needs, Problem
 from snugattn._front import api
-from snugattn._hardware import devices
+from snugattn._hardware import cards, devices
 from snugattn._hardware.devices import Device
 
 ROWS = {w.name: w for w in workloads.DENSE if w.head_size <= LARGEST_FUSED_HEAD and not (w.dropout or w.forward_only)}
@@ -71,7 +71,9 @@ class OneTile(PortableKernels):
 
 @cache
 def case_of(row: str) -> Case:
-    return Case(ROWS[row], measure.best_device())
+    device = measure.best_device()
+    on_turing = devices.describe(device).target == cards.TURING  # where our kernels take no other dtype
+    return Case(ROWS[row]._replace(dtype="float16") if on_turing else ROWS[row], device)
 
 
 def prepare(candidate: Candidate) -> tuple[Callable[[], list[torch.Tensor]], str]:
@@ -97,7 +99,7 @@ def verdict(candidate: Candidate) -> str:
         error = case_of(candidate.row).error(prepare(candidate)[0](), every_head=False)
     except Declined as refusal:
         return "; ".join(reason.cause for reason in refusal.reasons) or "other kernels serve this row"
-    return "right" if error <= measure.ERROR_LIMITS[ROWS[candidate.row].dtype] else f"wrong, by {error:.0e}"
+    return "right" if error <= measure.ERROR_LIMITS[case_of(candidate.row).workload.dtype] else f"wrong, by {error:.0e}"
 
 
 def verdicts_apart(command: Sequence[str], numbers: Sequence[int], seconds: float) -> dict[int, str]:
@@ -125,7 +127,7 @@ def table(group: list[tuple[Candidate, str]], turns: int) -> Iterator[str]:
         call()
     times = timing.gpu_times(calls, measure.best_device(), turns)
     first = group[0][0]
-    yield f"\n## {first.row} ({ROWS[first.row].shape}, {ROWS[first.row].dtype}), {first.role.lower()}\n"
+    yield f"\n## {first.row} ({ROWS[first.row].shape}, {case_of(first.row).workload.dtype}), {first.role.lower()}\n"
     yield "| Tile | Microseconds | Verdict |\n|---|---|---|"
     for candidate in sorted(times, key=times.get):
         yield f"| {ready[candidate][1]} | {times[candidate]:.1f} | {'right' if candidate.tile else 'right; in use'} |"

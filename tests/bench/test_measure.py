@@ -8,14 +8,14 @@ from snugattn._bench.case import Case
 from snugattn._bench.workloads import Workload
 from snugattn._hardware import devices
 
-from support.sites import has_kernels_for
+from support.sites import usual_backend
 
 
 @pytest.mark.parametrize("page_size", [0, 8])
 def test_a_cached_row_attends_to_the_keys_of_its_reference(device, page_size):
     row = Workload("few", 3, 4, 1, 64, 16, "float32", 2, padding=True, forward_only=True, page_size=page_size)
     found = measure.race(row, torch.device(device), 1)["forward"]
-    assert found["backend"]["default"] == ("triton" if device == "cuda" and has_kernels_for(torch.float32) else "torch")
+    assert found["backend"]["default"] == usual_backend(device)
     assert all(one["error"] < measure.ERROR_LIMITS["float32"] for one in found["contestants"].values())
 
 

@@ -19,6 +19,7 @@ from snugattn._core.visibility import dense_rows
 from snugattn._masks.base import resolve
 
 from support.children import finish, start
+from support.sites import ON_TURING
 from support.versions import needs_triton
 
 SMALL = (
@@ -180,7 +181,9 @@ def test_the_peers_get_the_same_sparse_pattern_as_our_mask(workload, share):
 
 
 @pytest.mark.gpu
-def test_a_sparse_row_is_timed_against_flex_attention():
+def test_a_sparse_row_is_timed_against_flex_attention(monkeypatch):
+    if ON_TURING:  # where FlexAttention is no peer
+        monkeypatch.setenv("SNUGATTN_PRETEND_GPU", "RTX 3060")
     race = measure.race(
         Workload("few", 1, 2, 512, 512, 64, "float16", documents=(16, 300), forward_only=True),
         torch.device("cuda", 0),

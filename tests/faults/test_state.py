@@ -9,7 +9,7 @@ import torch
 import snugattn
 
 from support.children import run_code
-from support.sites import GPU_BACKENDS, Site, leaves, operands, served
+from support.sites import GPU_BACKENDS, Site, leaves, operands, or_half, served
 from support.values import assert_values, base_case
 
 HALF, BRAIN = torch.float16, torch.bfloat16
@@ -17,7 +17,7 @@ HALF, BRAIN = torch.float16, torch.bfloat16
 
 def digest_of_a_step(site, with_bias):
     torch.manual_seed(7)
-    length, dtype = (1024, BRAIN) if site.device == "cuda" else (40, HALF)
+    length, dtype = (1024, or_half(BRAIN)) if site.device == "cuda" else (40, HALF)
     with torch.device(site.device):
         bias = torch.randn(1, 8, 1, length).to(dtype) if with_bias else None
         results = site.run(*operands(2, 8, length, length, 64, dtype, key_heads=2), bias=bias)

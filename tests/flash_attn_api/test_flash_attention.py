@@ -13,7 +13,7 @@ from snugattn.flash_attn._v3 import flash_attn_interface as three
 from support.accuracy import assert_accurate
 from support.draws import sometimes
 from support.flash_calls import Call, chances, int32, random_call, running
-from support.sites import leaves, served
+from support.sites import leaves, served, usual_backend
 
 FUNCTIONS = {
     f"{version}-{name}": getattr(module, f"flash_attn_{name}")
@@ -106,7 +106,9 @@ def test_random_separate_passes(place, dense):
 @pytest.mark.parametrize("dense", [True, False])
 @pytest.mark.parametrize("way", ["autograd", "deterministic", "passes"])
 @pytest.mark.usefixtures("by_default")
-def test_dropout(dense, way):
+def test_dropout(monkeypatch, dense, way):
+    if way != "autograd" and torch.empty(0).is_cuda and usual_backend("cuda") == "torch":
+        monkeypatch.setenv("SNUGATTN_BACKEND", "tiled")  # it serves these ways, so the pattern is read from it
     lengths = ([9, 9], [14, 14]) if dense else ([9, 0, 5], [14, 3, 2])
     call = Call(*lengths, options={"causal": True})
     forward, backward = passes(call, dense, 0.25)

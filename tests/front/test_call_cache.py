@@ -9,7 +9,7 @@ from snugattn import masks
 from snugattn._front import call_cache
 
 from support.caches import forget_plans
-from support.sites import SITES, Site, leaves, operands, served
+from support.sites import SITES, Site, has_kernels_for, leaves, operands, served
 
 HALF = torch.float16
 
@@ -183,7 +183,9 @@ def test_a_repeated_call_has_second_derivatives(fused):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [40, 80, 512])
-def test_lower_precision_is_used_only_while_it_is_allowed(size):
+def test_lower_precision_is_used_only_while_it_is_allowed(monkeypatch, size):
+    if not has_kernels_for(torch.float32):  # a pretended T4 has no TF32 to use
+        monkeypatch.setenv("SNUGATTN_PRETEND_GPU", "RTX 3060")
     with torch.device("cuda"):
         site, inputs = Site("cuda", "triton"), operands(1, 2, 300, 300, size)
         settings = {"d_output": torch.randn_like(inputs[0])}

@@ -12,7 +12,7 @@ import snugattn
 
 from support import diffusion
 from support.diffusion import FAMILIES, assert_same, diffusers, flux, sd15, wan_vae
-from support.sites import served
+from support.sites import ON_TURING, served
 from support.versions import after_torch_2_6
 
 pytestmark = pytest.mark.filterwarnings("error:snugattn. (cannot|found):RuntimeWarning")
@@ -49,7 +49,7 @@ def test_each_family_on_and_off(family, device):
     assert snugattn.enable(tiny.model) == names
     assert all("Attention" in type(tiny.model.get_submodule(name)).__name__ for name in names)
     counted = assert_served(tiny, expected, tiny.calls)
-    assert device == "cpu" or counted.keys() == {"triton"}
+    assert device == "cpu" or counted.keys() <= ({"torch", "tiled"} if ON_TURING else {"triton"})
     snugattn.disable(tiny.model)
     assert [type(module) for module in tiny.model.modules()] == kinds
     assert_served(tiny, expected, 0)

@@ -8,7 +8,7 @@ from snugattn._integrations import layer_config, layers
 from support import diffusion, language
 from support.caches import forget_plans
 from support.children import run_code
-from support.sites import served, sizes_called
+from support.sites import served, sizes_called, usual_backend
 from support.versions import needs_triton
 
 
@@ -39,7 +39,7 @@ def test_a_pipelines_table(tmp_path, capsys, device):
     assert report.ok
     assert capsys.readouterr().out == f"{report}\n"
     rows = {tuple(line.split()[:-3]) for line in str(report).splitlines()[2:]}
-    backend = "torch" if device == "cpu" else "triton"
+    backend = usual_backend(device)
     assert rows == {
         ("vae:", "Attention", "2", "1", "48", "float32", backend),
         ("text_encoder:", "CLIPAttention", "2", "2", "16", "float32", backend),

@@ -10,7 +10,7 @@ from snugattn._integrations import transformers as integration
 from snugattn._integrations import transformers_batching
 
 from support.language import DECODERS, LAYERS_UPDATE_PAGES, assert_batches_as_eager, generate_batch, tiny, transformers
-from support.sites import served
+from support.sites import has_kernels_for, served
 
 PACKAGE = "transformers.generation.continuous_batching"
 PADDING = {"q_padding_interval_size": 8, "kv_padding_interval_size": 64}
@@ -146,4 +146,5 @@ def test_cuda_graphs_are_replayed_with_other_offsets(name, monkeypatch):
     with served() as counted:
         assert_batches_as_eager(model, eager, **PADDING)
     assert len(replays) > len(set(replays)) > 0
-    assert counted.total() > counted["tiled"] == 0
+    assert counted.total() > 0
+    assert counted["tiled"] == 0 or not has_kernels_for(model.dtype)

@@ -14,7 +14,7 @@ from snugattn._launch import call_counts
 
 from support.children import TESTS, finish, start
 from support.launching import NOTHING, run, write
-from support.sites import ON_HOPPER
+from support.sites import ON_HOPPER, ON_TURING
 
 
 @pytest.fixture
@@ -208,6 +208,7 @@ def test_an_unmodified_script_that_asks_for_xformers_trains_as_stock(card):
     assert expected[-1] < 0.98 * expected[0]
     assert json.loads(output) == pytest.approx(expected, rel=2e-3)
     calls = {name: int(count) for name, count in re.findall(r"(\w+) (\d+)", errors.splitlines()[-1])}
-    assert calls.keys() == ({"hopper", "triton"} if ON_HOPPER and not card else {"triton"})
+    others = {"hopper"} if ON_HOPPER else {"torch"} if ON_TURING else set()  # diffusers' trial calls are in float32
+    assert calls.keys() == {"triton"} | (set() if card else others)
     # diffusers tries two calls for each layer: one on the UNet's behalf, and one on its Transformer2DModel's.
     assert sum(calls.values()) == 32 * (len(expected) + 2)

@@ -14,7 +14,7 @@ from snugattn import _dispatch, masks
 from support.accuracy import Definition, assert_accurate
 from support.memory import peak_bytes
 from support.patterns import Pattern, causal, random_layout
-from support.sites import Site, has_kernels_for, leaves, operands
+from support.sites import Site, has_kernels_for, leaves, operands, or_half
 from support.values import assert_values, base_case
 
 HALF, BRAIN, DOUBLE = torch.float16, torch.bfloat16, torch.float64
@@ -220,7 +220,7 @@ def test_memory_is_linear(device):
 @pytest.mark.gpu
 def test_65536_tokens():
     with torch.device("cuda"):
-        inputs = operands(1, 2, 65536, 65536, 64, BRAIN)
+        inputs = operands(1, 2, 65536, 65536, 64, or_half(BRAIN))
         tangents, results = dict(zip(ROWS, map(torch.randn_like, inputs), strict=True)), {}
         d_output = torch.randn_like(inputs[0]) * (torch.arange(65536) >= 65500)[:, None]
         peak = peak_bytes(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.children import finish, run_code, start
-from support.sites import GPU_BACKENDS, Site, operands
+from support.sites import GPU_BACKENDS, ON_TURING, Site, operands
 
 pytestmark = pytest.mark.gpu
 
@@ -42,7 +42,9 @@ def test_eight_processes_share_a_cold_cache_that_is_then_damaged(tmp_path):
         ((served, warnings),) = together(1)
         assert served == backends
         # Some releases of Triton replace an entry themselves if its record is damaged too.
-        assert ["is damaged" in warning for warning in warnings] in ([[True], []] if damaged == "*" else [[True]])
+        # Turing's code is assembled anew from the PTX.
+        mended = damaged == "*" or ON_TURING
+        assert ["is damaged" in warning for warning in warnings] in ([[True], []] if mended else [[True]])
 
 
 def run_out_of_memory(backend):

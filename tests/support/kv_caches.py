@@ -96,7 +96,7 @@ class Scene:
         """Makes the call, and holds each sequence to the accuracy rule and the caches to the last bit."""
         pattern, expected = Pattern([*bands]), [cache.clone() for cache in self.caches]
         if backend == "triton" and not has_kernels_for(self.dtype):
-            backend = None  # so default dispatch has to get the call right
+            backend = "tiled"
         with served() as calls:
             output, lse = self.call(function, mask=pattern.mask(), return_lse=True, backend=backend, **options)
         assert calls.total() == 1

@@ -54,6 +54,16 @@ def has_kernels_for(dtype):
     return dtype == torch.float16 if ON_TURING else dtype != torch.float64
 
 
+def or_half(dtype):
+    """This dtype, or float16 where our kernels take no other."""
+    return dtype if has_kernels_for(dtype) else torch.float16
+
+
+def usual_backend(device, dtype=torch.float32):
+    """The back end that serves a small plain call."""
+    return "triton" if device == "cuda" and has_kernels_for(dtype) else "torch"
+
+
 @contextmanager
 def served():
     """Yields a counter that ends up holding the calls that each back end served in the block."""
@@ -133,8 +143,9 @@ class Site(NamedTuple):
             try:
                 result = snugattn.attention(query, key, value, backend=forced, **options)
             except snugattn.Unsupported as error:
-                forced, refusal = None, str(error)
-                result = snugattn.attention(query, key, value, **options)
+                # Default dispatch would give these to `torch`, which has a site, limits and a dropout of its own.
+                forced, refusal = "tiled" if "on Turing" in str(error) else None, str(error)
+                result = snugattn.attention(query, key, value, backend=forced, **options)
         assert all(re.search(_MAY_DECLINE[self.backend], reason) for reason in refusal.split("\n  - ")[1:]), refusal
         assert calls.total() == 1
         if forced and 0 not in (*query.shape[:3], key.shape[2]):

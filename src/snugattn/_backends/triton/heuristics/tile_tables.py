@@ -177,8 +177,7 @@ TURING_HALF = Family(
     Choices(
         usual=(
             (80, Tile(64, 64, 4, 2)),
-            (128, Tile(64, 32, 4, 2)),
-            (160, Tile(64, 32, 4, 2, one_loop=True)),
+            (160, Tile(64, 32, 4, 2)),
             (256, Tile(32, 32, 4, 2)),
         ),
         large=(
