@@ -341,7 +341,9 @@ def test_all_goes_on_without_it(monkeypatch, tmp_path, compiler):
     assert (runs.read_text() == "\n") if compiler == "failing" else not runs.exists()
 
 
-@pytest.mark.parametrize(("card", "switch", "builds"), [("T4", "", 1), ("RTX 3060", "0", 0), ("GTX 1660", "", 0)])
+@pytest.mark.parametrize(
+    ("card", "switch", "builds"), [("T4", "", 1), ("GTX 1080 Ti", "", 1), ("RTX 3060", "0", 0), ("gfx1100", "", 0)]
+)
 def test_it_is_built_once_where_it_is_wanted_and_no_call_waits(monkeypatch, card, switch, builds):
     done, threads = threading.Event(), set(threading.enumerate())
     monkeypatch.setenv("SNUGATTN_NATIVE", switch)

@@ -125,17 +125,17 @@ def attend(
     for_shortcut: tuple[Any, ...] | None = None
     band, table = (mask, None) if type(mask) in _BANDS else band_and_tensor(mask)
     if sinks is alibi is None and type(band) in _BANDS:
-        if table is None or bias is None:
-            rest: Any = band, bias is None, settings, stock and stock[2]
-            for_shortcut = query, key, value, bias if table is None else table, rest
-            if _dispatch.shortcuts and (output := shortcuts.attend(*for_shortcut)) is not None:
-                return output
         if native.module is not None:
-            rest = band, settings, stock and stock[2], _dispatch.environment()
+            rest: Any = band, settings, stock and stock[2], _dispatch.environment()
             kept = None if table is None else mask_cache.kept_for(table)
             for_native = query, key, value, table, bias, None, *native.NO_CACHE, rest, kept
             if (output := native.module.attend(*for_native)) is not None:
                 return output  # type: ignore[no-any-return]
+        if table is None or bias is None:
+            rest = band, bias is None, settings, stock and stock[2]
+            for_shortcut = query, key, value, bias if table is None else table, rest
+            if _dispatch.shortcuts and (output := shortcuts.attend(*for_shortcut, for_native)) is not None:
+                return output
     if tracing.needs_operators(query, key, value, bias, sinks, alibi, mask if isinstance(mask, Tensor) else None):
         return None
     visible = mask

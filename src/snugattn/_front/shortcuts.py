@@ -2,7 +2,7 @@
 
 Where the `torch` back end serves, PyTorch would have run the same kernel, so all our time on the host is a loss. A
 shortcut is learnt from the planned path, and has no rules of its own. Its node has no second derivative, so a hook
-hands any unusual backward to the planned path.
+hands any unusual backward to the planned path. The C++ module, once it is loaded, learns from the shortcut in turn.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from torch.compiler import is_compiling
 
 from .. import _counts, _dispatch
 from .._backends import registry
+from .._backends.torch_fused.kernels import GpuKernel
 from .._backends.torch_fused.whole import Direct, Whole
 from .._compat import torch_internals, tracing
 from .._core import memory_order
 from .._core.problem import Inputs
+from . import native
 from .arguments import autocast_dtype
 from .autograd import PlannedCall, replanned_gradients
 
@@ -42,7 +44,7 @@ class Shortcut:
     def __init__(
         self, planned: PlannedCall, direct: Direct, given: tuple[Tensor, ...], rest: Any, like: Tensor
     ) -> None:
-        self.planned, self.kernel, self.settings, self.table = planned, *direct
+        self.planned, self.kernel, self.settings, self.make_table = planned, *direct
         self.matches, self.count = torch_internals.likeness_test(*given), len(given)
         self.rest, self.state, self.training = rest, _state(given[0]), True in planned.needs
         self.strides = self.kernel_strides = like.stride()
@@ -54,6 +56,25 @@ class Shortcut:
         if len(given) > 3:
             table = memory_order.compact(given[3][(None,) * (4 - given[3].ndim)])
             self.view = None if table.shape == given[3].shape else (table.shape, table.stride())
+
+    def table(self, given: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The kernel's table for the call's mask or bias, and what dO must be divided by."""
+        return self.make_table(given if self.view is None else given.as_strided(*self.view))
+
+    def teach(self, for_native: tuple[Any, ...], table: Tensor | None, is_copied: bool) -> None:
+        """Has the C++ module repeat a call that this has served, with that table for the kernel."""
+        kernel, operands, (_, settings, *_) = self.kernel, for_native[:3], for_native[-2]
+        # The module would know a tensor among the settings again, but not see its value change.
+        if isinstance(kernel, GpuKernel) and not any(isinstance(x, Tensor) for x in settings):
+            call = native.BorrowedCall(
+                f"aten::{kernel.operator.__name__}",
+                (*operands, *kernel.arguments(operands[0], table, self.settings)),
+                self.settings.scale,
+                lambda given: self.table(given)[0],
+                self.before_backward if self.training else None,
+                self.strides if is_copied else (),
+            )
+            native.module.borrow(*for_native, call, registry.TORCH)
 
     def restrided(self, output: Tensor) -> Tensor:
         """The kernel's output in the memory order that the planned path gave."""
@@ -103,8 +124,13 @@ class Shortcut:
         return torch.zeros_like(output)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest: Any) -> Tensor | None:
-    """The output, or None if no shortcut suits the call. `rest` holds its other arguments."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest: Any, for_native: tuple[Any, ...] | None
+) -> Tensor | None:
+    """The output, or None if no shortcut suits the call.
+
+    `rest` holds its other arguments, and `for_native` is the call as the C++ module has just failed to find it.
+    """
     if type(query) not in tracing.PLAIN_TYPES or type(key) not in tracing.PLAIN_TYPES:
         return None
     try:
@@ -126,7 +152,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest
         return None  # the node would trust the strides that they return, and checkpointing returns a tensor only once
     ties = None
     if table is not None:
-        table, ties = shortcut.table(table if shortcut.view is None else table.as_strided(*shortcut.view))
+        table, ties = shortcut.table(table)
     found = shortcut.kernel.run(query, key, value, table, shortcut.settings)
     output: Tensor = found[0]
     if shortcut.training:
@@ -135,7 +161,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, rest
         hook = shortcut.before_backward if ties is None else functools.partial(shortcut.before_backward, ties=ties)
         output.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
     _counts.count(registry.TORCH)
-    return output if output.stride() == shortcut.kernel_strides else shortcut.restrided(output)
+    result = output if output.stride() == shortcut.kernel_strides else shortcut.restrided(output)
+    if for_native is not None and ties is None:
+        shortcut.teach(for_native, table, result is not output)
+    return result
 
 
 def learn(arguments: tuple[Any, ...], planned: PlannedCall, inputs: Inputs, output: Tensor) -> None:

@@ -8,8 +8,10 @@ from torch.utils.checkpoint import checkpoint
 import snugattn
 from snugattn import _serve, masks
 from snugattn._compat import torch_internals
+from snugattn._front import native, shortcuts
 from snugattn._hardware import devices
 
+from support.caches import forget_plans
 from support.sites import Site, leaves, operands, served
 
 needs_the_node = pytest.mark.skipif(
@@ -24,6 +26,22 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(autouse=True, params=["Python", "C++"])
+def language(request, monkeypatch):
+    """Who repeats the calls. The C++ module needs no driver for these, so on a CPU any addresses will do."""
+    if request.param == "Python":
+        request.getfixturevalue("without_native")
+    elif native.build._command() is None:
+        pytest.skip("needs Linux, g++ and Python's headers")
+    else:
+        monkeypatch.setattr(native, "module", None)
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(native, "driver_functions", lambda: [1] * 6)
+        native.load()
+        native.module.forget()
+    return request.param
+
+
 def repeated(monkeypatch, inputs, **options):
     """A function that has been called often enough to have a shortcut, and the planned calls made since."""
 
@@ -31,18 +49,21 @@ def repeated(monkeypatch, inputs, **options):
         return snugattn.attention(*tensors, **{"backend": "torch"} | options | changes)
 
     first, planned, forward = attend(*inputs), [], _serve.forward
-    attend(*inputs)
+    for _ in range(2):
+        attend(*inputs)
     monkeypatch.setattr(_serve, "forward", lambda *arguments: planned.append(1) or forward(*arguments))
     return attend, first, planned
 
 
 @pytest.mark.parametrize("training", [False, pytest.param(True, marks=needs_the_node)])
 @pytest.mark.parametrize("options", OPTIONS)
-def test_it_gives_the_same_bits_and_strides(anywhere, monkeypatch, options, training):
+def test_it_gives_the_same_bits_and_strides(anywhere, monkeypatch, language, options, training):
     options, on_a_card = OPTIONS[options](), devices.describe(torch.device(anywhere.device)).is_nvidia
     inputs = operands(2, 3, 21, 21, 16, torch.float16 if on_a_card else torch.float32)
     inputs = [x.contiguous().requires_grad_(training) for x in inputs]
     attend, first, planned = repeated(monkeypatch, inputs, **options)
+    if language == "C++" and on_a_card:
+        monkeypatch.delattr(shortcuts, "attend")
     with served() as calls:
         output = attend(*inputs)
     assert (calls, planned) == ({"torch": 1}, [])
@@ -71,6 +92,7 @@ def test_an_unusual_backward_follows_it(anywhere, monkeypatch, options):
             found += [[forward_ad.unpack_dual(x).tangent for x in gradients(forward_ad.make_dual(*directions))]]
         return [*found, gradients(directions[0])]
 
+    torch.autograd.grad(attend(*inputs), inputs, directions[0])  # these strides are now known to need nothing
     output = attend(*inputs)
     assert not planned
     torch.testing.assert_close(derivatives(output), derivatives(first), atol=1e-4, rtol=1e-4)
@@ -119,6 +141,40 @@ def test_gradients_of_any_layout_beside_pytorchs_own_calls():
         for d_output in layouts * 3:
             Site("cuda", "torch").check(*inputs, d_output=d_output)
         torch.testing.assert_close(stock(), before, atol=1e-2, rtol=0)
+
+
+@needs_the_node
+def test_a_known_gradient_needs_no_python_but_one_off_a_boundary_is_copied(card, monkeypatch, language):
+    inputs, hooked = leaves(*operands(2, 3, 21, 21, 16, torch.float16)), []
+    forget_plans(monkeypatch)
+    hook = shortcuts.Shortcut.before_backward
+    monkeypatch.setattr(shortcuts.Shortcut, "before_backward", lambda *given: hooked.append(1) or hook(*given))
+    attend, first, _ = repeated(monkeypatch, inputs)
+    d_output = torch.randn_like(first)
+    shifted = first.new_empty(first.numel() + 1)[1:].as_strided(first.shape, first.stride()).copy_(d_output)
+    expected = torch.autograd.grad(first, inputs, d_output)
+    for given in (d_output, d_output, shifted, d_output, shifted):
+        assert all(map(torch.equal, torch.autograd.grad(attend(*inputs), inputs, given), expected))
+    assert len(hooked) == (3 if language == "C++" else 5)
+
+
+@needs_the_node
+def test_compiled_autograd_follows_it(anywhere, monkeypatch):
+    inputs = leaves(*operands(2, 3, 21, 21, 16))
+    attend, first, planned = repeated(monkeypatch, inputs, scale=0.25)
+    loss = attend(*inputs).square().sum()
+    assert not planned
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        loss.backward()
+    torch.testing.assert_close([x.grad for x in inputs], [*torch.autograd.grad(first.square().sum(), inputs)])
+
+
+def test_a_scale_in_a_tensor_is_read_at_each_call(anywhere, monkeypatch):
+    inputs, scale = operands(2, 3, 21, 21, 16), torch.tensor(0.5, device="cpu")
+    attend, first, _ = repeated(monkeypatch, inputs, scale=0.5)
+    for _ in range(2):
+        assert torch.equal(attend(*inputs, scale=scale), first)
+    torch.testing.assert_close(attend(*inputs, scale=scale.fill_(0.25)), attend(*inputs, scale=0.25, backend="tiled"))
 
 
 def test_any_other_call_is_planned(anywhere, monkeypatch):

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -276,7 +276,16 @@ def suits_a_gpu(shape: tuple[int, ...], strides: tuple[int, ...], may_repeat: bo
     return aligned and span < INDEX_LIMIT and (may_repeat or 0 not in outer)
 
 
-class _OnGpu(FusedKernel):
+class GpuKernel(FusedKernel):
+    operator: Callable[..., Any]  # of forward
+
+    @abstractmethod
+    def arguments(self, query: Tensor, mask: Tensor | None, settings: Settings) -> tuple[object, ...]:
+        """The operator's positional arguments after the value."""
+
+    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
+        return self.operator(query, key, value, *self.arguments(query, mask, settings), scale=settings.scale)
+
     def _widths(self, head_size: int, value_size: int) -> tuple[int, int]:
         return _aligned(head_size), _aligned(value_size)
 
@@ -297,15 +306,14 @@ class _OnGpu(FusedKernel):
         return torch.log(mask if shape[3] == keys else mask.expand_as(rows), out=rows)
 
 
-class Efficient(_OnGpu):
+class Efficient(GpuKernel):
     method = "PyTorch's memory-efficient kernel"
+    operator = staticmethod(torch_internals.efficient)
     _LSE_ALIGNMENT = 32
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
-        causal, scale, dropout, with_lse = settings
-        if mask is not None:
-            mask = mask.expand(*query.shape[:3], -1)
-        return torch_internals.efficient(query, key, value, mask, with_lse, dropout.probability, causal, scale=scale)
+    def arguments(self, query: Tensor, mask: Tensor | None, settings: Settings) -> tuple[object, ...]:
+        causal, _, dropout, with_lse = settings
+        return None if mask is None else mask.expand(*query.shape[:3], -1), with_lse, dropout.probability, causal
 
     def _backward(self, d_output: Tensor, operands: Operands, output: Tensor, lse: Tensor, settings: Settings) -> Any:
         (query, key, value, mask), (causal, scale, dropout, for_mask) = operands, settings
@@ -320,17 +328,16 @@ class Efficient(_OnGpu):
         return torch_internals.efficient_backward(*tensors, *numbers, scale=scale)
 
 
-class Flash(_OnGpu):
+class Flash(GpuKernel):
     """It takes no mask, one head size, and `causal` only with as many queries as keys."""
 
     method = "PyTorch's flash kernel"
     takes_groups = True
+    operator = staticmethod(torch_internals.flash)
     _STATE = slice(6, 8)
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
-        return torch_internals.flash(
-            query, key, value, settings.dropout.probability, settings.causal, scale=settings.scale
-        )
+    def arguments(self, query: Tensor, mask: Tensor | None, settings: Settings) -> tuple[object, ...]:
+        return settings.dropout.probability, settings.causal
 
     def _backward(self, d_output: Tensor, operands: Operands, output: Tensor, lse: Tensor, settings: Settings) -> Any:
         (query, key, value, _), (causal, scale, dropout, _) = operands, settings
@@ -340,7 +347,7 @@ class Flash(_OnGpu):
         return torch_internals.flash_backward(*tensors, *numbers, scale=scale)
 
 
-class Cudnn(_OnGpu):
+class Cudnn(GpuKernel):
     """PyTorch caches its graphs by the operands' strides, and backward is wrong if dO's are not the first call's.
 
     So dO always gets the output's strides. The cache compares bytes, so a dropout of -0.0 keeps our graphs apart from
@@ -349,6 +356,7 @@ class Cudnn(_OnGpu):
 
     method = "cuDNN's attention kernel"
     takes_groups = True
+    operator = staticmethod(torch_internals.cudnn)
     _NO_DROPOUT = -0.0
 
     def mended(self, found: Sequence[Tensor], operands: Operands) -> tuple[Tensor, Tensor]:
@@ -360,10 +368,8 @@ class Cudnn(_OnGpu):
         suits = d_output.stride() == strides and (tracing.is_traced(d_output) or not d_output.data_ptr() % 16)
         return d_output if suits else d_output.new_empty_strided(d_output.shape, strides).copy_(d_output)
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Any:
-        return torch_internals.cudnn(
-            query, key, value, mask, settings.extra, self._NO_DROPOUT, settings.causal, scale=settings.scale
-        )
+    def arguments(self, query: Tensor, mask: Tensor | None, settings: Settings) -> tuple[object, ...]:
+        return mask, settings.extra, self._NO_DROPOUT, settings.causal
 
     def _backward(self, d_output: Tensor, operands: Operands, output: Tensor, lse: Tensor, settings: Settings) -> Any:
         query, key, value, mask = operands

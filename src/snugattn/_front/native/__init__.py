@@ -12,8 +12,9 @@ import os
 import struct
 import sysconfig
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,18 @@ NO_CACHE = (None,) * 5  # for the lengths, new keys, new values, pages and offse
 
 module: Any = None  # once it is loaded
 _started = threading.Lock()
+
+
+class BorrowedCall(NamedTuple):
+    """What the module's `borrow` needs to repeat a call of one of PyTorch's kernels."""
+
+    operator: str
+    arguments: tuple[object, ...]  # the positional ones, of one such call
+    scale: float
+    prepare_table: Callable[[Tensor], Tensor]  # from the given mask or bias to the kernel's
+    before_backward: Callable[[tuple[Tensor]], tuple[Any, ...] | None] | None  # the node's hook, in training
+    strides: tuple[int, ...]  # that the output must be copied to, if any
+    saved_tensor_hooks: Callable[[bool], object] = torch_internals.saved_tensor_hooks
 
 
 def driver_functions() -> list[Any]:
@@ -65,10 +78,9 @@ def load() -> None:
 
 
 def start(device: torch.device) -> None:
-    """Has the module loaded in the background, at the first call on a card for which we may have kernels."""
+    """Has the module loaded in the background, at the first call on an NVIDIA card whose architecture we know."""
     card = devices.describe(device)
-    architecture = cards.architecture_of(card.name, card.target) if card.is_nvidia else None
-    is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and architecture and architecture.oldest_triton
+    is_wanted = os.environ.get(SWITCH_VARIABLE) != "0" and card.is_nvidia and card.target in cards.ARCHITECTURES
     if is_wanted and _started.acquire(blocking=False):
         sysconfig.get_config_vars()  # before Python 3.12 its first use is not thread-safe, and Triton's import uses it
         threading.Thread(target=load, name="snugattn native module", daemon=True).start()

@@ -44,7 +44,7 @@ def path() -> Path:
     """The module's place in the cache, which is named after all that its code depends on."""
     import platformdirs
 
-    sources = [(_HERE / name).read_bytes() for name in ("calls.cpp", "script.h")]
+    sources = [file.read_bytes() for file in (_HERE / "calls.cpp", *sorted(_HERE.glob("*.h")))]
     key = sources, torch.__version__, torch.version.git_version, sys.version, str(_TORCH), _command()
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     return platformdirs.user_cache_path("snugattn", appauthor=False) / "native" / f"{name}.so"

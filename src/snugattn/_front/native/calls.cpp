@@ -4,22 +4,19 @@
 // `remember` was told that Python did. Whatever is not found, or is out of the ordinary in backward, goes to Python.
 #include <Python.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/from_blob.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
 #include <unordered_map>
 
+#include "borrowed.h"
+#include "bridge.h"
 #include "script.h"
 
 namespace snugattn {
 
-using Object = pybind11::object;
 using Fingerprint = c10::SmallVector<int64_t, 112>;
 using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 
 constexpr size_t MOST_ENTRIES = 4096;
 constexpr int GIVEN = 11;  // a call's tensors, of which all but the first three may be absent
@@ -36,6 +33,7 @@ struct Preparation {
 struct Entry {
   Fingerprint fingerprint;
   Object settings, planned, backend;
+  at::Tensor borrowed;  // the owner of a `Borrowed`, if that serves the call in place of all that follows
   std::array<Preparation, GIVEN> preparations;
   Script forward, backward;
   std::vector<int64_t> stock_strides;  // of PyTorch's output, if the drop-in function must copy ours
@@ -44,23 +42,6 @@ struct Entry {
   int64_t determinism;
 };
 
-// A tensor that owns an object and holds its address, since compiled autograd accepts nothing else in a node.
-template <typename Owned>
-at::Tensor owner_of(std::unique_ptr<Owned> object) {
-  auto destroy = [](void* address) {
-    if (!Py_IsInitialized()) return;
-    pybind11::gil_scoped_acquire gil;
-    delete *static_cast<Owned**>(address);
-    delete static_cast<Owned**>(address);
-  };
-  return at::from_blob(new Owned*(object.release()), {1}, destroy, at::TensorOptions(at::kCPU).dtype(at::kLong));
-}
-
-template <typename Owned>
-Owned* owned_by(const at::Tensor& owner) {
-  return owner.defined() ? *static_cast<Owned* const*>(owner.const_data_ptr()) : nullptr;
-}
-
 const Entry& entry_in(const at::Tensor& owner) { return *owned_by<Entry>(owner); }
 
 // These are never destroyed, since Python may have shut down by then.
@@ -68,20 +49,6 @@ auto& entries = *new std::unordered_map<size_t, at::Tensor>;
 struct Callbacks {
   Object count, allows_tf32, after_failure, gradients;
 }& python = *new Callbacks;
-
-// Calls into Python from any thread, and turns its error into the one that PyTorch carries between threads.
-template <typename Call>
-auto in_python(Call call) {
-  pybind11::gil_scoped_acquire gil;
-  try {
-    return call();
-  } catch (pybind11::error_already_set& raised) {
-    raised.restore();
-    python_error error;
-    error.persist();
-    throw error;
-  }
-}
 
 void after_failure(int status, bool may_retry) {
   in_python([&] { python.after_failure(status, may_retry); });
@@ -118,27 +85,16 @@ at::Tensor draw_seed(at::Device device) {
   return seed;
 }
 
-// Whether a tensor's memory is its value, with no tangent beside it. A hook or a transform may have made it otherwise.
-bool is_plain(const at::Tensor& tensor, at::Device device) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU,
-                                       DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
-                                       DispatchKey::ADInplaceOrView});
-  return usual.isSupersetOf(tensor.key_set()) && tensor.device() == device && !tensor._fw_grad(0).defined();
-}
-
 // Whether backward is an ordinary one, whose masks have come back as the script expects them.
 bool suits_script(const Entry& entry, const Tensors& tensors) {
-  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
-  if (at::GradMode::is_enabled() || !c10::default_included_set.isSupersetOf(included)) return false;
+  if (!is_ordinary_backward()) return false;
   for (int place = 0; place <= D_OUTPUT; ++place) {
     const at::Device device = place == SEED ? at::Device(at::kCPU) : tensors[D_OUTPUT].device();
     if (tensors[place].defined() && !is_plain(tensors[place], device)) return false;
   }
   for (int index : {3, 4}) {
     const at::Tensor& table = tensors[PLACE_OF_GIVEN[index]];
-    if (table.defined() && (table.strides() != at::IntArrayRef(entry.preparations[index].strides) ||
-                            reinterpret_cast<intptr_t>(table.const_data_ptr()) % 16))
+    if (table.defined() && (table.strides() != at::IntArrayRef(entry.preparations[index].strides) || !is_aligned(table)))
       return false;
   }
   return determinism() == entry.determinism && (!tensors[SEED].defined() || tensors[SEED].is_contiguous());
@@ -208,8 +164,7 @@ struct Call {
       if (!THPVariable_CheckExact(arguments[index])) return false;
       const at::Tensor& x = *(given[index] = &THPVariable_Unpack(arguments[index]));
       if (!is_plain(x, given[0]->device()) || !x.has_storage()) return false;
-      const bool aligned = reinterpret_cast<intptr_t>(x.const_data_ptr()) % 16 == 0;
-      fingerprint.append({x.dim(), static_cast<int64_t>(x.scalar_type()), x.requires_grad() + 2 * aligned});
+      fingerprint.append({x.dim(), static_cast<int64_t>(x.scalar_type()), x.requires_grad() + 2 * is_aligned(x)});
       fingerprint.append(x.sizes().begin(), x.sizes().end());
       fingerprint.append(x.strides().begin(), x.strides().end());
     }
@@ -256,6 +211,8 @@ at::Tensor kept_in(PyObject* cache) {
 // The output, or no tensor if Python must serve this call after all.
 at::Tensor serve(const at::Tensor& owner, const Call& call) {
   const Entry& entry = entry_in(owner);
+  if (const Borrowed* borrowed = owned_by<Borrowed>(entry.borrowed))
+    return borrowed->serve(entry.borrowed, call.given, call.given[3] ? call.given[3] : call.given[4]);
   const at::Tensor kept = kept_in(call.cache);
   pybind11::gil_scoped_release no_gil;
   const at::Tensor& query = *call.given[0];
@@ -319,6 +276,16 @@ Script script_of(pybind11::tuple parts) {
   return script;
 }
 
+void store(const Call& call, std::unique_ptr<Entry> entry) {
+  entry->fingerprint = call.fingerprint;
+  entry->settings = pybind11::reinterpret_borrow<Object>(call.settings);
+  at::Tensor owner = owner_of(std::move(entry));
+  // Freeing an entry can run Python code, and so let another thread in. The map is whole again by then.
+  std::unordered_map<size_t, at::Tensor> evicted;
+  if (entries.size() >= MOST_ENTRIES) evicted.swap(entries);
+  std::swap(entries[call.hash], owner);
+}
+
 // remember(*attend's arguments, the tensors that the plan got, which are copies, forward, backward, stock_strides,
 //          context, draws_seed, planned, backend)
 PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
@@ -334,19 +301,26 @@ PyObject* remember(PyObject*, PyObject* const* arguments, Py_ssize_t) {
     entry->preparations[index] = {copies[index].cast<bool>(), tensor.sizes().vec(), tensor.strides().vec(),
                                   tensor.scalar_type()};
   }
-  entry->fingerprint = call.fingerprint;
-  entry->settings = pybind11::reinterpret_borrow<Object>(call.settings);
   entry->forward = script_of(more(2));
   if ((entry->trains = !more(3).is_none())) entry->backward = script_of(more(3));
   for (auto stride : more(4)) entry->stock_strides.push_back(stride.cast<int64_t>());
   entry->context = PyLong_AsVoidPtr(more(5).ptr());
   entry->draws_seed = more(6).cast<bool>();
   entry->planned = more(7), entry->backend = more(8), entry->determinism = determinism();
-  at::Tensor owner = owner_of(std::move(entry));
-  // Freeing an entry can run Python code, and so let another thread in. The map is whole again by then.
-  std::unordered_map<size_t, at::Tensor> evicted;
-  if (entries.size() >= MOST_ENTRIES) evicted.swap(entries);
-  std::swap(entries[call.hash], owner);
+  store(call, std::move(entry));
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
+// borrow(*attend's arguments, a `BorrowedCall`, backend)
+PyObject* borrow(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+  HANDLE_TH_ERRORS
+  Call call;
+  if (!call.read(arguments)) Py_RETURN_NONE;
+  auto entry = std::make_unique<Entry>();
+  entry->borrowed = owner_of(std::make_unique<Borrowed>(arguments[GIVEN + 2]));
+  entry->backend = pybind11::reinterpret_borrow<Object>(arguments[GIVEN + 3]);
+  store(call, std::move(entry));
   Py_RETURN_NONE;
   END_HANDLE_TH_ERRORS
 }
@@ -365,7 +339,8 @@ PyObject* configure(PyObject*, PyObject* const* arguments, Py_ssize_t) {
 }
 
 #define FUNCTION(name) {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(name)), METH_FASTCALL, nullptr}
-PyMethodDef functions[] = {FUNCTION(attend), FUNCTION(remember), FUNCTION(forget), FUNCTION(configure), {}};
+PyMethodDef functions[] = {FUNCTION(attend), FUNCTION(remember),  FUNCTION(borrow),
+                           FUNCTION(forget), FUNCTION(configure), {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "snugattn_calls", nullptr, -1, functions};
 
 }  // namespace snugattn
