@@ -8,6 +8,7 @@ import torch
 
 import snugattn
 from snugattn import masks
+from snugattn._hardware import devices
 
 from support.draws import Draws
 from support.kv_caches import WILD, Scene, check_a_random_call, same_bits
@@ -44,8 +45,17 @@ def test_a_group_of_few_float32_queries_is_as_accurate_as_each_alone(device, que
     with torch.device(device):
         for _ in range(20):
             scene = Scene([keys], [queries], heads=4 * group, key_heads=4, sizes=(192, 64), dtype=torch.float32)
-            for backend in ("tiled", "torch"):
-                scene.check(backend, scale=0.5)
+            scene.check("tiled", scale=0.5)
+            if devices.describe(scene.query.device).capability >= 80:
+                scene.check(scale=0.5)
+            if device == "cpu" or queries > 1:
+                scene.check("torch", scale=0.5)
+                continue
+            # PyTorch's GPU kernel has a stated limit here. It must give the very bits that it gives each head alone.
+            query, key, value = (rows[0][None] for rows in (scene.queries, scene.keys, scene.values))
+            key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+            alone = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=0.5)
+            assert torch.equal(scene.call(backend="torch", scale=0.5), alone)
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])

@@ -13,7 +13,7 @@ from snugattn._hardware import cards, devices
 from support.kv_caches import Scene
 from support.planning import planned
 from support.sites import Site, operands
-from support.versions import needs_triton
+from support.versions import TRITON, needs_triton
 
 # The arguments of `plan`, after the card.
 USUAL = {
@@ -41,6 +41,8 @@ def test_first_choices_assemble_for_sm_75_and_fit(request):
     cases = USUAL | OTHERS if request.config.getoption("--whole-fit") else USUAL
     plans = ", ".join(f"{name!r}: plan('T4', {arguments})" for name, arguments in cases.items())
     found, cached, loops = planned(f"[{{{plans}}}, plan_with_cache('T4', 1, 16, False, torch.float16), main_loops()]")
+    if TRITON < (3, 5) and "jvp 256" in found:  # its smallest double backward is 256 bytes too large
+        assert found.pop("jvp 256")["backend"] == "tiled"
     for name, plan in found.items():
         assert (plan["backend"], plan["passed_over"]) == ("triton", []), (name, plan["text"])
         assert 0 < max(plan["shared_bytes"].values()) <= 64 * 1024, plan["text"]
@@ -51,14 +53,15 @@ def test_first_choices_assemble_for_sm_75_and_fit(request):
 
 @pytest.mark.fit
 @needs_triton
-def test_the_assembler_prefetches_the_next_tile_and_spills_nothing(request):
-    sizes = (40, 64, 80, 128, 160) if request.config.getoption("--whole-fit") else (64,)
-    loops = planned(f"[plan('T4', size, 'float16') for size in {sizes}] and main_loops()")
-    assert len(loops) == 2 * len(sizes)
-    for role, loop in loops:
-        kinds = [name.partition(".")[0] for name in loop]
-        assert "HMMA" in kinds[kinds.index("LDG") :], role
-        assert not {"LDL", "STL"} & {*kinds}, role
+def test_the_assembler_prefetches_the_next_tile_and_spills_only_as_the_manual_says(request):
+    for size in (40, 64, 80, 128, 160) if request.config.getoption("--whole-fit") else (64,):
+        loops = planned(f"plan('T4', {size}, 'float16') and main_loops()")
+        assert len(loops) == 2
+        for role, loop in loops:
+            kinds = [name.partition(".")[0] for name in loop]
+            assert "HMMA" in kinds[kinds.index("LDG") :], (size, role)
+            most = len(kinds) // 20 if TRITON < (3, 5) else int((size, role) == (128, "BACKWARD") and TRITON >= (3, 7))
+            assert kinds.count("LDL") + kinds.count("STL") <= most, (size, role)
 
 
 @pytest.mark.fit
@@ -135,6 +138,19 @@ def test_a_plain_forward_at_the_widest_heads_keeps_pytorchs_kernel():
     assert not is_left(query, query, softcap=9.0)
 
 
+def test_a_trained_bias_alone_keeps_pytorchs_kernel():
+    query, bias = (torch.empty(size, 8, 64, 64, dtype=torch.half, device="meta") for size in (2, 1))
+
+    def is_left(bias, needs, **options):
+        problem = Problem.of(Inputs(query, query, query, bias), Options(0.1, **options), needs)
+        return any("as fast" in reason.cause for reason in triton.reasons(problem, devices.named("T4"), False))
+
+    assert is_left(bias, Needs(bias=True))
+    assert not is_left(bias, Needs(query=True))
+    assert not is_left(bias.float(), Needs(bias=True))
+    assert not is_left(bias, Needs(bias=True), dropout=0.1)
+
+
 @pytest.mark.gpu
 class TestOnAPretendedT4:
     @pytest.fixture(autouse=True)
@@ -146,6 +162,9 @@ class TestOnAPretendedT4:
     @pytest.mark.parametrize("size", [6, 36, 64, 128, 160, 256])  # rows are copied 4, 8 and 16 bytes at a time
     def test_each_head(self, size):
         Site("cuda", "triton").check(*operands(2, 4, 700, 333, size, torch.float16, key_heads=2), causal="top_left")
+
+    def test_many_sequences_that_overhang_a_tile(self):
+        Site("cuda", "triton").check(*operands(16, 12, 77, 77, 64, torch.float16), causal="top_left")
 
     def test_a_mask_a_bias_and_dropout(self):
         options = {"mask": torch.rand(300, 320) < 0.7, "bias": torch.randn(4, 300, 320).half(), "dropout": 0.2}

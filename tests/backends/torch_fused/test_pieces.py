@@ -12,7 +12,9 @@ from snugattn._backends.base import Saved
 from snugattn._backends.torch_fused import pieces_cutting, pieces_varlen
 from snugattn._backends.torch_fused.whole import Whole
 from snugattn._compat import torch_internals
-from snugattn._core.problem import Inputs, Needs, Options
+from snugattn._core.problem import Inputs, Needs, Options, Problem
+from snugattn._front.arguments import normalise
+from snugattn._hardware import devices
 from snugattn._masks.base import resolve
 
 from support.accuracy import Definition, assert_accurate
@@ -217,11 +219,29 @@ def test_a_cut_is_not_kept_past_a_change_of_the_offsets_or_the_layout(anywhere):
 
 def test_a_layout_on_the_gpu_is_read_only_for_a_large_call(unread, monkeypatch):
     layout = torch.eye(16, dtype=torch.bool)
+    monkeypatch.setattr(pieces_cutting, "_ON_GPU", pieces_cutting._ON_GPU._replace(gathering=0))
     for scores, keys in ((256 * 256 + 1, 256), (256 * 256, 16)):
         monkeypatch.setattr(pieces_cutting, "_WORTH_A_WAIT", scores)
         calls = counted(monkeypatch, Whole, "forward")
         unread.check(*operands(1, 1, 256, 256, 8), mask=Pattern(layouts=[(layout, 16)], home=unread.device))
         assert {inputs.key.shape[2] for _, inputs, _ in calls} == {keys}
+
+
+@pytest.mark.parametrize(
+    ("card", "trains", "dropout", "is_gathered"),
+    [
+        (CARD, False, 0.0, True),
+        (CARD, True, 0.0, False),
+        (CARD, False, 0.1, False),  # as it will be in training
+        ("H100", False, 0.0, False),
+    ],
+)
+def test_a_layout_is_gathered_only_where_that_beats_the_dense_kernel(monkeypatch, card, trains, dropout, is_gathered):
+    monkeypatch.setattr(pieces_cutting, "_ON_CPU", pieces_cutting._ON_GPU)
+    mask = masks.BlockSparse(torch.eye(10, dtype=torch.bool), 32)
+    inputs, options = normalise(*operands(1, 1, 320, 320, 16, HALF), mask=mask, dropout=dropout)
+    found = pieces_cutting.cut(Problem.of(inputs, options, Needs(trains)), inputs, devices.named(card))
+    assert [piece.width for piece in found] == [32 if is_gathered else 320]
 
 
 def random_cached_calls(name):

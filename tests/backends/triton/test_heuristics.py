@@ -204,6 +204,7 @@ FAMILIES = {
     ("H100", "float32"): tile_tables.HOPPER_FLOAT32,
     ("RTX 3060", "float16"): tile_tables.PORTABLE_HALF,
     ("RTX 3060", "float32"): tile_tables.PORTABLE_FLOAT32,
+    ("T4", "float16"): tile_tables.TURING_HALF,
 }
 
 
@@ -233,7 +234,7 @@ def calls_for_row(dtype, kind, size):
 
 @pytest.mark.parametrize(("card", "dtype"), FAMILIES)
 def test_the_calls_for_a_row_reach_its_tile(card, dtype):
-    device = CARDS[card]._replace(sm_count=132)  # as on Hopper, where the RTX 3060 is a pretence
+    device = devices.named(card)._replace(sm_count=132)  # as on Hopper, where the other cards are a pretence
 
     def tile_of(role, inputs, options):
         options = options | ({"mask": options["mask"].mask()} if "mask" in options else {})

@@ -26,6 +26,8 @@ from .pieces_cutting import Tile, TileBatch, cut, first_layout
 from .whole import Whole
 
 _FEW_QUERIES = 16
+# The kernel sums a float32 head in one chain. For a wider one, that can have twice the error of a decoding matmul.
+_WIDEST_FOR_3XTF32 = 128
 
 
 def is_whole(p: Problem) -> bool:
@@ -38,6 +40,9 @@ def reasons(p: Problem, device: Device, forced: bool) -> list[Reason]:
     query = p.query._replace(shape=(1 if p.cache else p.batches, p.heads, 1, p.head_size))
     key = p.key._replace(shape=(*p.key.shape[:2], max(p.queries, p.keys), p.head_size))
     found = whole.reasons(p._replace(query=query, key=key), device, forced)
+    is_wide = p.dtype == torch.float32 and p.widest_head > _WIDEST_FOR_3XTF32
+    if p.cache and is_wide and device.capability >= 80 and not forced:
+        found.append(Reason(f"tiled is more accurate on a float32 cache at head size {p.widest_head}"))
     if device.target == "cpu" and not forced and not p.packed and p.queries < _FEW_QUERIES:
         if p.group > 1 and p.queries > 1:
             found.append(
@@ -104,7 +109,7 @@ class Pieces(Plan):
             plan, inputs = self._without_reading(inputs)
             return plan.forward(inputs, keep_statistics)
         p, query, operands = self.problem, inputs.query, [*map(Tokens, inputs[:3])]
-        pieces = cut(p, inputs)
+        pieces = cut(p, inputs, self.device)
         is_gathered = any(isinstance(piece, TileBatch) for piece in pieces)
         output, statistics = _zeros(query, p.output_shape, p.dtype, is_gathered), None
         if keep_statistics:  # with the row max and the row sum as two features
@@ -125,7 +130,7 @@ class Pieces(Plan):
         if self.seed is not None or (self.drawn is None and blocks.bounds_are_on_gpu(inputs)):
             plan, inputs = self._without_reading(inputs)
             return plan.backward(saved._replace(inputs=inputs))
-        pieces = [(piece, None) for piece in cut(p, inputs)] if self.drawn is None else self.drawn
+        pieces = [(piece, None) for piece in cut(p, inputs, self.device)] if self.drawn is None else self.drawn
         is_gathered = any(isinstance(piece, TileBatch) for piece, _ in pieces)
         wide = statistics_dtype(p.dtype)
         d_query = _zeros(inputs.query, p.query.shape, p.dtype, is_gathered) if p.needs.query else None

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from ..._core import mask_cache
 from ..._core.problem import Inputs, Problem
+from ..._hardware.devices import Device
 from ..tiled import blocks
 from ..tiled.blocks import Sequence
-from .kernels import INDEX_LIMIT
+from .kernels import INDEX_LIMIT, kernel_for
 
 
 class Costs(NamedTuple):
@@ -31,6 +32,7 @@ _FEWEST_QUERIES = 64  # in a tile of a window
 _MOST_TILES = 65535  # in a batch, which is a GPU's limit
 _INDEX_COST = 8  # an element of a mask or bias that is gathered takes this many times the memory, for its indices
 _WORTH_A_WAIT = 1 << 28  # scores. For this many, reading a layout from the GPU once costs less than ignoring it
+_WITH_FAST_CUDNN = ("sm_90", "sm_100")
 _MOST_KEPT = 16  # cuts
 _MOST_KEPT_INDICES = 1 << 20  # of a cut
 
@@ -235,17 +237,29 @@ def first_layout(p: Problem) -> int | None:
     return next((index for index, size in enumerate(p.options.blocks) if size > 1), None)
 
 
-def cut(p: Problem, inputs: Inputs) -> list[Tile | TileBatch]:
+def _layouts_gathering(p: Problem, device: Device, costs: Costs) -> int:
+    """`costs.gathering` under a layout. A GPU's copies weigh more beside a faster kernel, and in backward (H200)."""
+    if device.target == "cpu":
+        return costs.gathering
+    is_half = kernel_for(device, p.dtype).dtype.itemsize == 2
+    speed = 1 if not is_half else 6 if device.target in _WITH_FAST_CUDNN else 2
+    trains = p.training or p.options.dropout > 0  # dropout's pattern follows the cut, which must then never change
+    return costs.gathering * speed * (2 if trains else 1)
+
+
+def cut(p: Problem, inputs: Inputs, device: Device) -> list[Tile | TileBatch]:
     """The pieces of a call whose lengths or offsets, if it has any, are on the host."""
     index, costs = first_layout(p), _ON_CPU if inputs.query.is_cpu else _ON_GPU
     layout, size = (None, 1) if index is None else (_on_host(p, inputs.masks[index]), p.options.blocks[index])
     varies = tuple(any(table.strides[axis] for table in (p.bias, *p.masks) if table) for axis in (0, 1))
     bounds = inputs.packing if inputs.lengths is None else inputs.lengths
     sizes = p.query.shape, p.key.shape, p.widest_head, p.bias is None, p.packed, p.options.dropout > 0, varies, costs
-    key = sizes, p.options.band, p.options.blocks, None if bounds is None else tuple(bounds.flatten().tolist())
+    gathering = 0 if layout is None else _layouts_gathering(p, device, costs)
+    places = None if bounds is None else tuple(bounds.flatten().tolist())
+    key = sizes, gathering, p.options.band, p.options.blocks, places
     kept = _kept_cuts(layout)
     if (found := kept.get(key)) is None:
-        if layout is not None and layout.count_nonzero() * (size + costs.gathering) > layout.numel() * size:
+        if layout is not None and layout.count_nonzero() * (size + gathering) > layout.numel() * size:
             layout = None  # it hides too little to pay for the copies
         if len(kept) >= _MOST_KEPT:
             kept.clear()

@@ -30,12 +30,11 @@ def _kernel_set() -> "PortableKernels":
 
 def _turing_reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     biases = [table.dtype for table in (problem.bias, problem.bias_tangent) if table is not None]
+    level = None if forced else kernel_choice.only_level_on_turing(problem, device)
     refusals = {
         "on Turing it takes only float16, as the tensor cores do": problem.dtype != torch.float16,
         "on Turing it takes no bias in bfloat16": torch.bfloat16 in biases,
-        f"on Turing PyTorch's kernel is as fast at head size {problem.widest_head}": (
-            not forced and kernel_choice.is_only_level_on_turing(problem, device)
-        ),
+        f"on Turing PyTorch's kernel is as fast {level}": level,
     }
     return [Reason(cause) for cause, applies in refusals.items() if applies]
 

@@ -27,12 +27,18 @@ def has_large_head(problem: Problem) -> bool:
     return problem.widest_head > (in_float32 if problem.dtype == torch.float32 else LARGEST_FUSED_HEAD)
 
 
-def is_only_level_on_turing(problem: Problem, device: Device) -> bool:
-    """Whether the call is a forward that PyTorch's kernel takes as it is, at a head size where ours is no faster."""
+def only_level_on_turing(problem: Problem, device: Device) -> str | None:
+    """What about the call, in words, leaves our kernels no faster than PyTorch's, if that takes it as it is."""
     found = variant_of(problem)
-    is_plain = not (found.sparse or found.score_extras or found.sinks or problem.training or problem.tangents)
-    is_wide = _LARGEST_FAST_TURING_HEAD < problem.widest_head <= LARGEST_FUSED_HEAD
-    return is_plain and is_wide and not decode.suits(problem, device)
+    if found.sparse or found.sinks or problem.options.return_lse or problem.tangents:
+        return None
+    if problem.widest_head > LARGEST_FUSED_HEAD:
+        return None
+    if problem.bias is not None and problem.needs.bias:
+        is_alone = found.score_extras == 1 and not found.right and problem.bias.dtype == problem.dtype
+        return "for a bias's gradient" if is_alone and problem.options.scale > 0 else None
+    is_wide = problem.widest_head > _LARGEST_FAST_TURING_HEAD and not decode.suits(problem, device)
+    return f"at head size {problem.widest_head}" if is_wide and not (found.score_extras or problem.training) else None
 
 
 def roles(problem: Problem, device: Device) -> list[Role]:

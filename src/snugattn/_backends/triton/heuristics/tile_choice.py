@@ -22,6 +22,7 @@ _SMALLEST = 16  # rows that an MMA needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _APPENDED_HEADS = 8  # of one token, that a CTA writes to a cache
 _TINY = 32  # queries
+_LARGEST_OVERHANGING_HEAD = 64
 _SHORT = 224  # the longest sequence that gets the `short` tiles. The next two replace it on a well-filled H100
 _SHORT_BACKWARD = 384
 _SHORT_CAUSAL = 640
@@ -29,7 +30,11 @@ _TABLED = (Role.FORWARD, Role.BACKWARD, Role.JVP, Role.DOUBLE_BACKWARD)  # in a 
 
 
 def _is_tiny(problem: Problem, device: Device) -> bool:
-    return problem.queries <= _TINY and problem.keys <= FEW_KEYS and query_tiles(problem, _TINY) > device.sm_count
+    is_few = problem.queries <= _TINY
+    if device.target == cards.TURING and problem.widest_head <= _LARGEST_OVERHANGING_HEAD:
+        # A second usual tile would be nearly empty, as for CLIP's 77 tokens, and here its matmuls would show.
+        is_few = is_few or _USUAL_ROWS < problem.queries <= _USUAL_ROWS + _SMALLEST
+    return is_few and problem.keys <= FEW_KEYS and query_tiles(problem, _TINY) > device.sm_count
 
 
 def _is_short(role: KernelRole, problem: Problem, variant: Variant, device: Device) -> bool:

@@ -201,6 +201,7 @@ TURING_HALF = Family(
         ),
         large=((48, Tile(128, 32, 4, 2, (16, 128))),),
         few_keys=((96, Tile(64, 16, 4, 2, (32, 64), one_loop=True)), (128, _in_one_loop(64, 32, 4, 2, (32, 64)))),
+        short=((64, _in_one_loop(32, 32, 2, 2, (32, 32))),),
         tiny=_TINY_BACKWARD,
     ),
     Choices(usual=((64, Tile(64, 32, 4, 2)), (128, Tile(64, 16, 4, 2)), (256, Tile(16, 16, 4, 1)))),
