@@ -10,7 +10,7 @@ import snugattn
 from snugattn import _serve, masks
 
 from support.memory import peak_bytes
-from support.sites import Site, leaves, operands, served
+from support.sites import Site, has_kernels_for, leaves, operands, served
 
 HALF = torch.float16
 COUNT, QUERIES, KEYS = 3, 18, 21
@@ -123,9 +123,15 @@ def test_two_maps(device):
     assert_like_a_loop(func.vmap(with_gradients(attend, 1), (0, 0, None)), arguments, (0, None, 0), **CLOSE)
 
 
-def test_dropout_follows_the_randomness_that_is_asked_for(own_site):
+@pytest.fixture
+def float32_site(own_site):
+    """`tiled` in place of kernels that take no float32. Under a transform their refusal would use up a seed."""
+    return own_site if own_site.device == "cpu" or has_kernels_for(torch.float32) else Site("cuda", "tiled")
+
+
+def test_dropout_follows_the_randomness_that_is_asked_for(float32_site):
     def weights(value):
-        return own_site.attention(zeros, zeros, value, mask=visible, dropout=0.5)
+        return float32_site.attention(zeros, zeros, value, mask=visible, dropout=0.5)
 
     def step(value):
         found, pull = func.vjp(weights, value)
@@ -144,10 +150,10 @@ def test_dropout_follows_the_randomness_that_is_asked_for(own_site):
         assert randomness != "same" or torch.equal(found[-1], weights(identities[0]))
 
 
-def test_a_jacobian_has_forwards_dropout(own_site):
+def test_a_jacobian_has_forwards_dropout(float32_site):
     def attend(scales):
         torch.manual_seed(3)
-        return own_site.attention(query * scales[0], key, value * scales[1], dropout=0.4).sum((2, 3)).flatten()
+        return float32_site.attention(query * scales[0], key, value * scales[1], dropout=0.4).sum((2, 3)).flatten()
 
     query, key, value = operands(2, 2, 5, 7, 8)
     scales = torch.ones(2)
