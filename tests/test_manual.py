@@ -176,6 +176,7 @@ def table_rows(text):
 
 
 WORKLOADS = {workload.name: workload for workload in (*workloads.ON_GPU, *workloads.MORE)}
+ON_CPU = {workload.name: workload for workload in workloads.ON_CPU}
 
 
 def test_each_benchmark_figure_follows_a_command_that_measures_it():
@@ -184,8 +185,8 @@ def test_each_benchmark_figure_follows_a_command_that_measures_it():
         selected = {}
         for _, *arguments in commands("snugattn", shell_lines(text)):
             patterns = get_command(app).commands["bench"].make_context("bench", arguments).params["rows"]
-            names = patterns or [workload.name for workload in workloads.ON_GPU]
-            known = WORKLOADS | ({} if "--no-jobs" in arguments else catalog.BY_NAME)
+            names = patterns or [workload.name for workload in (*workloads.ON_GPU, *workloads.ON_CPU)]
+            known = ON_CPU | WORKLOADS | ({} if "--no-jobs" in arguments else catalog.BY_NAME)
             selected = {name: w for name, w in known.items() if any(fnmatchcase(name, x) for x in names)}
         for name, *cells in table_rows(text):
             if name not in ("Row", "Job", "Geometric mean", "Median"):
@@ -196,7 +197,7 @@ def test_each_benchmark_figure_follows_a_command_that_measures_it():
                         selected[name].shape,
                         selected[name].dtype.replace("bfloat", "bf").replace("float", "fp"),
                     ]
-    assert seen == WORKLOADS.keys() | catalog.BY_NAME.keys()
+    assert seen == ON_CPU.keys() | WORKLOADS.keys() | catalog.BY_NAME.keys()
 
 
 def test_the_readmes_figures_are_those_of_the_pages():

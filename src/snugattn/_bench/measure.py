@@ -67,8 +67,9 @@ def _race(case: Case, mode: str, turns: int) -> Data:
     peers = contestants.peers(case, mode)
     entrants = {
         backends["own"]: contestants.ours(backends["own"]),
-        backends["default"]: contestants.ours(None),
         **peers,
+        # A borrowed kernel follows a peer, as stock will follow it, so that both find the caches warm.
+        backends["default"]: contestants.ours(None),
     }
     if case.workload.is_vae:
         entrants["plain"] = contestants.plain
