@@ -213,6 +213,12 @@ class CpuFlash(FusedKernel):
     method = "PyTorch's flash kernel for CPUs"
     takes_groups = torch_internals.CPU_FLASH_TAKES_GROUPS
     _VECTOR = 16  # float32 lanes of the widest CPU vector
+    _FEW_ROWS = 16
+
+    def folds(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        """BLAS sums a few rows twice as accurately as more, which in float32 a folded group would lose."""
+        loses_accuracy = query.dtype.itemsize > 2 and query.shape[2] < self._FEW_ROWS
+        return not loses_accuracy and super().folds(query, key, mask, causal)
 
     def _widths(self, head_size: int, value_size: int) -> tuple[int, int]:
         return max(head_size, value_size), max(head_size, value_size)
