@@ -16,7 +16,7 @@ from support.children import run_code
 from support.language import DECODERS, WINDOW, tiny, transformers
 from support.memory import peak_bytes
 from support.sites import Watcher, served
-from support.versions import after_torch_2_6
+from support.versions import after_torch_2_6, needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("error:snugattn. (cannot|found):RuntimeWarning")
 TEXTS = ["Attention is the part of a transformer in which every token may look at", "The cat"]
@@ -163,6 +163,7 @@ def test_checkpointing_recomputes_what_a_mode_only_watched(name):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace:DeprecationWarning")
 @pytest.mark.parametrize("name", ["bert", "mistral"])
+@needs_torchscript
 def test_torchscript_traces_pytorchs_function_and_any_padding(name):
     model = tiny(name, "snugattn", use_cache=False).requires_grad_(False)
 

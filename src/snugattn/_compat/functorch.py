@@ -43,14 +43,25 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def at_one_level(apply: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls an autograd function's bare `apply`, which then records at the innermost transform's level alone."""
-    allowed = _functorch.get_single_level_autograd_function_allowed()
-    _allow_one_level(True)
-    try:
-        return apply(*arguments)
-    finally:
-        _allow_one_level(allowed)
+def at_one_level(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """An `apply` for the autograd function that records at the innermost transform's level alone.
+
+    It is that of a twin which is no `Function`, since from torch 2.16 on even a `Function`'s bare `apply` would take
+    the call through every level.
+    """
+    names = "forward", "backward", "jvp", "_compiled_autograd_key"
+    methods = {name: staticmethod(getattr(function, name)) for name in names}
+    twin: Any = type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
+
+    def apply(*arguments: Any) -> Any:
+        allowed = _functorch.get_single_level_autograd_function_allowed()
+        _allow_one_level(True)
+        try:
+            return twin.apply(*arguments)
+        finally:
+            _allow_one_level(allowed)
+
+    return apply
 
 
 class Derivative:

@@ -73,6 +73,7 @@ class _DualFunction(torch.autograd.Function):
 
 
 _apply, _apply_to_duals = map(torch_internals.bare_apply, (OperatorFunction, _DualFunction))
+_apply_at_one_level = functorch.at_one_level(OperatorFunction)
 
 
 def _records(tensors: Sequence[Tensor]) -> bool:
@@ -120,7 +121,7 @@ def _descend(spec: CallSpec, slots: Sequence[Any], at_autograd_key: bool = False
     beneath = partial(level.beneath, partial(_descend, spec))
     # To ask a wrapped tensor for its tangent would take as long as the autograd function does.
     if functorch.is_forward_mode_enabled() or _records(tensors):
-        return functorch.at_one_level(_apply, beneath, spec, *level.lifted(slots))
+        return _apply_at_one_level(beneath, spec, *level.lifted(slots))
     return beneath(slots)
 
 
