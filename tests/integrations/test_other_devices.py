@@ -10,6 +10,7 @@ from snugattn._front import stock_fallback
 from support import language
 from support.other_devices import compiled, servers
 from support.sites import served
+from support.versions import after_torch_2_6
 
 STOCK = functional.scaled_dot_product_attention
 TOO_LONG = 65
@@ -39,6 +40,7 @@ def test_transformers(apple, name, server, way):
         assert calls == {expected: 2}
 
 
+@after_torch_2_6("cannot compile today's transformers as one graph")
 def test_a_compiled_transformers_model(apple):
     model, graphs, tokens = language.tiny("llama", "snugattn"), [], torch.randint(3, 50, (2, 9))
     torch.testing.assert_close(compiled(model, graphs)(tokens).logits, model(tokens).logits)

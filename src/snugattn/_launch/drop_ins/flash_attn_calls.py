@@ -31,8 +31,8 @@ def _serving(installed: Callable[..., Any], ours: Callable[..., Any]) -> Callabl
     def serve(*arguments: Any, **keywords: Any) -> Any:
         named = {**{names[place]: x for place, x in enumerate(arguments[: len(names)])}, **keywords}
         is_plain = len(named) == len(arguments) + len(keywords) and all(name in known for name in named)
-        first = next((x for x in named.values() if isinstance(x, Tensor)), None)
-        has_no_kernel = first is not None and stock_fallback.applies(first.device)
+        tensors = [x for x in named.values() if isinstance(x, Tensor)]
+        has_no_kernel = len(tensors) > 0 and stock_fallback.applies(tensors[0].device)
         # What `return_attn_probs` adds has changed between releases, and shows the kernel's own dropout.
         if is_plain and not has_no_kernel and not named.get("return_attn_probs"):
             try:
