@@ -12,7 +12,7 @@ import torch
 import snugattn
 
 from support.children import TESTS, finish, start
-from support.sites import ON_HOPPER, Site, has_kernels_for, leaves, needs_interpreter, operands, served
+from support.sites import ON_HOPPER, Site, leaves, needs_interpreter, operands, or_tiled, served
 
 HALF = torch.float16
 
@@ -57,8 +57,7 @@ def test_a_unet_backward_with_a_ten_token_prompt(site, monkeypatch, dtype):
     backend = "tiled" if site.interpreted and dtype == torch.bfloat16 else site.backend
     if backend == "hopper" and dtype == torch.float32:
         backend = "triton"
-    if backend == "triton" and not has_kernels_for(dtype):
-        backend = "tiled"
+    backend = or_tiled(backend, dtype)
     monkeypatch.setenv("SNUGATTN_BACKEND", backend)
     with snugattn.patch_torch(), served() as calls:
         ours = gradients(dtype)

@@ -4,7 +4,7 @@ import torch
 from snugattn._backends.tiled import blocks
 from snugattn._core import kv_cache
 
-from support.sites import has_kernels_for, needs_interpreter
+from support.sites import needs_interpreter
 
 _PLACES = [
     pytest.param(("cpu", "tiled", False), id="cpu-tiled"),
@@ -27,12 +27,6 @@ def _backend_at(place, monkeypatch):
 def backend(request, monkeypatch):
     """Each back end that takes a cache, on each device. Tensors are made on that device."""
     yield from _backend_at(request.param, monkeypatch)
-
-
-@pytest.fixture
-def float32_backend(backend):
-    """The same, but `tiled` in place of kernels that take no float32."""
-    return backend if backend != "triton" or has_kernels_for(torch.float32) else "tiled"
 
 
 @pytest.fixture(params=_PLACES[1:])

@@ -12,7 +12,7 @@ from snugattn._hardware import devices
 
 from support.draws import Draws
 from support.kv_caches import WILD, Scene, check_a_random_call, same_bits
-from support.sites import served
+from support.sites import or_tiled, served
 
 CAUSAL = (None, 0, "bottom_right")
 
@@ -64,8 +64,8 @@ def test_prompts_and_single_tokens_share_a_batch(backend, key_heads):
     scene.check(backend, [CAUSAL])
 
 
-def test_generating_token_by_token_equals_one_causal_call(float32_backend):
-    backend = float32_backend
+def test_generating_token_by_token_equals_one_causal_call(backend):
+    backend = or_tiled(backend, torch.float32)
     query, key, value = (torch.randn(2, heads, 12, 16) for heads in (2, 1, 1))
     caches, pages, outputs = torch.zeros(2, 8, 1, 4, 16), torch.tensor([[5, 0, 3], [2, 7, 1]]), []
     lengths = torch.zeros(2, dtype=torch.int32)
@@ -79,12 +79,13 @@ def test_generating_token_by_token_equals_one_causal_call(float32_backend):
     torch.testing.assert_close(torch.cat(outputs, 2), snugattn.attention(query, key, value, mask=masks.Causal()))
 
 
-def test_a_sequence_sees_what_another_writes_to_a_shared_page(float32_backend):
+def test_a_sequence_sees_what_another_writes_to_a_shared_page(backend):
+    backend = or_tiled(backend, torch.float32)
     query, key, value = (torch.randn(1, 1, 5, 16) for _ in range(3))
     caches, pages = torch.full((2, 2, 1, 4, 16), torch.nan), torch.tensor([[1, -1], [1, 0]])
     tables = {"pages": pages, "q_offsets": torch.tensor([0, 4, 5]), "mask": masks.Causal("bottom_right")}
     found = snugattn.attention_with_cache(
-        query, *caches, torch.tensor([0, 4]), key=key, value=value, backend=float32_backend, **tables
+        query, *caches, torch.tensor([0, 4]), key=key, value=value, backend=backend, **tables
     )
     torch.testing.assert_close(found, snugattn.attention(query, key, value, mask=masks.Causal()))
 

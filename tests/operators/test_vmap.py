@@ -10,7 +10,7 @@ import snugattn
 from snugattn import _serve, masks
 
 from support.memory import peak_bytes
-from support.sites import Site, has_kernels_for, leaves, operands, served
+from support.sites import Site, leaves, operands, or_tiled, served
 
 HALF = torch.float16
 COUNT, QUERIES, KEYS = 3, 18, 21
@@ -126,7 +126,7 @@ def test_two_maps(device):
 @pytest.fixture
 def float32_site(own_site):
     """`tiled` in place of kernels that take no float32. Under a transform their refusal would use up a seed."""
-    return own_site if own_site.device == "cpu" or has_kernels_for(torch.float32) else Site("cuda", "tiled")
+    return own_site._replace(backend=or_tiled(own_site.backend, torch.float32))
 
 
 def test_dropout_follows_the_randomness_that_is_asked_for(float32_site):

@@ -10,7 +10,7 @@ import snugattn
 from .accuracy import Definition, assert_accurate
 from .draws import scrambled, sometimes
 from .patterns import Pattern
-from .sites import has_kernels_for, served
+from .sites import or_tiled, served
 
 WILD = (-1, -(2**31), 2**31 - 1, 10**6)
 
@@ -95,8 +95,7 @@ class Scene:
     def check(self, backend=None, bands=(), function=snugattn.attention_with_cache, **options):
         """Makes the call, and holds each sequence to the accuracy rule and the caches to the last bit."""
         pattern, expected = Pattern([*bands]), [cache.clone() for cache in self.caches]
-        if backend == "triton" and not has_kernels_for(self.dtype):
-            backend = "tiled"
+        backend = or_tiled(backend, self.dtype)
         with served() as calls:
             output, lse = self.call(function, mask=pattern.mask(), return_lse=True, backend=backend, **options)
         assert calls.total() == 1

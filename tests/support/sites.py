@@ -59,6 +59,11 @@ def or_half(dtype):
     return dtype if has_kernels_for(dtype) else torch.float16
 
 
+def or_tiled(backend, dtype):
+    """This back end, or `tiled` in place of kernels that do not take the dtype."""
+    return "tiled" if backend == "triton" and not has_kernels_for(dtype) else backend
+
+
 def usual_backend(device, dtype=torch.float32):
     """The back end that serves a small plain call."""
     return "triton" if device == "cuda" and has_kernels_for(dtype) else "torch"

@@ -125,12 +125,16 @@ def test_what_turing_has_no_instruction_for_is_borrowed(card, dtype, bias, reaso
     assert decision.declined["triton"][0].startswith(reason)
 
 
+def is_left_to_pytorch(inputs, needs, **options):
+    problem = Problem.of(inputs, Options(0.1, **options), needs)
+    return any("as fast" in reason.cause for reason in triton.reasons(problem, devices.named("T4"), False))
+
+
 def test_a_plain_forward_at_the_widest_heads_keeps_pytorchs_kernel():
     query = torch.empty(2, 8, 4096, 256, dtype=torch.half, device="meta")
 
     def is_left(query, key, **options):
-        problem = Problem.of(Inputs(query, key, key), Options(0.1, **options), Needs())
-        return any("as fast" in reason.cause for reason in triton.reasons(problem, devices.named("T4"), False))
+        return is_left_to_pytorch(Inputs(query, key, key), Needs(), **options)
 
     assert is_left(query, query)
     assert not is_left(query[..., :160], query[..., :160])
@@ -142,8 +146,7 @@ def test_a_trained_bias_alone_keeps_pytorchs_kernel():
     query, bias = (torch.empty(size, 8, 64, 64, dtype=torch.half, device="meta") for size in (2, 1))
 
     def is_left(bias, needs, **options):
-        problem = Problem.of(Inputs(query, query, query, bias), Options(0.1, **options), needs)
-        return any("as fast" in reason.cause for reason in triton.reasons(problem, devices.named("T4"), False))
+        return is_left_to_pytorch(Inputs(query, query, query, bias), needs, **options)
 
     assert is_left(bias, Needs(bias=True))
     assert not is_left(bias, Needs(query=True))

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-_FEW_QUERIES = 16
+FEW_ROWS = 16  # under this many, BLAS keeps several partial sums for each product
 _SHORT_SUM = 32  # features
 _SMALL_PRODUCT = 1 << 19  # multiplications, which take a CPU about as long as the calls for short sums would
 
@@ -70,7 +70,7 @@ def dot_products(total: Tensor, left: Tensor, right: Tensor, group: int, alpha: 
     if left.is_cpu and left.dtype == torch.float32 and total.numel() * features <= _SMALL_PRODUCT:
         wide = total.double() if beta else total.new_empty(total.shape, dtype=torch.float64)
         return total.copy_(multiply(wide, left.double(), right.double().mT, alpha, beta))
-    if left.dtype.itemsize < 4 or not 1 < rows < _FEW_QUERIES * group or features <= _SHORT_SUM:
+    if left.dtype.itemsize < 4 or not 1 < rows < FEW_ROWS * group or features <= _SHORT_SUM:
         return multiply(total, left, right.mT, alpha, beta)
     for some_left, some_right in zip(left.split(_SHORT_SUM, 2), right.mT.split(_SHORT_SUM, 1), strict=True):
         multiply(total, some_left, some_right, alpha, beta)

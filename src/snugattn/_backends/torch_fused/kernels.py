@@ -25,6 +25,7 @@ from torch.nn.functional import pad
 from ..._compat import torch_internals, tracing
 from ..._core import memory_order
 from ..._hardware.devices import Device
+from ..tiled.products import FEW_ROWS
 
 INDEX_LIMIT = 1 << 31
 ALIGNMENT = 8  # elements, of a head and of every stride on a GPU
@@ -213,11 +214,10 @@ class CpuFlash(FusedKernel):
     method = "PyTorch's flash kernel for CPUs"
     takes_groups = torch_internals.CPU_FLASH_TAKES_GROUPS
     _VECTOR = 16  # float32 lanes of the widest CPU vector
-    _FEW_ROWS = 16
 
     def folds(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
         """BLAS sums a few rows twice as accurately as more, which in float32 a folded group would lose."""
-        loses_accuracy = query.dtype.itemsize > 2 and query.shape[2] < self._FEW_ROWS
+        loses_accuracy = query.dtype.itemsize > 2 and query.shape[2] < FEW_ROWS
         return not loses_accuracy and super().folds(query, key, mask, causal)
 
     def _widths(self, head_size: int, value_size: int) -> tuple[int, int]:

@@ -32,7 +32,8 @@ _FEWEST_QUERIES = 64  # in a tile of a window
 _MOST_TILES = 65535  # in a batch, which is a GPU's limit
 _INDEX_COST = 8  # an element of a mask or bias that is gathered takes this many times the memory, for its indices
 _WORTH_A_WAIT = 1 << 28  # scores. For this many, reading a layout from the GPU once costs less than ignoring it
-_WITH_FAST_CUDNN = ("sm_90", "sm_100")
+# How much faster than in float32 a GPU's kernel is in half precision, and where cuDNN's serves (H200).
+_HALF_SPEEDUP, _CUDNN_SPEEDUP, _CUDNN_TARGETS = 2, 6, ("sm_90", "sm_100")
 _MOST_KEPT = 16  # cuts
 _MOST_KEPT_INDICES = 1 << 20  # of a cut
 
@@ -237,14 +238,17 @@ def first_layout(p: Problem) -> int | None:
     return next((index for index, size in enumerate(p.options.blocks) if size > 1), None)
 
 
-def _layouts_gathering(p: Problem, device: Device, costs: Costs) -> int:
-    """`costs.gathering` under a layout. A GPU's copies weigh more beside a faster kernel, and in backward (H200)."""
+def _gathering_cost(p: Problem, device: Device, costs: Costs) -> int:
+    """What it costs to gather a key under a layout, as the number of queries whose scores with it take as long.
+
+    On a GPU that grows with the kernel's speed, and doubles in training, which also scatters the gradients.
+    """
     if device.target == "cpu":
         return costs.gathering
     is_half = kernel_for(device, p.dtype).dtype.itemsize == 2
-    speed = 1 if not is_half else 6 if device.target in _WITH_FAST_CUDNN else 2
+    speedup = 1 if not is_half else _CUDNN_SPEEDUP if device.target in _CUDNN_TARGETS else _HALF_SPEEDUP
     trains = p.training or p.options.dropout > 0  # dropout's pattern follows the cut, which must then never change
-    return costs.gathering * speed * (2 if trains else 1)
+    return costs.gathering * speedup * (2 if trains else 1)
 
 
 def cut(p: Problem, inputs: Inputs, device: Device) -> list[Tile | TileBatch]:
@@ -254,7 +258,7 @@ def cut(p: Problem, inputs: Inputs, device: Device) -> list[Tile | TileBatch]:
     varies = tuple(any(table.strides[axis] for table in (p.bias, *p.masks) if table) for axis in (0, 1))
     bounds = inputs.packing if inputs.lengths is None else inputs.lengths
     sizes = p.query.shape, p.key.shape, p.widest_head, p.bias is None, p.packed, p.options.dropout > 0, varies, costs
-    gathering = 0 if layout is None else _layouts_gathering(p, device, costs)
+    gathering = 0 if layout is None else _gathering_cost(p, device, costs)
     places = None if bounds is None else tuple(bounds.flatten().tolist())
     key = sizes, gathering, p.options.band, p.options.blocks, places
     kept = _kept_cuts(layout)

@@ -30,11 +30,11 @@ def _kernel_set() -> "PortableKernels":
 
 def _turing_reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     biases = [table.dtype for table in (problem.bias, problem.bias_tangent) if table is not None]
-    level = None if forced else kernel_choice.only_level_on_turing(problem, device)
+    why = None if forced else kernel_choice.why_no_faster_on_turing(problem, device)
     refusals = {
         "on Turing it takes only float16, as the tensor cores do": problem.dtype != torch.float16,
         "on Turing it takes no bias in bfloat16": torch.bfloat16 in biases,
-        f"on Turing PyTorch's kernel is as fast {level}": level,
+        f"on Turing PyTorch's kernel is as fast {why}": why,
     }
     return [Reason(cause) for cause, applies in refusals.items() if applies]
 

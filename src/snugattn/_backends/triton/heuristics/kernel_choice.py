@@ -27,8 +27,8 @@ def has_large_head(problem: Problem) -> bool:
     return problem.widest_head > (in_float32 if problem.dtype == torch.float32 else LARGEST_FUSED_HEAD)
 
 
-def only_level_on_turing(problem: Problem, device: Device) -> str | None:
-    """What about the call, in words, leaves our kernels no faster than PyTorch's, if that takes it as it is."""
+def why_no_faster_on_turing(problem: Problem, device: Device) -> str | None:
+    """Why PyTorch's kernel is as fast as ours for this call, as the end of a sentence, or None if ours should serve."""
     found = variant_of(problem)
     if found.sparse or found.sinks or problem.options.return_lse or problem.tangents:
         return None

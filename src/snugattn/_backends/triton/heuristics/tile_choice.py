@@ -22,7 +22,7 @@ _SMALLEST = 16  # rows that an MMA needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _APPENDED_HEADS = 8  # of one token, that a CTA writes to a cache
 _TINY = 32  # queries
-_LARGEST_OVERHANGING_HEAD = 64
+_LARGEST_OVERHANGING_HEAD = 64  # for which Turing gives tiny tiles to sequences just longer than a usual one
 _SHORT = 224  # the longest sequence that gets the `short` tiles. The next two replace it on a well-filled H100
 _SHORT_BACKWARD = 384
 _SHORT_CAUSAL = 640
@@ -32,7 +32,7 @@ _TABLED = (Role.FORWARD, Role.BACKWARD, Role.JVP, Role.DOUBLE_BACKWARD)  # in a 
 def _is_tiny(problem: Problem, device: Device) -> bool:
     is_few = problem.queries <= _TINY
     if device.target == cards.TURING and problem.widest_head <= _LARGEST_OVERHANGING_HEAD:
-        # A second usual tile would be nearly empty, as for CLIP's 77 tokens, and here its matmuls would show.
+        # A second usual tile would be nearly empty, as for CLIP's 77 tokens, yet cost all its matmuls.
         is_few = is_few or _USUAL_ROWS < problem.queries <= _USUAL_ROWS + _SMALLEST
     return is_few and problem.keys <= FEW_KEYS and query_tiles(problem, _TINY) > device.sm_count
 
