@@ -168,16 +168,13 @@ def test_on_one_gpu(count, library, size, dtype):
 
 def peaks(rank, count):
     def peak(strategy, mask):
-        inputs = leaves(*given)
         return peak_resident_bytes(
-            lambda: snugattn.distributed.attention(*inputs, strategy=strategy, mask=mask).sum().backward()
+            lambda: snugattn.distributed.attention(*leaves(*given), strategy=strategy, mask=mask).sum().backward()
         )
 
     torch.use_deterministic_algorithms(True)  # fills each fresh buffer, so it counts before anything arrives in it
     given = operands(32, 12, 48 // count, 48 // count, 64)
-    cases = [*itertools.product(STRATEGIES, (None, masks.Causal()))]
-    # The first call also loads code, and Gloo's thread may be late to free a buffer.
-    return [min(peak(*case) for _ in range(3)) for case in cases]
+    return [peak(*case) for case in itertools.product(STRATEGIES, (None, masks.Causal()))]
 
 
 @pytest.mark.skipif(

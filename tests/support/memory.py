@@ -24,14 +24,22 @@ def peak_bytes(call, device):
 
 
 def peak_resident_bytes(call):
-    """The most that the process grows by, for memory that other threads free, which the profiler would miss."""
+    """The most that the process grows by, for memory that other threads free, which the profiler would miss.
+
+    Such a thread may be late, which raises either a call's peak or the next call's floor. So the call is repeated,
+    and the lowest peak and the lowest floor are each taken by themselves.
+    """
 
     def kibibytes(name):
         return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     mmap_threshold = -3
     ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 16)  # so that a freed tensor goes back to the system
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = kibibytes("VmRSS")
-    call()
-    return (kibibytes("VmHWM") - before) * 1024
+    call()  # the first call also loads code
+    floors, peaks = [], []
+    for _ in range(5):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        floors.append(kibibytes("VmRSS"))
+        call()
+        peaks.append(kibibytes("VmHWM"))
+    return (min(peaks) - min(floors)) * 1024
