@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,6 +50,15 @@ def on_one_device(inputs: CacheInputs) -> CacheInputs:
     """Checks the lengths, offsets and pages that are on the host, and puts them beside the cache."""
     kv_cache.check_values(inputs)
     return CacheInputs.of([x if x is None else mask_cache.placed(x, inputs.key.device) for x in inputs])
+
+
+def apart_from_caches(inputs: CacheInputs) -> CacheInputs:
+    """Copies the query and the new keys and values, if the append might overwrite them before they are read."""
+    if not kv_cache.overwrites_operands(inputs):
+        return inputs
+    operands: list[Any] = [inputs.query, inputs.new_key, inputs.new_value]
+    query, key, value = map(memory_order.dense_copy, operands)
+    return inputs._replace(query=query, new_key=key, new_value=value)
 
 
 def with_cache(found: _dispatch.Route, inputs: CacheInputs) -> Tensor | tuple[Tensor, Tensor]:

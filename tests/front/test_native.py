@@ -161,6 +161,25 @@ def test_on_a_cache_it_makes_the_launches_that_python_makes(launches, name):
         seen()
 
 
+@needs_gluon
+@with_a_stand_in
+@pytest.mark.parametrize("wrap", [torch.detach, torch.from_dlpack], ids=["one storage", "two storages"])
+@pytest.mark.parametrize("cache", [0, 1], ids=["keys", "values"])
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_an_operand_in_a_cache_is_copied_though_a_like_call_was_learnt(launches, name, cache, wrap):
+    scene = Scene([20, 9], [2, 2], heads=2)
+    given = {"query": scene.query, "key_cache": scene.caches[0], "value_cache": scene.caches[1], **scene.arguments}
+    inside, outside = (x[:, :, 4:6] for x in (scene.caches[cache], scene.caches[cache].clone()))
+
+    def is_read_in_place(operand):
+        launches.clear()
+        snugattn.attention_with_cache(**given | {name: wrap(operand)})
+        return any(operand.data_ptr() in addresses for *_, addresses in launches)
+
+    assert [is_read_in_place(x) for x in (inside, outside, outside, inside)] == [False, True, True, False]
+    assert "run" not in python_calls(lambda: is_read_in_place(outside))
+
+
 def constant_mask(length=1030):
     return mask_cache.constant(lambda: padding(2, length).expand(-1, 1, length, -1).contiguous())
 

@@ -90,6 +90,24 @@ def test_a_sequence_sees_what_another_writes_to_a_shared_page(backend):
     torch.testing.assert_close(found, snugattn.attention(query, key, value, mask=masks.Causal()))
 
 
+@pytest.mark.parametrize("cache", [0, 1], ids=["keys", "values"])
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_an_operand_may_be_a_view_of_slots_that_the_call_writes(backend, name, cache):
+    given = dict(zip(("query", "key", "value"), torch.randn(3, 2, 2, 6, 16).half(), strict=True))
+    given |= {"lengths": torch.tensor([3, 2]), "backend": or_tiled(backend, torch.float16)}
+    caches = [torch.randn(2, 2, 12, 16).half() for _ in range(2)]
+    twins, source = [x.clone() for x in caches], caches[cache].clone()
+    # This call has the same shapes and strides, so the second is looked up as its repeat.
+    expected = snugattn.attention_with_cache(
+        key_cache=twins[0], value_cache=twins[1], **given | {name: source[:, :, 1:7]}
+    )
+    found = snugattn.attention_with_cache(
+        key_cache=caches[0], value_cache=caches[1], **given | {name: caches[cache][:, :, 1:7]}
+    )
+    assert all(map(torch.equal, caches, twins))
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     "scene",
     [

@@ -1,6 +1,7 @@
 """`attention_with_cache` under `torch.compile` and `torch.export`, and its cost on the host."""
 
 import gc
+import traceback
 
 import pytest
 import torch
@@ -126,6 +127,59 @@ def test_a_graph_that_was_compiled_for_the_first_layer_writes_the_next_layers_ca
     for layer in (0, 1):
         assert torch.equal(compiled(*before(pool, layer), x, lengths), inside(*before(twin, layer), x, lengths))
         assert torch.equal(pool, twin)
+
+
+# Arguments that interleave, from a pool of (sequences, 2 * layers, heads, slots, size), and the code that takes them.
+INTERLEAVED = {
+    "with each other": (lambda pool, layer: (pool[:, 2 * layer], pool[:, 2 * layer + 1]), append),
+    "with a tensor that is read later": (
+        lambda pool, layer: (pool[:, layer], torch.ones_like(pool[:, 0]), pool[:, 5]),
+        lambda keys, values, other, *rest: append(keys, values, *rest) + other[:, :, :1],
+    ),
+}
+
+
+@pytest.mark.parametrize("views", INTERLEAVED)
+@pytest.mark.parametrize(
+    ("compiler", "place"),
+    [("aot_eager", "cpu"), ("inductor", "cpu"), pytest.param("inductor", "cuda", marks=pytest.mark.gpu)],
+)
+def test_interleaved_arguments_are_written_in_their_own_places(views, compiler, place):
+    before, inside = INTERLEAVED[views]
+    with torch.device(place):
+        pool, x, lengths = torch.randn(4, 6, 5, 9, 16), torch.randn(4, 5, 1, 16), torch.tensor([8, 0, 3, 5])
+    compiled, twin = torch.compile(inside, backend=compiler), pool.clone()
+    for layer in range(3):
+        if layer == 2:
+            torch.compiler.reset()  # which leaves the disk cache
+        found, expected = compiled(*before(pool, layer), x, lengths), inside(*before(twin, layer), x, lengths)
+        torch.testing.assert_close(found, expected)
+        assert torch.equal(pool, twin)
+
+
+def test_interleaved_arguments_cannot_be_one_graph():
+    pool, x = torch.zeros(4, 2, 5, 9, 16), torch.randn(4, 5, 1, 16)
+    with pytest.raises(torch._dynamo.exc.Unsupported) as raised:
+        torch.compile(append, backend="aot_eager", fullgraph=True)(*pool.unbind(1), x, torch.tensor([8, 0, 3, 5]))
+    assert "take the views inside" in "".join(traceback.format_exception(raised.value))
+    assert not pool.any()
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["through the base", "by indexing"])
+@pytest.mark.parametrize(
+    ("compiler", "place"), [("aot_eager", "cpu"), pytest.param("inductor", "cuda", marks=pytest.mark.gpu)]
+)
+def test_compiled_operands_may_be_views_of_slots_that_the_call_writes(layer, compiler, place):
+    def shift(both, lengths, take=lambda x: x):
+        query, key, value = (take(x[:, :, 1:5]) for x in (both[0], both[1], both[0]))
+        return snugattn.attention_with_cache(query, both[0], both[1], lengths, key=key, value=value)
+
+    with torch.device(place):
+        pool, lengths = torch.randn(2, 2, 3, 2, 9, 16), torch.tensor([2, 0, 3])
+    twin = pool.clone()
+    found = torch.compile(shift, backend=compiler, fullgraph=True)(pool[layer], lengths)
+    torch.testing.assert_close(found, shift(twin[layer], lengths, torch.clone))
+    assert torch.equal(pool, twin)
 
 
 def test_an_export_leaves_the_batch_size_open_beside_slopes_for_each_sequence():

@@ -1,13 +1,14 @@
 """The private names of torch that we use, except those in `tracing`. Every supported release has them all."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import _C, _compile
-from torch._subclasses import functional_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _python_dispatch, _pytree
 
 from . import tracing
@@ -50,6 +51,8 @@ _LEGACY_VMAP_LEVELS = 64
 
 # The dispatch mode in which the compiler and export rewrite the writes to a tensor.
 FUNCTIONALIZATION = functional_tensor.FunctionalTensorMode
+# If that mode raises this, Dynamo runs the function eagerly and compiles those that it calls. `fullgraph` raises too.
+CannotCompile = fake_tensor.UnsupportedFakeTensorException
 
 # For a tensor subclass that has no memory of its own.
 no_torch_function: Any = _C._disabled_torch_function_impl
@@ -169,6 +172,17 @@ def base_in_graph(tensor: Any) -> torch.Tensor:
     """Under `FUNCTIONALIZATION`, the tensor that the graph has made this one a view of, or else this one."""
     base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
     return tensor if base is None else base  # type: ignore[no-any-return]
+
+
+def has_merged_inputs() -> bool:
+    """Under `FUNCTIONALIZATION`, whether the graph takes one base in place of inputs that interleave or overlap.
+
+    AOTAutograd merges them if one is written. The only trace of that is its wrapper's function on the stack.
+    """
+    from torch._functorch._aot_autograd import runtime_wrappers  # it takes seconds to import
+
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(runtime_wrappers))
+    return any(isinstance(frame.f_locals.get("self"), runtime_wrappers.AOTSyntheticBaseWrapper) for frame in frames)
 
 
 def is_legacy_batched(first: torch.Tensor, second: torch.Tensor | None) -> bool:

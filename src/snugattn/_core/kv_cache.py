@@ -79,6 +79,23 @@ def sequences(inputs: CacheInputs) -> list[CachedSequence]:
     ]
 
 
+def overwrites_operands(inputs: CacheInputs) -> bool:
+    """Whether the call appends to memory that holds its query, new keys or new values.
+
+    It compares addresses, since DLPack and NumPy can give the same memory two storages.
+    """
+    if inputs.new_key is None or inputs.new_value is None:
+        return False
+    keys, values = inputs.key.untyped_storage(), inputs.value.untyped_storage()
+    first_key, key_bytes, first_value, value_bytes = keys.data_ptr(), keys.nbytes(), values.data_ptr(), values.nbytes()
+    for operand in (inputs.query, inputs.new_key, inputs.new_value):
+        storage = operand.untyped_storage()
+        first, size = storage.data_ptr(), storage.nbytes()
+        if -size < first - first_key < key_bytes or -size < first - first_value < value_bytes:
+            return True
+    return False
+
+
 def check_no_gradient(given: Sequence[Any]) -> None:
     """`given` are the call's arguments, in the order of `CacheInputs`."""
     for name, tensor in zip(_NAMES, given):  # noqa: B905

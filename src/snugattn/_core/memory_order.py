@@ -48,6 +48,11 @@ def empty_like(model: torch.Tensor, shape: Sequence[int] | None = None) -> torch
     return model.new_empty_strided(shape, strides_like(shape, model.shape, model.stride()))
 
 
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy whose memory order `strides_like` reads as it does the original's. `clone` may reorder an expanded one."""
+    return empty_like(tensor).copy_(tensor)
+
+
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     """The tensor with these strides. It is copied only if that moves an element."""
     if tensor.stride() == strides:

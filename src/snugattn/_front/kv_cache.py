@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _dispatch, _operators, _serve
 from .._compat import torch_internals, tracing
-from .._core.kv_cache import CacheInputs
+from .._core.kv_cache import CacheInputs, overwrites_operands
 from .._core.problem import Inputs, Needs
 from .._core.visibility import Band
 from .._masks.bands import Causal, Window
@@ -100,14 +100,12 @@ def attention_with_cache(
                 return output
         fingerprint, family = _fingerprint(given, settings), _dispatch.families.get(__name__)
         route = family and family.known.get(fingerprint)
-    if route:
-        inputs = _new(CacheInputs, given)
-    else:
+    if not route or overwrites_operands(inputs := _new(CacheInputs, given)):
         _dispatch.check_name("backend", backend)
         inputs, options = normalise(given, mask, scale, softcap, return_lse)
         if tracing.needs_operators(*inputs):
             return _operators.kv_cache.attend(inputs, options, backend)
-        inputs = _serve.on_one_device(inputs)
+        inputs = _serve.apart_from_caches(_serve.on_one_device(inputs))
         route = _dispatch.route(inputs.problem(options), query.device, backend)
         if query.is_cuda:
             native.start(query.device)

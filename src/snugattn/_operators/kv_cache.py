@@ -30,7 +30,7 @@ _TENSORS = len(CacheInputs._fields)
 def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and a log-sum-exp that is empty unless it was asked for."""
     check_no_gradient(arguments)  # an exported program may be run with gradients on
-    inputs = _serve.on_one_device(CacheInputs(*arguments[:_TENSORS]))
+    inputs = _serve.apart_from_caches(_serve.on_one_device(CacheInputs(*arguments[:_TENSORS])))
     scale, softcap, return_lse, band, backend = arguments[_TENSORS:]
     options = Options(scale, softcap=softcap, return_lse=return_lse, band=Band(*band))
     found = _serve.with_cache(_dispatch.route(inputs.problem(options), inputs.query.device, backend), inputs)
@@ -100,6 +100,12 @@ def _write(cache: Tensor, page: Tensor, slot: Tensor, rows: Tensor) -> None:
 
 def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Hands on a call that writes the caches' bases. Where their place is not known, it appends by indexing."""
+    if torch_internals.has_merged_inputs():
+        # The graph would remake them at the traced offsets. A guard is no cure, as the disk cache ignores offsets too.
+        raise torch_internals.CannotCompile(
+            "attention_with_cache cannot be compiled with caches that are interleaved or overlapping arguments, "
+            "such as kv[:, 0] and kv[:, 1]; pass kv, and take the views inside the compiled code"
+        )
     inputs, caches = CacheInputs(*arguments[:_TENSORS]), arguments[1:3]
     bases = [torch_internals.base_in_graph(cache) for cache in caches]
     if all(map(_has_known_place, caches, bases)):
@@ -109,6 +115,7 @@ def _functionalize(mode: Any, operator: Any, types: Any, arguments: Any, keyword
             arguments = inputs.query, bases[0], None if bases[1] is bases[0] else bases[1], *arguments[3:], *views
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
     with mode:
+        inputs = inputs._replace(query=memory_order.dense_copy(inputs.query))  # it may lie in slots that are written
         if any(x is not None and x.is_cpu for x in (inputs.lengths, inputs.pages, inputs.q_offsets)):
             inputs = inputs._replace(lengths=torch.ops.snugattn.checked_lengths(*inputs))
             inputs = CacheInputs.of([x if x is None else x.to(inputs.key.device) for x in inputs])

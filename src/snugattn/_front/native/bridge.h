@@ -55,6 +55,11 @@ inline bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<intptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
+inline bool share_memory(const at::Tensor& one, const at::Tensor& other) {
+  const auto start = [](const at::Tensor& x) { return reinterpret_cast<uintptr_t>(x.storage().data()); };
+  return start(one) < start(other) + other.storage().nbytes() && start(other) < start(one) + one.storage().nbytes();
+}
+
 // Whether the running backward is neither recorded, traced nor transformed.
 inline bool is_ordinary_backward() {
   const auto included = c10::impl::tls_local_dispatch_key_set().included_;

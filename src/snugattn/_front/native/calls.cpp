@@ -22,6 +22,8 @@ constexpr size_t MOST_ENTRIES = 4096;
 constexpr int GIVEN = 11;  // a call's tensors, of which all but the first three may be absent
 constexpr Place PLACE_OF_GIVEN[GIVEN] = {QUERY,   KEY,     VALUE,     MASK,  BIAS,     SEQUENCES,
                                          LENGTHS, NEW_KEY, NEW_VALUE, PAGES, Q_OFFSETS};
+constexpr int GIVEN_NEW_KEY = 7;
+static_assert(PLACE_OF_GIVEN[GIVEN_NEW_KEY] == NEW_KEY && PLACE_OF_GIVEN[GIVEN_NEW_KEY + 1] == NEW_VALUE);
 
 // What Python made of one of the given tensors: a view of it with four axes, or a copy of that view.
 struct Preparation {
@@ -154,6 +156,15 @@ struct Call {
   Fingerprint fingerprint;
   size_t hash;
 
+  // Whether the call appends to memory that holds its query, new keys or new values.
+  bool overwrites_operands() const {
+    if (!given[GIVEN_NEW_KEY]) return false;
+    for (const at::Tensor* operand : {given[0], given[GIVEN_NEW_KEY], given[GIVEN_NEW_KEY + 1]}) {
+      if (operand && (share_memory(*operand, *given[1]) || share_memory(*operand, *given[2]))) return true;
+    }
+    return false;
+  }
+
   // False if it is no call that could be remembered.
   bool read(PyObject* const* arguments) {
     for (int index = 0; index < GIVEN; ++index) {
@@ -168,6 +179,7 @@ struct Call {
       fingerprint.append(x.sizes().begin(), x.sizes().end());
       fingerprint.append(x.strides().begin(), x.strides().end());
     }
+    if (overwrites_operands()) return false;  // Python copies them
     // These sets of dispatch keys show autocast, inference mode, dispatch modes, tracers and transforms.
     auto keys = c10::impl::tls_local_dispatch_key_set();
     const at::Device device = given[0]->device();
