@@ -100,7 +100,9 @@ def attention_with_cache(
                 return output
         fingerprint, family = _fingerprint(given, settings), _dispatch.families.get(__name__)
         route = family and family.known.get(fingerprint)
-    if not route or overwrites_operands(inputs := _new(CacheInputs, given)):
+    if route:
+        inputs = _new(CacheInputs, given)
+    if not route or (key is not None and overwrites_operands(inputs)):
         _dispatch.check_name("backend", backend)
         inputs, options = normalise(given, mask, scale, softcap, return_lse)
         if tracing.needs_operators(*inputs):
