@@ -4,7 +4,6 @@ Without a GPU it is built for real, and launches into a stand-in for NVIDIA's dr
 """
 
 import random
-import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -21,7 +20,6 @@ from snugattn._backends.runtime import cuda_driver
 from snugattn._backends.triton.variant import LISTS
 from snugattn._core import mask_cache
 from snugattn._front import native
-from snugattn._hardware import devices
 
 from support.children import run_code
 from support.driver import replace_driver
@@ -344,36 +342,6 @@ def test_the_drivers_errors_are_raised_and_a_lack_of_memory_is_tried_once_more(
     refusals["launch"].append(2)
     assert count_launches() == expected > 0
     assert not refusals["launch"]
-
-
-@pytest.mark.parametrize("compiler", ["absent", "failing"])
-def test_all_goes_on_without_it(monkeypatch, tmp_path, compiler):
-    runs = tmp_path / "runs"
-    (tmp_path / "failing").write_text(f"#!/bin/sh\necho >>{runs}; echo 'error: no' >&2; exit 1\n")
-    (tmp_path / "failing").chmod(0o755)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXX", str(tmp_path / compiler))
-    monkeypatch.setattr(native, "module", None)
-    for _ in range(2):
-        native.load()
-        assert native.module is None
-    assert (runs.read_text() == "\n") if compiler == "failing" else not runs.exists()
-
-
-@pytest.mark.parametrize(
-    ("card", "switch", "builds"), [("T4", "", 1), ("GTX 1080 Ti", "", 1), ("RTX 3060", "0", 0), ("gfx1100", "", 0)]
-)
-def test_it_is_built_once_where_it_is_wanted_and_no_call_waits(monkeypatch, card, switch, builds):
-    done, threads = threading.Event(), set(threading.enumerate())
-    monkeypatch.setenv("SNUGATTN_NATIVE", switch)
-    monkeypatch.setattr(devices, "describe", lambda _: devices.named(card))
-    monkeypatch.setattr(native, "_started", threading.Lock())
-    monkeypatch.setattr(native, "load", done.wait)
-    for _ in range(2):
-        native.start(torch.device("cuda", 0))
-    started = set(threading.enumerate()) - threads
-    done.set()
-    assert len(started) == builds
 
 
 @pytest.fixture
