@@ -57,6 +57,10 @@ def _assembled(text: str, target: GPUTarget, options: dict[str, Any]) -> bytes:
     return backend.make_cubin(text, {}, backend.parse_options(options), target.arch)  # type: ignore[no-any-return]
 
 
+def _mended(text: str, source: ASTSource) -> str:
+    return ptx.with_split_descriptors(ptx.without_operand_copies(text) if source.fn.is_gluon() else text)
+
+
 def _compile(request: Request) -> CompiledKernel:
     source, target, options, respelt_for = request
     kernel = triton.compile(source, target, options)
@@ -64,7 +68,7 @@ def _compile(request: Request) -> CompiledKernel:
     if respelt_for:
         text, stem = turing.respelt(text), f"respelt-for-{respelt_for[-1]}"
         *_, code = (_assembled(text, GPUTarget("cuda", capability, 32), options) for capability in respelt_for)
-    elif "wgmma" in text and (mended := ptx.with_split_descriptors(text)) != text:
+    elif "wgmma" in text and (mended := _mended(text, source)) != text:
         code, stem = _assembled(mended, target, options), "mended"
     else:
         return kernel

@@ -9,29 +9,35 @@ from ..._hardware.devices import Device
 from .. import triton
 from ..base import Declined, Plan, Reason
 from ..compiler import toolchain
-from ..triton.variant import variant_of
+from ..triton.variant import Access, variant_of
 from .heuristics import kernel_choice
 from .roles import HopperRole
 
-FEATURES = frozenset((features.CAUSAL, features.KEY_LENGTHS, features.BLOCK_SPARSE, "return_lse", "deterministic"))
+FEATURES = features.MASKS | {"bias", "softcap", "sinks", "return_lse", "deterministic"}
 WHY_NOT: dict[str, str] = {}
 
-_HEADS = range(40, 257, 8)
+_HEADS, _WIDE_HEADS = range(40, 257, 8), range(264, 513, 8)
 
 
 def _refusals(problem: Problem, has_the_features: bool) -> dict[str, bool]:
     options, sizes = problem.options, sorted({problem.head_size, problem.value_size})
     half = problem.dtype in (torch.float16, torch.bfloat16)
+    variant, wide = variant_of(problem), all(size in _WIDE_HEADS for size in sizes)
+    tables = [kind for kind in (*variant.masks, variant.bias) if kind is not None and kind.block == 1]
     return {
         f"it takes float16 and bfloat16, not {str(problem.dtype).removeprefix('torch.')}": not half,
-        f"it takes heads of {_HEADS[0]} to {_HEADS[-1]} in steps of 8, not {' and '.join(map(str, sizes))}": any(
-            size not in _HEADS for size in sizes
+        f"it takes heads of 40 to 256, or of 264 to 512, in steps of 8, not {' and '.join(map(str, sizes))}": not (
+            wide or all(size in _HEADS for size in sizes)
         ),
-        "it takes no layout with other masks, or with blocks that are no multiple of 128": (
+        "it takes no bool mask or bias but one contiguous row for all queries": any(
+            kind.access is not Access.ONE_ROW for kind in tables
+        ),
+        "it takes no bool mask, layout or bias at a head above 256": wide and bool(variant.masks or variant.bias),
+        "it takes no layout with a bias or other masks, or with blocks that are no multiple of 128": (
             max(options.blocks, default=1) > 1 and not kernel_choice.takes_layout(problem)
         ),
         f"it needs a positive scale between 2^-60 and 2^60, not {options.scale}": (
-            half and has_the_features and not variant_of(problem).folded
+            half and has_the_features and not variant.folded and variant.bias is None
         ),
     }
 

@@ -20,14 +20,16 @@ from ..triton.variant import FORWARD_PASS, Build, Role, variant_of
 from . import signature
 from .heuristics import kernel_choice, schedules, tile_choice
 from .passes import HopperBackward, HopperForward
-from .roles import HopperRole
+from .roles import FORWARDS, HopperRole
+
+_TABLE_READERS = {HopperRole.QUERY_TABLE: FORWARDS, HopperRole.KEY_TABLE: (HopperRole.BACKWARD,)}
 
 
 class HopperKernels(PortableKernels):
     method = "our Gluon kernels for Hopper"
     writes: ClassVar[Mapping[KernelRole, tuple[str, ...]]] = {
         **PortableKernels.writes,
-        HopperRole.FORWARD: OUTPUTS,
+        **dict.fromkeys(FORWARDS, OUTPUTS),
         HopperRole.BACKWARD: GRADIENTS,
     }
 
@@ -38,14 +40,22 @@ class HopperKernels(PortableKernels):
         return kernel_choice.roles(problem, device, self.forced)
 
     def candidates(self, role: KernelRole, problem: Problem, device: Device) -> Iterator[Build]:
+        if role in _TABLE_READERS:
+            return iter(())
         if isinstance(role, HopperRole):
             return iter([tile_choice.build_of(role, problem, device.sm_count)])
         return super().candidates(role, problem, device)
 
     def dependent_builds(self, roles: Sequence[KernelRole], chosen: Mapping[KernelRole, Build]) -> list[Build]:
+        tables = [
+            tile_choice.table_build(role, chosen[reader])
+            for role, readers in _TABLE_READERS.items()
+            for reader in readers
+            if role in roles and reader in chosen
+        ]
         if HopperRole.FORWARD in chosen:  # it reads the same block lists as the portable forward does
             chosen = {**chosen, Role.FORWARD: chosen[HopperRole.FORWARD]}
-        return super().dependent_builds(roles, chosen)
+        return tables + super().dependent_builds(roles, chosen)
 
     def recipe(self, build: Build, device: Device | None) -> Recipe:
         return signature.recipe(build) if isinstance(build.role, HopperRole) else super().recipe(build, device)
@@ -55,8 +65,8 @@ class HopperKernels(PortableKernels):
         return splits if own is None else schedules.backward_splits(splits, problem, device, own.build.tile)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
-        if HopperRole.FORWARD in kernels:
-            return HopperForward(context, kernels[HopperRole.FORWARD], kernels)
+        for role in kernels.keys() & FORWARDS:
+            return HopperForward(context, kernels[role], kernels)
         return super()._forward(context, kernels)
 
     def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
@@ -67,7 +77,8 @@ class HopperKernels(PortableKernels):
     def _sample(self, problem: Problem, kernels: Kernels) -> Sample:
         builds = builds_of(kernels)
         queries, keys = samples.lengths_for([*builds.values()], variant_of(problem))
-        forward, backward = builds.get(HopperRole.FORWARD), builds.get(HopperRole.BACKWARD)
+        forward = next((builds[role] for role in FORWARDS if role in builds), None)
+        backward = builds.get(HopperRole.BACKWARD)
         if backward is not None and backward.variant.one_key_tile:
             keys = backward.tile.keys - 21
         sample = samples.sample_of(problem, queries, keys)
@@ -81,7 +92,7 @@ class HopperKernels(PortableKernels):
     def trials(self, problem: Problem, device: Device, kernels: Kernels) -> Iterator[Trial[KernelRole]]:
         if problem.training:  # forward also gets a sample of its own, since backward's lacks high scores or many keys
             forward: Kernels = {
-                role: kernel for role, kernel in kernels.items() if role in (*FORWARD_PASS, HopperRole.FORWARD)
+                role: kernel for role, kernel in kernels.items() if role in (*FORWARD_PASS, HopperRole.QUERY_TABLE, *FORWARDS)
             }
             yield from super().trials(problem._replace(needs=Needs()), device, forward)
         yield from super().trials(problem, device, kernels)

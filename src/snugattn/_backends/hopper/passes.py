@@ -4,51 +4,73 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..._core.problem import Gradients, Problem
+from .. import sinks
 from ..runtime.arguments import Slot, TmaSlot, strides_of
-from ..runtime.instructions import Step, float32_buffer
+from ..runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
 from ..runtime.program import Sized
 from ..triton.heuristics.sizes import cdiv
 from ..triton.passes import backward as portable
-from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext
+from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext, PortableKernel
 from ..triton.passes.forward import Forward
 from ..triton.variant import Build, Role
-from . import signature
 from .heuristics import schedules
-from .heuristics.tile_shapes import ROWS
-from .kernels import forward
+from .heuristics.tile_shapes import ROWS, form_of
+from .kernels import tile_table
 from .kernels.backward_dq import QueryGradient
 from .kernels.backward_pre_post import LSE_DELTA_ROWS
 from .kernels.backward_scheduler import BackwardDescriptors
 from .kernels.dq_accum import LINE, DqAccum
-from .kernels.spec import HopperSizes
+from .kernels.forward_params import ForwardDescriptors, ForwardOutputs
 from .kernels.tile_scheduler import Schedule
 from .roles import HopperRole
 
+_TABLE = Slot("tile_table")
 
-def _sizes(context: LaunchContext) -> HopperSizes:
-    sizes = context.sizes
-    return HopperSizes(*sizes[:5], sizes.band.right, sizes.band.end_right, sizes.table, sizes.swizzle)
+
+def _descriptor(name: str, shape: tuple[int, ...], packed: bool) -> TmaSlot:
+    """For packed sequences the axis of rows comes twice; see `tma_coords`."""
+    axes = (0, 1, 2, 2, 3) if packed else range(4)
+    return TmaSlot(name, tuple(shape[axis] for axis in axes), tuple(strides_of(name)[axis] for axis in axes))
 
 
 def _descriptors(problem: Problem, build: Build, names: tuple[str, ...]) -> list[tuple[TmaSlot, ...]]:
     """The TMA descriptors of the query, key and value, and of the output's gradient if it is named after them."""
-    qk, v = signature.form_for(build)[:2]
+    qk, v = form_of(build)[:2]
     shapes = (problem.query.shape, problem.key.shape, problem.value.shape, problem.output_shape)
     return [
-        tuple(TmaSlot(name, tuple(shape), strides_of(name)) for width in pair if width)
+        tuple(_descriptor(name, shape, build.variant.packed) for width in pair if width)
         for name, shape, pair in zip(names, shapes, (qk, qk, v, v), strict=False)
     ]
 
 
+def _table_steps(context: LaunchContext, kernel: PortableKernel | None) -> list[Step]:
+    """The launch that makes the table of work tiles, if the pass has a kernel for that."""
+    if kernel is None:
+        return []
+    p, (role, _, tile) = context.problem, kernel.build
+    slots = context.slots(*((p.queries, tile.queries) if role is HopperRole.QUERY_TABLE else (p.keys, tile.keys)))
+    size = tile_table.HEADER.value + p.batches * slots * tile_table.RECORD.value
+    count, arguments = p.batches * cdiv(slots, tile_table.SORTED_SLOTS.value), (_TABLE, context.scoring, context.sizes)
+    return [Step(kernel, count, arguments, (Buffer(_TABLE.name, (size,), (1,), torch.int32),))]
+
+
 class HopperForward(Forward):
+    def __init__(self, context: LaunchContext, kernel: PortableKernel, kernels: Kernels) -> None:
+        super().__init__(context, kernel, kernels)
+        self.tabling = _table_steps(context, kernels.get(HopperRole.QUERY_TABLE))
+
     def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
-        p, build = self.problem, self.kernel.build
-        most_ctas = schedules.most_forward_ctas(p, build, self.context.splits.sm_count)
-        schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists)
-        results = forward.ForwardOutputs(self.output, *statistics)
-        sources = forward.ForwardDescriptors(*_descriptors(p, build, OPERANDS))
-        return min(schedule.work_tiles, most_ctas), (sources, results, p.options.scale, schedule, _sizes(self.context))
+        p, context, build = self.problem, self.context, self.kernel.build
+        most_ctas = schedules.most_forward_ctas(p, build, context.splits.sm_count)
+        schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists, _TABLE if self.tabling else 0)
+        sources, results = ForwardDescriptors(*_descriptors(p, build, OPERANDS)), ForwardOutputs(self.output, *statistics)
+        return min(schedule.work_tiles, most_ctas), (sources, results, context.sinks, context.scoring, schedule, context.sizes)
+
+    def _steps(self, keep_statistics: bool) -> list[Step]:
+        return self.tabling + super()._steps(keep_statistics)
 
 
 class HopperBackward:
@@ -56,24 +78,27 @@ class HopperBackward:
 
     def __init__(self, context: LaunchContext, kernels: Kernels) -> None:
         self.problem, self.context, self.kernels = context.problem, context, kernels
-        self.sizes, self.build = _sizes(context), kernels[HopperRole.BACKWARD].build
+        self.sizes, self.build = context.sizes, kernels[HopperRole.BACKWARD].build
         self.tiles = context.query_ctas(ROWS)
         self.lse_delta_shape = (self.tiles, LSE_DELTA_ROWS.value * ROWS)
         self.results = portable.GradientBuffers(context, kernels[Role.COMBINE_DKDV])
         self.one_key_tile = self.build.variant.one_key_tile  # then dQ needs no accumulator
         self.dq_accum = 0 if self.one_key_tile else Slot("dq_accum")
+        self.tabling = _table_steps(context, kernels.get(HopperRole.KEY_TABLE))
 
     def _preprocess(self) -> Step:
         """It makes the main kernel's buffers too, so that that one is launched while this one still runs."""
         dq_accum = float32_buffer("dq_accum", self.tiles * ROWS * self.problem.head_size)
         d_query = self.results.query if self.one_key_tile else dq_accum
-        makes = float32_buffer("lse_delta", *self.lse_delta_shape), d_query, *self.results.keys
-        arguments = *portable.saved_arguments(self.context), Slot("lse_delta"), self.dq_accum, self.sizes
+        deltas = [float32_buffer("delta", *self.problem.output_shape[:3])] * self.problem.needs.sinks
+        makes = float32_buffer("lse_delta", *self.lse_delta_shape), d_query, *self.results.keys, *deltas
+        writes = Slot("lse_delta"), Slot("delta") if deltas else 0, self.dq_accum
+        arguments = *portable.saved_arguments(self.context), *writes, self.sizes
         return Step(self.kernels[HopperRole.PREPROCESS], self.tiles, arguments, makes)
 
     def _mainloop(self) -> Step:
         p, results = self.problem, self.results
-        count = results.of_keys.splits * p.batches * p.key_heads * cdiv(p.keys, self.build.tile.keys)
+        count = results.of_keys.splits * p.batches * p.key_heads * self.context.slots(p.keys, self.build.tile.keys)
         lse_delta = TmaSlot("lse_delta", self.lse_delta_shape, (self.lse_delta_shape[1], 1))
         sources = BackwardDescriptors._make((*_descriptors(p, self.build, (*OPERANDS, "d_output")), lse_delta))
         # A kernel that never uses this descriptor still needs one.
@@ -81,15 +106,19 @@ class HopperBackward:
         name = "lse_delta" if self.one_key_tile else "dq_accum"
         descriptor = TmaSlot(name, lines, (p.head_size * ROWS, LINE.value, 1))
         target = QueryGradient(results.d_query if self.one_key_tile else NO_VIEW, DqAccum(self.dq_accum, descriptor))
-        arguments = sources, target, results.of_keys, p.options.scale, self.sizes
+        arguments = sources, target, results.of_keys, _TABLE if self.tabling else 0, self.context.scoring, self.sizes
         return Step(self.kernels[HopperRole.BACKWARD], count, arguments)
 
     def program(self) -> Sized:
         results = self.results
-        instructions = [*portable.preparation(self.context), self._preprocess(), self._mainloop(), *results.combining]
+        instructions: list[Instruction] = [*portable.preparation(self.context), *self.tabling]
+        instructions += self._preprocess(), self._mainloop(), *results.combining
         if not self.one_key_tile:
-            arguments = self.dq_accum, results.d_query, self.problem.options.scale, self.sizes
+            arguments = self.dq_accum, results.d_query, self.context.scoring.scale, self.sizes
             postprocess, spent = self.kernels[HopperRole.POSTPROCESS], ("lse_delta", *results.spent)
             instructions.append(Step(postprocess, self.tiles, arguments, (results.query,), spent))
-        gradients = Gradients._make((Slot("d_query"), Slot("d_key"), Slot("d_value"), None, None))  # type: ignore[arg-type]
+        d_sinks = Slot("d_sinks") if self.problem.needs.sinks else None
+        if d_sinks:
+            instructions.append(Let("d_sinks", sinks.gradient, (Slot("sinks"), Slot("statistics"), Slot("delta"))))
+        gradients = Gradients._make((Slot("d_query"), Slot("d_key"), Slot("d_value"), None, d_sinks))  # type: ignore[arg-type]
         return self.context.program(portable.SAVED, instructions, gradients)

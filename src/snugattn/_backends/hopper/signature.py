@@ -1,5 +1,6 @@
 """The Gluon kernels' signatures: each role's function, its constexprs, its parameters' types and its options."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +12,22 @@ from ..runtime.kernel_set import KernelRole
 from ..triton import signature as portable
 from ..triton.kernels.common.spec import Head
 from ..triton.variant import Build
-from .heuristics.tile_shapes import ROWS, Form, Widths, form_of
-from .kernels import backward, backward_pre_post, dq_accum, forward
+from .heuristics.tile_shapes import ROWS, Widths, form_of, has_table, padding_masks
+from .kernels import backward, backward_pre_post, dq_accum, forward, forward_wide, tile_table
 from .kernels.backward_dq import QueryGradient
 from .kernels.backward_scheduler import BackwardDescriptors
-from .kernels.gluon_compat import CAN_HOLD_OPERANDS, GluonSource
-from .kernels.spec import HopperSizes, HopperSpec
-from .kernels.tile_ops import shared_layout
+from .kernels.forward_params import ForwardDescriptors, ForwardOutputs
+from .kernels.gluon_compat import GluonSource
+from .kernels.spec import HopperSpec, SequenceForm
+from .kernels.tile_ops import shared_layout, tma_box
 from .kernels.tile_scheduler import Schedule
-from .roles import HopperRole
+from .roles import FORWARDS, IN_GLUON, HopperRole
 
 _FUNCTIONS: dict[KernelRole, Any] = {
     HopperRole.FORWARD: forward.hopper_forward,
+    HopperRole.WIDE_FORWARD: forward_wide.hopper_forward_wide,
+    HopperRole.QUERY_TABLE: tile_table.hopper_list_query_tiles,
+    HopperRole.KEY_TABLE: tile_table.hopper_list_key_tiles,
     HopperRole.PREPROCESS: backward_pre_post.hopper_backward_preprocess,
     HopperRole.BACKWARD: backward.hopper_backward,
     HopperRole.POSTPROCESS: backward_pre_post.hopper_backward_postprocess,
@@ -32,23 +37,26 @@ fix_keys(*_FUNCTIONS.values())
 _REGISTERS = 1 << 16  # of an SM
 
 
-def form_for(build: Build) -> Form:
-    return form_of(build, CAN_HOLD_OPERANDS)
-
-
 def _spec(build: Build) -> HopperSpec:
-    (_, variant, tile), form = build, form_for(build)
+    (role, variant, tile), form = build, form_of(build)
     constants = {
         "dtype": gl.float16 if variant.dtype == torch.float16 else gl.bfloat16,
         "warpgroups": form.warpgroups,
+        "block_q": tile.queries,
         "block_k": tile.keys,
         "stages": tile.stages,
         "registers": tile.registers,
         "rows_in_registers": form.rows_in_registers,
         "splits_keys": variant.splits_keys,
         "causal": variant.right,
-        "lengths": variant.lengths,
-        "listed": bool(variant.masks),
+        "left": variant.left,
+        "listed": len(variant.masks) > padding_masks(variant),
+        "tabled": has_table(role, variant),
+        "padding_masks": padding_masks(variant),
+        "bias": variant.bias is not None,
+        "softcap": variant.softcap,
+        "sinks": variant.sinks,
+        "x": os.environ.get("X", ""),
         "lse_gradient": variant.lse_gradient,
         "one_key_tile": variant.one_key_tile,
         "dq_chunk": form.dq_chunk,
@@ -58,6 +66,7 @@ def _spec(build: Build) -> HopperSpec:
         qk=Head(*map(gl.constexpr, (variant.head_size, *form.qk))),
         v=Head(*map(gl.constexpr, (variant.value_size, *form.v))),
         output=Head(*map(gl.constexpr, (variant.value_size, *form.output))),
+        sequences=SequenceForm(gl.constexpr(variant.lengths), gl.constexpr(variant.packed)),
         **{name: gl.constexpr(value) for name, value in constants.items()},
     )
 
@@ -67,24 +76,26 @@ def _tma_descriptor(dtype: torch.dtype, box: Sequence[int], layout: gl.NVMMAShar
 
 
 def _parameters(build: Build) -> dict[str, Any]:
-    (role, variant, tile), form = build, form_for(build)
+    (role, variant, tile), form = build, form_of(build)
 
     def descriptors(rows: int, widths: Widths) -> tuple[Scalar, ...]:
-        return tuple(_tma_descriptor(variant.dtype, (1, 1, rows, n), shared_layout(n, 4)) for n in widths if n)
+        boxes = (tma_box(rows, width, variant.packed) for width in widths if width)
+        return tuple(_tma_descriptor(variant.dtype, box, shared_layout(box[-1], len(box))) for box in boxes)
 
     rows, floats = portable.view(variant.dtype, variant.alignment), pointer(torch.float32, 4)
     shared: dict[str, Any] = portable.parameters(variant) | {
-        "sizes": HopperSizes._make([*[COUNT] * 7, pointer(torch.int64), COUNT]),
+        "table": pointer(torch.int32, 4),
+        "deltas": floats,
         "accumulator": floats,
         "scale": FLOAT,
     }
-    if role is HopperRole.FORWARD:
+    if role in FORWARDS:
         return shared | {
-            "sources": forward.ForwardDescriptors(
+            "sources": ForwardDescriptors(
                 descriptors(ROWS, form.qk), descriptors(tile.keys, form.qk), descriptors(tile.keys, form.v)
             ),
-            "results": forward.ForwardOutputs(rows, pointer(torch.float32), COUNT),
-            "schedule": Schedule(COUNT, COUNT, COUNT, shared["lists"]),
+            "results": ForwardOutputs(rows, pointer(torch.float32), COUNT),
+            "schedule": Schedule(COUNT, COUNT, COUNT, COUNT, shared["lists"], shared["table"]),
         }
     qk, v = descriptors(ROWS, form.qk), descriptors(ROWS, form.v)
     of_lse_delta = _tma_descriptor(
@@ -99,8 +110,8 @@ def _parameters(build: Build) -> dict[str, Any]:
 
 def recipe(build: Build) -> Recipe:
     found = Recipe(_FUNCTIONS[build.role], _parameters(build), (_spec(build),), {"num_warps": 4, "launch_pdl": True})
-    if build.role not in (HopperRole.FORWARD, HopperRole.BACKWARD):
-        return found
+    if build.role not in IN_GLUON:
+        return found._replace(options={**found.options, "num_warps": build.tile.warps})
     # Each thread starts with an even share. The producer warpgroup then gives up what the consumers are to have.
     even_share = _REGISTERS // (32 * build.tile.warps) // 8 * 8
     return found._replace(options={**found.options, "maxnreg": even_share}, source_type=GluonSource)

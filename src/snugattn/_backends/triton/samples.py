@@ -19,7 +19,7 @@ from .heuristics.sizes import cdiv
 from .variant import ROW_ALIGNMENT, Access, Build, TableKind, Variant, variant_of
 
 _BATCHES = 2
-_LARGEST_HEAD = LARGEST_FUSED_HEAD + 8  # the kernels for larger ones do not depend on the head
+_LARGEST_HEAD = 2 * LARGEST_FUSED_HEAD  # the kernels for larger ones do not depend on the head
 _ODD_PAGE = 24  # stands for every page size that no kernel is compiled for
 _CPU = torch.device("cpu")
 

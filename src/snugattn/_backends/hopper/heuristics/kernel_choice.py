@@ -9,7 +9,7 @@ from ...triton.heuristics.sizes import cdiv, key_tiles, query_tiles
 from ...triton.variant import FORWARD_PASS, Role, variant_of
 from ..roles import HopperRole
 from .tile_choice import bare_variant, has_one_key_tile, is_short
-from .tile_shapes import ROWS, backward_tile, forward_tile, short_forward_tile
+from .tile_shapes import ROWS, backward_tile, forward_tile, has_table, padding_masks, short_forward_tile
 
 # A tile takes about 2 microseconds longer to start than a portable one, which short main loops do not repay (H200).
 _FEWEST_KEY_FEATURES = 96 * 1024  # forward pays from this many keys * (head size + value size), each at least 64
@@ -26,7 +26,14 @@ _FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
 
 def takes_layout(problem: Problem) -> bool:
     """Whether forward takes the block-sparse layout: it alone must hide keys, and no tile may cross its blocks."""
-    return variant_of(problem).by_length and not problem.lengths and problem.options.blocks[0] % (2 * ROWS) == 0
+    return variant_of(problem).by_length and not problem.lengths and problem.bias is None and problem.options.blocks[0] % (2 * ROWS) == 0
+
+
+def _backward_can(problem: Problem) -> bool:
+    """Backward follows no layout and has no gradient for a bias. A CTA has one key row for a whole GQA group."""
+    tables = (*problem.masks, *filter(None, [problem.bias]))
+    shares_rows = problem.group == 1 or not any(table.strides[1] for table in tables)
+    return shares_rows and not problem.needs.bias and max(problem.options.blocks, default=1) == 1
 
 
 def _forward_pays(problem: Problem, sm_count: int) -> bool:
@@ -78,11 +85,17 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     usual, needs = portable.roles(problem, device), problem.needs
     forward: list[KernelRole] = [role for role in usual if role in FORWARD_PASS]
     backward: list[KernelRole] = [role for role in usual if role not in FORWARD_PASS]
+    variant = variant_of(problem)
+    listed = len(variant.masks) > padding_masks(variant)
+    table: list[KernelRole] = [HopperRole.QUERY_TABLE] * has_table(HopperRole.FORWARD, variant)
+    if portable.has_large_head(problem):
+        return [*table, HopperRole.WIDE_FORWARD, *(usual if problem.training else ())]
     if forced or (Role.DECODE not in usual and _takes_forward(problem, device)):
-        forward = [Role.KEY_LIST, HopperRole.FORWARD] if problem.masks else [HopperRole.FORWARD]
+        forward = [Role.KEY_LIST, HopperRole.FORWARD] if listed else [*table, HopperRole.FORWARD]
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (has_one_key_tile(problem) or not problem.deterministic)
-    if one_pass and not problem.masks and (forced or _takes_backward(problem, device)):
-        backward = [HopperRole.PREPROCESS, HopperRole.BACKWARD, Role.COMBINE_DKDV]
+    if one_pass and _backward_can(problem) and (forced or _takes_backward(problem, device)):
+        backward = [HopperRole.KEY_TABLE] * has_table(HopperRole.BACKWARD, variant)
+        backward += [HopperRole.PREPROCESS, HopperRole.BACKWARD, Role.COMBINE_DKDV]
         backward += [] if has_one_key_tile(problem) else [HopperRole.POSTPROCESS]
     return forward + backward

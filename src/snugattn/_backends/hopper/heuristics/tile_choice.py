@@ -5,15 +5,18 @@ twice as long to start each tile, and fit some lengths worse. Many short main lo
 place of 128. Four warpgroups are no faster there, and nor is leaving out the ping-pong.
 """
 
+import torch
+
 from ...._core.problem import Problem
 from ...triton.heuristics.sizes import cdiv, query_tiles
 from ...triton.variant import Build, Tile, Variant, variant_of
 from ..roles import HopperRole
-from .tile_shapes import ROWS, backward_tile, can_split_keys, forward_tile, short_forward_tile
+from .tile_shapes import K, ROWS, backward_tile, can_split_keys, forward_tile, short_forward_tile, wide_forward_tile
 
 _SHORT_KEYS = {False: 320, True: 512}  # the most for forward's short tile, by whether it is causal
 _STEPS_TO_START = 3  # starting and finishing a work tile takes about as long as this many tiles of keys
 _COSTS = {2: (1.0, 1.3), 3: (1.12, 3.0)}  # by warpgroups: of a tile of keys, and of starting and finishing (H100)
+_SCORE_OPTIONS = ("left", "right", "lengths", "packed", "masks", "bias", "softcap")
 
 
 def bare_variant(problem: Problem) -> Variant:
@@ -23,7 +26,7 @@ def bare_variant(problem: Problem) -> Variant:
 
 def has_one_key_tile(problem: Problem) -> bool:
     """Whether one of backward's tiles holds all the keys, so that its CTA can write dQ itself."""
-    return problem.keys <= backward_tile(bare_variant(problem)).keys
+    return not problem.packed and problem.keys <= backward_tile(bare_variant(problem)).keys
 
 
 def is_short(problem: Problem, sm_count: int) -> bool:
@@ -53,7 +56,9 @@ def _forward_cost(problem: Problem, build: Build, sm_count: int) -> float:
 
 
 def _forward_build(problem: Problem, variant: Variant, sm_count: int) -> Build:
-    if is_short(problem, sm_count):
+    if K('wg'):
+        return Build(HopperRole.FORWARD, variant, forward_tile(variant, K('wg')))
+    if K('short') or is_short(problem, sm_count):
         return Build(HopperRole.FORWARD, variant, short_forward_tile(variant))
     pair = Build(HopperRole.FORWARD, variant, forward_tile(variant, 2))
     if variant.masks:
@@ -68,12 +73,24 @@ def _forward_build(problem: Problem, variant: Variant, sm_count: int) -> Build:
 def build_of(role: HopperRole, problem: Problem, sm_count: int) -> Build:
     """The role's only candidate. If it does not fit or fails its check, the portable kernels serve."""
     whole, variant = variant_of(problem), bare_variant(problem)
-    masked = variant._replace(right=whole.right, lengths=whole.lengths, masks=whole.masks)
+    scored = variant._replace(**{name: getattr(whole, name) for name in _SCORE_OPTIONS})
     if role is HopperRole.FORWARD:
-        return _forward_build(problem, masked, sm_count)
+        return _forward_build(problem, scored._replace(sinks=whole.sinks), sm_count)
+    if role is HopperRole.WIDE_FORWARD:
+        return Build(role, scored._replace(sinks=whole.sinks), wide_forward_tile(variant))
     if role is HopperRole.BACKWARD:
-        masked = masked._replace(one_key_tile=has_one_key_tile(problem))
-        return Build(role, masked, backward_tile(masked))
+        scored = scored._replace(one_key_tile=has_one_key_tile(problem))
+        return Build(role, scored, backward_tile(scored))
+    variant = variant._replace(packed=whole.packed)
     if role is HopperRole.PREPROCESS:
-        variant = variant._replace(one_key_tile=has_one_key_tile(problem), lse_gradient=whole.lse_gradient)
+        one_key_tile, sinks = has_one_key_tile(problem), problem.needs.sinks
+        variant = variant._replace(one_key_tile=one_key_tile, lse_gradient=whole.lse_gradient, sinks=sinks)
     return Build(role, variant, Tile(ROWS, 16, 4, 1))
+
+
+def table_build(role: HopperRole, reader: Build) -> Build:
+    """The build of the kernel that makes a table of work tiles, which follows from that of the table's reader."""
+    _, variant, tile = reader
+    masks = variant.masks if role is HopperRole.QUERY_TABLE else ()
+    hiding = {"left": variant.left, "right": variant.right, "lengths": variant.lengths, "packed": variant.packed}
+    return Build(role, Variant(torch.float16, ROWS, ROWS, masks=masks, **hiding), Tile(tile.queries, tile.keys, 8, 1))

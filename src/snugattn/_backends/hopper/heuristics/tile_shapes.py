@@ -1,14 +1,21 @@
 """The tiles that a head allows, from what a CTA's registers and shared memory hold. Timed on Hopper with Triton 3.6."""
 
+import os
 from typing import NamedTuple
 
+from ...runtime.kernel_set import KernelRole
 from ...triton.variant import Build, Tile, Variant, pieces
-from ..roles import HopperRole
+from ..roles import FORWARDS, HopperRole
 
 ROWS = 64  # that a warpgroup owns
 _SHARED_BYTES = 227 * 1024 - 1024  # less the barriers and what Triton adds
 _SPARE_REGISTERS = 26  # of a thread, beside its tiles
 _STAGING_BYTES = 2 * ROWS * ROWS * 4
+_WIDE_CHUNK = 128  # features in each stage of a wide head's keys
+_FOLLOWER_COLUMNS = 256  # of a wide head's output
+
+def K(name, default=0):
+    return int(dict(i.split('=') for i in os.environ.get('X', '').split()).get(name, default))
 
 Widths = tuple[int, int]  # of a head's pieces
 
@@ -23,6 +30,16 @@ class Form(NamedTuple):
     rows_in_registers: bool
     dq_chunk: int = 0
     dq_by_tma: bool = False
+
+
+def padding_masks(variant: Variant) -> int:
+    """The number of masks that are no block-sparse layout. The Gluon kernels take them only if each has one row."""
+    return sum(kind.block == 1 for kind in variant.masks)
+
+
+def has_table(role: KernelRole, variant: Variant) -> bool:
+    """Whether the kernel's work tiles come from a table; see kernels/tile_table.py."""
+    return variant.packed or (role in FORWARDS and padding_masks(variant) > 0)
 
 
 def _unpieced(size: int) -> Widths:
@@ -40,7 +57,7 @@ def _held_registers(*sizes: int) -> int:
 
 def _adds_dq_by_tma(variant: Variant) -> bool:
     """Whether dQ is added through shared memory by TMA: where its additions are the limit, and there is room."""
-    narrow = 48 < variant.head_size <= 96 and variant.value_size <= 96
+    narrow = 48 < variant.head_size <= 96 + 32 * K('tma') and variant.value_size <= 96 + 32 * K('tma')
     return narrow and not variant.one_key_tile
 
 
@@ -51,7 +68,11 @@ def forward_tile(variant: Variant, most_warpgroups: int = 3) -> Tile:
     room = _SHARED_BYTES - warpgroups * ROWS * 2 * sum(qk)
     keys = 128 if warpgroups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
     stages = warpgroups if variant.splits_keys else 2
-    return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else 240)
+    return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else K('regs', 240))
+
+
+def wide_forward_tile(variant: Variant) -> Tile:
+    return Tile(ROWS, ROWS, 12, stages=-(-variant.head_size // _WIDE_CHUNK), registers=240)
 
 
 def short_forward_tile(variant: Variant) -> Tile:
@@ -68,13 +89,13 @@ def can_split_keys(variant: Variant) -> bool:
     """Whether there is room to combine the warpgroups' results. A causal mask has short tiles to end with instead."""
     (qk, v), tile = _widths(variant), forward_tile(variant._replace(splits_keys=True))
     tiles = 2 * (tile.queries * sum(qk) + tile.stages * tile.keys * sum(qk + v))
-    return not variant.right and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
+    return not (variant.right or variant.left or variant.packed or variant.masks) and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
 
 
 def _dq_chunk(variant: Variant) -> int:
     """The features of dQ that are computed at a time: few where the dK/dV warpgroups need every spare register."""
     qk, v = _widths(variant)
-    return 32 if 192 < sum(qk + v) <= 256 else ROWS
+    return K('chunk', 32) if 192 < sum(qk + v) <= 256 else ROWS
 
 
 def backward_tile(variant: Variant) -> Tile:
@@ -87,18 +108,22 @@ def backward_tile(variant: Variant) -> Tile:
     keys = ROWS if features > 256 else 2 * ROWS
     room = _SHARED_BYTES - _STAGING_BYTES * _adds_dq_by_tma(variant) - keys * 2 * features
     stages = min(room // (ROWS * (2 * features + 2 * keys + 16)), 4)  # rows, dS, and lse_delta
+    stages = K('bstages', stages)
     return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if _dq_chunk(variant) == 32 else 216)
 
 
-def form_of(build: Build, can_hold: bool) -> Form:
-    """`can_hold` is `CAN_HOLD_OPERANDS`, from kernels/gluon_compat.py."""
+def form_of(build: Build) -> Form:
     role, variant, tile = build
     qk, v = _widths(variant)
-    spare = (tile.registers or 0) - _SPARE_REGISTERS if can_hold else 0
+    spare = (tile.registers or 0) - _SPARE_REGISTERS
+    if role is HopperRole.WIDE_FORWARD:
+        v = (_FOLLOWER_COLUMNS, max(1 << (variant.value_size - _FOLLOWER_COLUMNS - 1).bit_length(), ROWS))
+        return Form((_WIDE_CHUNK, 0), v, v, 2, rows_in_registers=False)
     if role is HopperRole.FORWARD:
-        v = pieces(variant.value_size) if can_hold else v  # which leaves a head of 40 room for its queries
+        v = pieces(variant.value_size)  # which leaves a head of 40 room for its queries
         output = (v[0], 8) if v[0] + 8 == variant.value_size else v
         spare -= 3 * tile.keys // 4 + sum(output) // 2  # scores, weights and the output
+        spare -= K('nohold') * 99
         return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     rows_in_registers = _held_registers(variant.head_size, variant.value_size) <= spare

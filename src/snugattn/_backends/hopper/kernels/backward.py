@@ -14,12 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ...triton.kernels.backward_dkdv import KeyGradients
 from ...triton.kernels.common.pdl import launch_dependents, wait_for_earlier_kernels
+from ...triton.kernels.common.scores import Scoring
+from ...triton.kernels.common.seqlen import Sizes
 from . import backward_dkdv, backward_dq, dq_accum, tile_ops
 from .backward_dq import QueryGradient
 from .backward_pre_post import LSE_DELTA_ROWS
 from .backward_scheduler import BackwardDescriptors, BackwardStorage, work_tile_of_cta
 from .pipeline import new_mbarriers, new_pipeline
-from .spec import ROWS, HopperSizes, HopperSpec
+from .spec import ROWS, HopperSpec
 
 
 @gluon.jit
@@ -27,8 +29,9 @@ def hopper_backward(
     sources: BackwardDescriptors,
     target: QueryGradient,
     results: KeyGradients,
-    scale: gl.tensor,
-    sizes: HopperSizes,
+    table: gl.tensor,
+    scoring: Scoring,
+    sizes: Sizes,
     spec: HopperSpec,
 ) -> None:
     key_slabs: gl.constexpr = spec.block_k // ROWS
@@ -47,9 +50,9 @@ def hopper_backward(
     fence_async_shared()
     wait_for_earlier_kernels()
     launch_dependents()
-    work = work_tile_of_cta(results.splits, sizes, spec)
-    producer = backward_dq.ProducerParams(sources, target, scale, storage, work, sizes)
-    consumer = backward_dkdv.ConsumerParams(results, scale, storage, work, sizes)
+    work = work_tile_of_cta(table, results.splits, scoring, sizes, spec)
+    producer = backward_dq.ProducerParams(sources, target, scoring.scale, storage, work, sizes)
+    consumer = backward_dkdv.ConsumerParams(results, scoring, storage, work, sizes)
     gl.warp_specialize(
         [
             (backward_dq.dq_producer, (producer, staging, spec)),

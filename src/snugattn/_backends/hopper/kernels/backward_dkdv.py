@@ -10,26 +10,28 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma_wait
 
 from ...triton.kernels.backward_dkdv import KeyGradients
-from ...triton.kernels.common.scores import LOG2_E, subtract_shift
+from ...triton.kernels.common.scores import LOG2_E, Scoring, approximate_tanh, subtract_shift
+from ...triton.kernels.common.seqlen import SeqlenInfo, Sizes
 from ...triton.kernels.common.spec import Head
 from ...triton.kernels.common.tile_ops import View, scaled
 from . import tile_ops
 from .backward_pre_post import DELTA, LARGEST_SHIFT, LSE_DELTA_ROWS, MINUS_BASE, SHIFT
-from .backward_scheduler import BackwardStorage, BackwardWorkTile, QueryCursor, first_cursor, next_cursor
+from .backward_scheduler import BackwardStorage, BackwardWorkTile, first_cursor, next_cursor, query_start_at
 from .compiler_fences import depends_on, opaque
 from .dq_accum import flattened
+from .key_rows import load_key_row
 from .pipeline import consumer_release, consumer_wait, state_at
-from .spec import ROWS, HopperSizes, HopperSpec, tile_start
+from .spec import ROWS, HopperSpec, knob, tile_start
 
 
 class ConsumerParams(NamedTuple):
     """What every step of a consumer's main loop reads."""
 
     results: KeyGradients
-    scale: gl.tensor
+    scoring: Scoring
     storage: BackwardStorage
     work: BackwardWorkTile
-    sizes: HopperSizes
+    sizes: Sizes
 
 
 @gluon.jit
@@ -40,35 +42,68 @@ def _load_row(lse_delta: gl.shared_memory_descriptor, which: gl.constexpr) -> gl
 
 @gluon.jit
 def _has_shifts(lse_delta: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.max(lse_delta.slice(LARGEST_SHIFT * ROWS, 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0) > 0.0
+    return tile_ops.load_scalar(lse_delta.slice(LARGEST_SHIFT * ROWS, 1)) > 0.0
+
+
+@gluon.jit
+def _own_key_row(first_key: gl.tensor, params: ConsumerParams, spec: HopperSpec) -> gl.tensor:
+    """The key row of a consumer's keys, with a broadcast axis for the queries. A GQA group's heads must share it."""
+    sequence, head = params.work.sequence, params.work.key_head * params.sizes.group
+    keys = tile_start(sequence.keys, first_key, ROWS) + gl.arange(0, ROWS, gl.SliceLayout(1, tile_ops.mma_layout(ROWS)))
+    return load_key_row(params.scoring, params.sizes, sequence.batch, head, keys, spec)[:, None]
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor, first_query: gl.tensor, first_key: gl.tensor, sequence: SeqlenInfo, spec: HopperSpec
+) -> gl.tensor:
+    """Masks the keys that a ragged tile repeats (see `tile_start`), and those outside the band."""
+    keys = tile_start(sequence.keys, first_key, ROWS) + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+    if spec.causal:
+        scores = tile_ops.masked_before(scores, gl.where(keys >= first_key, keys - sequence.high - first_query, ROWS))
+    else:
+        scores = gl.where(keys >= first_key, scores, -float("inf"))
+    if spec.left:
+        scores = tile_ops.masked_after(scores, keys - sequence.low - first_query)
+    return scores
+
+
+@gluon.jit
+def _needs_mask(first_query: gl.tensor, first_key: gl.tensor, sequence: SeqlenInfo, spec: HopperSpec) -> gl.tensor:
+    start = tile_start(sequence.keys, first_key, ROWS)
+    needed = start < first_key
+    if spec.causal:
+        needed = needed | (start + ROWS - 1 > first_query + sequence.high)
+    if spec.left:
+        needed = needed | (start < first_query + ROWS - 1 + sequence.low)
+    return needed
 
 
 @gluon.jit
 def _recompute_weights(
-    scores: gl.tensor,
+    logits: gl.tensor,
+    key_row: gl.tensor,
     lse_delta: gl.shared_memory_descriptor,
     has_shifts: gl.tensor,
-    cursor: QueryCursor,
+    first_query: gl.tensor,
     first_key: gl.tensor,
     params: ConsumerParams,
     spec: HopperSpec,
 ) -> gl.tensor:
     """Forward's weights P. Masking and shifts are behind one branch, since most tiles need neither."""
-    start = tile_start(params.work.limits, first_key, ROWS)
-    diagonal = cursor.tile * ROWS + params.work.limits.diagonal
-    unusual = (start < first_key) | has_shifts
-    if spec.causal:
-        unusual = unusual | (start + ROWS - 1 > diagonal)
+    work, scoring = params.work, params.scoring
+    scores = gl.fma(logits, scoring.gain, key_row) if spec.bias else logits
+    gain = 1.0 if spec.bias else scoring.gain
+    unusual = _needs_mask(first_query, first_key, work.sequence, spec) | has_shifts
+    if spec.padding_masks > 0 and not spec.bias:
+        unusual = unusual | work.has_holes
     if unusual:
-        keys = start + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
-        visible = keys >= first_key
-        if spec.causal:
-            queries = gl.arange(0, ROWS, gl.SliceLayout(0, scores.type.layout))[None, :]
-            visible = queries >= gl.where(visible, keys - diagonal, ROWS)
         if has_shifts:
-            scores = subtract_shift(scores, _load_row(lse_delta, SHIFT), params.scale)
-        scores = gl.where(visible, scores, -float("inf"))
-    return gl.exp2(gl.fma(scores, params.scale * LOG2_E, _load_row(lse_delta, MINUS_BASE)))
+            scores = subtract_shift(scores, _load_row(lse_delta, SHIFT), gain)
+        if spec.padding_masks > 0 and not spec.bias:
+            scores += key_row
+        scores = _masked(scores, first_query, first_key, work.sequence, spec)
+    return gl.exp2(gl.fma(scores, gain * LOG2_E, _load_row(lse_delta, MINUS_BASE)))
 
 
 @gluon.jit
@@ -82,11 +117,11 @@ def _store_into(
     spec: HopperSpec,
 ) -> None:
     work = params.work
-    start = tile_start(work.limits, first_key, ROWS)
-    tile_ops.store_tile(target, (batch, work.key_head, start), tile, (first_key, work.limits.keys), head)
-    if spec.lengths:
-        unused = (work.limits.keys, params.sizes.keys)
-        tile_ops.store_tile(target, (batch, work.key_head, first_key), tile_ops.zeros(head), unused, head)
+    keys, owned = work.sequence.keys, work.sequence.owned_keys
+    tile_ops.store_tile(target, (batch, work.key_head, tile_start(keys, first_key, ROWS)), tile, (first_key, keys.stop), head)
+    if spec.sequences.lengths or spec.sequences.packed:  # noqa: SIM102 - only this is known at compile time
+        if keys.stop < owned.stop:
+            tile_ops.store_tile(target, (batch, work.key_head, first_key), tile_ops.zeros(head), (keys.stop, owned.stop), head)
 
 
 @gluon.jit
@@ -100,9 +135,9 @@ def _store(
     spec: HopperSpec,
 ) -> None:
     if params.results.splits == 1:
-        _store_into(whole, params.work.batch, tile, first_key, params, head, spec)
+        _store_into(whole, params.work.sequence.batch, tile, first_key, params, head, spec)
     else:
-        slot = params.work.split * params.sizes.batches + params.work.batch
+        slot = params.work.split * params.sizes.batches + params.work.sequence.batch
         _store_into(partial, slot, tile, first_key, params, head, spec)
 
 
@@ -118,8 +153,10 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
     slab: gl.constexpr = warpgroup % key_slabs
     does_dv: gl.constexpr = key_slabs > 1 or warpgroup == 0
     does_dk: gl.constexpr = key_slabs > 1 or warpgroup == 1
+    late: gl.constexpr = key_slabs > 1 and knob(spec.x, "late")
     storage, results = params.storage, params.results
     first_key = params.work.first_key + slab * ROWS
+    key_row = _own_key_row(first_key, params, spec)
     mbarrier.wait(storage.keys_full.index(0), 0)
     k, v = _own_keys_values(storage, slab, spec)
     d_k = tile_ops.zeros(spec.qk)
@@ -137,13 +174,23 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
         if does_dk:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         has_shifts = _has_shifts(lse_delta)
-        scores = warpgroup_mma_wait(len(v) if does_dk else 0, deps=[pending_scores])
-        weights = _recompute_weights(scores, lse_delta, has_shifts, cursor, first_key, params, spec)
-        if does_dv:
+        logits = warpgroup_mma_wait(len(v) if does_dk else 0, deps=[pending_scores])
+        if spec.softcap:
+            logits = approximate_tanh(logits * params.scoring.scale_over_cap)
+            if does_dk:  # the cap's slope is used up at once, since there are no registers to keep it in
+                d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+                factors = (d_weights - _load_row(lse_delta, DELTA)) * (1.0 - logits * logits)
+        first_query = query_start_at(cursor, params.work, spec)
+        weights = _recompute_weights(logits, key_row, lse_delta, has_shifts, first_query, first_key, params, spec)
+        if does_dv and not late:
             pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
         if does_dk:
-            d_weights = warpgroup_mma_wait(len(d_v) if does_dv else 0, deps=[pending_d_weights])
-            d_scores = (weights * (d_weights - _load_row(lse_delta, DELTA))).to(spec.dtype)
+            if not spec.softcap:
+                d_weights = warpgroup_mma_wait(len(d_v) if does_dv and not late else 0, deps=[pending_d_weights])
+                factors = d_weights - _load_row(lse_delta, DELTA)
+            d_scores = (weights * factors).to(spec.dtype)
+            if late:
+                pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
             pending_d_k = tile_ops.start_matmul(d_k, d_scores, q)
             storage.d_scores.index(stage * key_slabs + slab).store(d_scores)
             d_k = tile_ops.wait_matmul(pending_d_k, 0)
@@ -154,6 +201,6 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
         consumer_release(storage.pipeline, state)
         cursor = next_cursor(cursor, params.sizes)
     if does_dk:
-        _store(results.d_key, results.partial_d_key, scaled(d_k, params.scale), first_key, params, spec.qk, spec)
+        _store(results.d_key, results.partial_d_key, scaled(d_k, params.scoring.scale), first_key, params, spec.qk, spec)
     if does_dv:
         _store(results.d_value, results.partial_d_value, d_v, first_key, params, spec.v, spec)

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
+from ...triton.kernels.common.seqlen import QUERIES, Sizes, tile_slots
 from ...triton.kernels.common.tile_ops import View
 from . import dq_accum, tile_ops
 from .backward_pre_post import LSE_DELTA_ROWS
@@ -16,11 +17,12 @@ from .backward_scheduler import (
     QueryCursor,
     first_cursor,
     next_cursor,
+    query_start_at,
 )
 from .compiler_fences import depends_on, opaque, scheduling_fence
 from .gluon_compat import tma_load, warpgroup_sync
 from .pipeline import expect_bytes, stage_of, wait_empty
-from .spec import ROWS, HopperSizes, HopperSpec, tile_start
+from .spec import ROWS, HopperSpec, knob, tile_start
 
 
 class QueryGradient(NamedTuple):
@@ -38,19 +40,26 @@ class ProducerParams(NamedTuple):
     scale: gl.tensor
     storage: BackwardStorage
     work: BackwardWorkTile
-    sizes: HopperSizes
+    sizes: Sizes
 
 
 @gluon.jit
-def _coords(cursor: QueryCursor, params: ProducerParams) -> gl.tuple:
-    return params.work.batch, params.work.key_head * params.sizes.group + cursor.head_in_group, cursor.tile * ROWS
+def _head(cursor: QueryCursor, params: ProducerParams) -> gl.tensor:
+    return params.work.key_head * params.sizes.group + cursor.head_in_group
 
 
 @gluon.jit
-def _flat_tile_index(cursor: QueryCursor, params: ProducerParams) -> gl.tensor:
+def _coords(cursor: QueryCursor, params: ProducerParams, spec: HopperSpec) -> gl.tuple:
+    sequence = params.work.sequence
+    start = query_start_at(cursor, params.work, spec)
+    return tile_ops.tma_coords(sequence.batch, _head(cursor, params), sequence.queries, start, spec)
+
+
+@gluon.jit
+def _flat_tile_index(cursor: QueryCursor, params: ProducerParams, spec: HopperSpec) -> gl.tensor:
     """The index of the cursor's tile among the query tiles of all batches and heads."""
-    batch, head, _row = _coords(cursor, params)
-    return (batch * params.sizes.heads + head) * gl.cdiv(params.sizes.queries, ROWS) + cursor.tile
+    flat_head = params.work.sequence.batch * params.sizes.heads + _head(cursor, params)
+    return flat_head * tile_slots(params.sizes, QUERIES, ROWS, spec.sequences) + params.work.first_slot + cursor.tile
 
 
 @gluon.jit
@@ -58,7 +67,8 @@ def _load_keys_values(params: ProducerParams, spec: HopperSpec) -> None:
     work, smem, barrier = params.work, params.storage.smem, params.storage.keys_full.index(0)
     mbarrier.expect(barrier, spec.block_k * 2 * (spec.qk.main + spec.qk.tail + spec.v.main + spec.v.tail))
     for slab in gl.static_range(spec.block_k // ROWS):
-        coords = (work.batch, work.key_head, tile_start(work.limits, work.first_key + slab * ROWS, ROWS))
+        start = tile_start(work.sequence.keys, work.first_key + slab * ROWS, ROWS)
+        coords = tile_ops.tma_coords(work.sequence.batch, work.key_head, work.sequence.keys, start, spec)
         tile_ops.tma_load_tile(params.sources.key, coords, smem.key, slab, barrier)
         tile_ops.tma_load_tile(params.sources.value, coords, smem.value, slab, barrier)
 
@@ -69,19 +79,19 @@ def _load_queries(step: gl.tensor, cursor: QueryCursor, params: ProducerParams, 
     pipeline, smem = params.storage.pipeline, params.storage.smem
     features: gl.constexpr = spec.qk.main + spec.qk.tail + spec.v.main + spec.v.tail
     barrier = expect_bytes(pipeline, step, ROWS * (2 * features + 4 * LSE_DELTA_ROWS))
-    tile_ops.tma_load_tile(params.sources.query, _coords(cursor, params), smem.query, stage_of(pipeline, step), barrier)
+    tile_ops.tma_load_tile(params.sources.query, _coords(cursor, params, spec), smem.query, stage_of(pipeline, step), barrier)
     tile_ops.tma_load_tile(
-        params.sources.d_output, _coords(cursor, params), smem.d_output, stage_of(pipeline, step), barrier
+        params.sources.d_output, _coords(cursor, params, spec), smem.d_output, stage_of(pipeline, step), barrier
     )
 
 
 @gluon.jit
-def _load_lse_delta(step: gl.tensor, cursor: QueryCursor, params: ProducerParams) -> None:
+def _load_lse_delta(step: gl.tensor, cursor: QueryCursor, params: ProducerParams, spec: HopperSpec) -> None:
     """Starts a stage's last load. The stage is not full without it, so holding it back protects the stage's dS."""
     storage, stage = params.storage, stage_of(params.storage.pipeline, step)
     tma_load(
         params.sources.lse_delta,
-        [_flat_tile_index(cursor, params), 0],
+        [_flat_tile_index(cursor, params, spec), 0],
         storage.pipeline.full.index(stage),
         storage.smem.lse_delta.index(stage),
     )
@@ -127,14 +137,17 @@ def _dq_piece(
         if spec.one_key_tile:
             row_range = (0, params.sizes.queries)
             tile_ops.store_columns(
-                params.target.result, _coords(cursor, params), d_q * params.scale, first + column, row_range, spec.qk
+                params.target.result, _coords(cursor, params, spec), d_q * params.scale, first + column, row_range, spec.qk
             )
         elif spec.dq_by_tma and piece == 0:
             dq_accum.add_staged(
-                params.target.accumulator, _flat_tile_index(cursor, params), d_q, staging[0].index(step % 2)
+                params.target.accumulator, _flat_tile_index(cursor, params, spec), d_q, column, staging[0].index((step * (width // ROWS) + column // ROWS) % 2)
             )
+        elif knob(spec.x, "nored"):
+            if step < 0:
+                dq_accum.add(params.target.accumulator, _flat_tile_index(cursor, params, spec), d_q, first + column, spec)
         else:
-            dq_accum.add(params.target.accumulator, _flat_tile_index(cursor, params), d_q, first + column, spec)
+            dq_accum.add(params.target.accumulator, _flat_tile_index(cursor, params, spec), d_q, first + column, spec)
 
 
 @gluon.jit
@@ -145,19 +158,20 @@ def dq_producer(params: ProducerParams, staging: gl.tuple, spec: HopperSpec) -> 
     ahead = cursor
     for step in range(gl.minimum(steps, spec.stages)):
         _load_queries(step, ahead, params, spec)
-        _load_lse_delta(step, ahead, params)
+        _load_lse_delta(step, ahead, params, spec)
         ahead = next_cursor(ahead, params.sizes)
     mbarrier.wait(params.storage.keys_full.index(0), 0)
     for step in range(steps):
         wait_empty(params.storage.pipeline, step)
         if step + spec.stages < steps:
             _load_queries(step + spec.stages, ahead, params, spec)
-        _dq_piece(step, cursor, 0, staging, params, spec)
+        if not knob(spec.x, "nodq"):
+            _dq_piece(step, cursor, 0, staging, params, spec)
         if spec.qk.tail > 0:
             _dq_piece(step, cursor, 1, staging, params, spec)
         warpgroup_sync()
         if step + spec.stages < steps:
-            _load_lse_delta(step + spec.stages, ahead, params)
+            _load_lse_delta(step + spec.stages, ahead, params, spec)
         cursor = next_cursor(cursor, params.sizes)
         ahead = next_cursor(ahead, params.sizes)
     if spec.dq_by_tma:

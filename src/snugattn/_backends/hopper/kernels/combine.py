@@ -5,10 +5,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...triton.kernels.common.softmax import LANES, SoftmaxState, finite
 from . import tile_ops
 from .pipeline import pingpong_signal, pingpong_wait
-from .softmax import row_max_of
+from .softmax import LANES, SoftmaxState, in_lanes, rescale_factor
 from .spec import ROWS, HopperSpec
 
 
@@ -17,7 +16,7 @@ class CombineBuffers(NamedTuple):
 
     acc: gl.tuple
     max_score: gl.shared_memory_descriptor
-    row_sum: gl.shared_memory_descriptor
+    sums: gl.shared_memory_descriptor  # each lane's row sum and rounding, side by side
 
 
 @gluon.jit
@@ -27,33 +26,36 @@ def _allocate_matrix(width: gl.constexpr, spec: HopperSpec) -> gl.shared_memory_
 
 
 @gluon.jit
-def _allocate_column(spec: HopperSpec) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.float32, [spec.warpgroups - 1, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
 def new_combine_buffers(spec: HopperSpec) -> CombineBuffers:
     acc = (_allocate_matrix(spec.output.main, spec),)
     if spec.output.tail > 0:
         acc = (acc[0], _allocate_matrix(spec.output.tail, spec))
-    return CombineBuffers(acc, _allocate_column(spec), _allocate_matrix(LANES, spec))
+    max_score = tile_ops.allocate_vectors(gl.float32, spec.warpgroups - 1, ROWS)
+    return CombineBuffers(acc, max_score, _allocate_matrix(2 * LANES, spec))
+
+
+@gluon.jit
+def _sums_of(stats: SoftmaxState) -> gl.tensor:
+    """The state's two sums as one more piece of the accumulator, since they are rescaled as that is."""
+    sums = gl.reshape(gl.join(stats.row_sum, stats.rounding), [ROWS, 2 * LANES])
+    return gl.convert_layout(sums, tile_ops.mma_layout(2 * LANES), assert_trivial=True)
 
 
 @gluon.jit
 def _combine_one(
-    stats: SoftmaxState, acc: gl.tuple, buffers: CombineBuffers, gain: gl.tensor, source: gl.constexpr
+    stats: SoftmaxState, acc: gl.tuple, buffers: CombineBuffers, gain: gl.tensor, source: gl.constexpr, spec: HopperSpec
 ) -> gl.tuple:
     other_max = buffers.max_score.index(source).load(stats.row_max.type.layout)
     max_score = gl.maximum(stats.max_score, other_max)
-    row_max = finite(row_max_of(max_score, gain))
-    own = tile_ops.scale_rows((stats.row_sum,) + acc, gl.exp2(row_max_of(stats.max_score, gain) - row_max))
-    smem = (buffers.row_sum,) + buffers.acc
-    factor = gl.exp2(row_max_of(other_max, gain) - row_max)
+    own = tile_ops.scale_rows((_sums_of(stats),) + acc, rescale_factor(stats.max_score, max_score, gain, spec))
+    smem = (buffers.sums,) + buffers.acc
+    factor = rescale_factor(other_max, max_score, gain, spec)
     sums = ()
     for index in gl.static_range(len(own)):
         other = smem[index].index(source).load(own[index].type.layout)
         sums = sums + (own[index] + tile_ops.scale_rows((other,), factor)[0],)
-    return SoftmaxState(max_score, row_max, sums[0]), sums[1:]  # type: ignore[misc]
+    row_sum, rounding = gl.split(gl.reshape(sums[0], [ROWS, LANES, 2]))  # type: ignore[misc]
+    return SoftmaxState(max_score, stats.row_max, stats.limit, in_lanes(row_sum), in_lanes(rounding)), sums[1:]
 
 
 @gluon.jit
@@ -70,12 +72,12 @@ def combine_warpgroups(
         for piece in gl.static_range(len(acc)):
             buffers.acc[piece].index(warpgroup - 1).store(acc[piece])
         buffers.max_score.index(warpgroup - 1).store(stats.max_score)
-        buffers.row_sum.index(warpgroup - 1).store(stats.row_sum)
+        buffers.sums.index(warpgroup - 1).store(_sums_of(stats))
     pingpong_wait(warpgroup)
     pingpong_signal(warpgroup, spec)
     pingpong_wait(warpgroup)
     if warpgroup == 0:
         for source in gl.static_range(spec.warpgroups - 1):
-            stats, acc = _combine_one(stats, acc, buffers, gain, source)
+            stats, acc = _combine_one(stats, acc, buffers, gain, source, spec)
     pingpong_signal(warpgroup, spec)
     return stats, acc

@@ -9,66 +9,57 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
+from ...triton.kernels.common.mask_loads import Table
 from ...triton.kernels.common.pdl import wait_for_earlier_kernels
-from ...triton.kernels.common.scores import LOG2_E
-from ...triton.kernels.common.softmax import SoftmaxState
-from ...triton.kernels.common.tile_ops import View
+from ...triton.kernels.common.scores import LOG2_E, Scoring
+from ...triton.kernels.common.seqlen import Range, Sizes
 from . import tile_ops
 from .combine import combine_warpgroups, new_combine_buffers
 from .compiler_fences import scheduling_fence
+from .forward_epilogue import finish_rows, store_output
+from .forward_params import (
+    ForwardDescriptors,
+    ForwardOutputs,
+    ForwardStorage,
+    KernelParams,
+    acquire_queries,
+    end_work,
+    key_coords,
+    key_tile_start,
+    new_storage,
+    receive_index,
+)
+from .forward_scores import apply_mask, has_key_row, scores_of
+from .gluon_compat import warpgroup_sync
+from .key_rows import load_key_row
 from .pipeline import (
     NEVER,
-    Pipeline,
+    PipelineState,
     advanced,
     consumer_release,
     consumer_wait,
+    expect_bytes,
     for_one_consumer,
     new_pipeline,
     pingpong_signal,
     pingpong_wait,
     producer_acquire,
     producer_tail,
+    producer_wait,
     stage_of,
     state_at,
 )
-from .softmax import rescaling_step, softmax_finalize, softmax_init, softmax_step
-from .spec import ROWS, HopperSizes, HopperSpec, tile_start
-from .tile_scheduler import ForwardWorkTile, Schedule, first_key_of, key_tiles_seen, wave_count, work_tile_in
-
-
-class ForwardDescriptors(NamedTuple):
-    """The TMA descriptors of Q, K and V, one for each piece of the head; or their tiles in shared memory."""
-
-    query: gl.tuple
-    key: gl.tuple
-    value: gl.tuple
-
-
-class ForwardOutputs(NamedTuple):
-    """Where forward writes the output, and each row's max and sum if `keep_statistics` is not 0."""
-
-    output: View
-    statistics: gl.tensor
-    keep_statistics: gl.tensor
-
-
-class ForwardStorage(NamedTuple):
-    """The CTA's shared memory: the tiles, and a pipeline for each tensor."""
-
-    smem: ForwardDescriptors
-    query: Pipeline
-    key: Pipeline
-    value: Pipeline
-
-
-class KernelParams(NamedTuple):
-    """What the producer and the consumers all read."""
-
-    storage: ForwardStorage
-    scale: gl.tensor
-    gain: gl.tensor  # scale * log2(e)
-    schedule: Schedule
-    sizes: HopperSizes
+from .softmax import rescaling_step, softmax_init, softmax_step
+from .spec import ROWS, HopperSpec, query_tile_start
+from .tile_scheduler import (
+    ForwardWorkTile,
+    Schedule,
+    claim_index,
+    dealt_index,
+    first_key_of,
+    key_tiles_seen,
+    work_tile_in,
+)
 
 
 class ConsumerWork(NamedTuple):
@@ -76,76 +67,80 @@ class ConsumerWork(NamedTuple):
 
     q: gl.tuple
     work: ForwardWorkTile
-    first_query: gl.tensor
-    step: gl.tensor  # the pipelines' step at this consumer's first tile of keys
-    stop: gl.tensor  # their step after the work tile's last
+    first_query: gl.tensor  # of its tile of Q
+    steps: Range  # the pipelines' steps at the tiles of keys that it needs
+    last_step: gl.tensor  # their step at the work tile's lowest tile of keys
 
 
 @gluon.jit
-def _first_query(work: ForwardWorkTile, warpgroup: gl.constexpr) -> gl.tensor:
-    return work.first_query + gl.where(work.split, 0, warpgroup * ROWS)
+def _own_queries(work: ForwardWorkTile, warpgroup: gl.constexpr) -> Range:
+    first = work.queries.first + gl.where(work.split, 0, warpgroup * ROWS)
+    return Range(first, gl.minimum(first + ROWS, work.queries.stop))
 
 
 @gluon.jit
-def _coords(work: ForwardWorkTile, index: gl.tensor, sizes: HopperSizes, spec: HopperSpec) -> gl.tuple:
-    """The TMA coordinates of the work tile's `index`-th load of keys or values."""
-    first_key = first_key_of(work, work.steps - 1 - index, spec)
-    return work.batch, work.head // sizes.group, tile_start(work.limits, first_key, spec.block_k)
+def _load_keys(
+    source: gl.tuple,
+    work: ForwardWorkTile,
+    tile: gl.tensor,
+    step: gl.tensor,
+    first_single: gl.tensor,
+    params: KernelParams,
+    spec: HopperSpec,
+) -> None:
+    """Starts the work tile's `tile`-th load of keys, and writes their key row if they have one."""
+    storage = params.storage
+    stage = stage_of(storage.key, step)
+    if spec.bias or spec.padding_masks > 0:
+        if has_key_row(work, spec):
+            keys = key_tile_start(work, tile, spec) + gl.arange(0, spec.block_k, tile_ops.vector_layout())
+            row = load_key_row(params.scoring, params.sizes, work.sequence.batch, work.head, keys, spec)
+            producer_wait(storage.key, step, first_single)
+            storage.key_rows.index(stage).store(row)
+            warpgroup_sync()
+        else:
+            producer_wait(storage.key, step, first_single)
+    else:
+        producer_wait(storage.key, step, first_single)
+    barrier = expect_bytes(storage.key, step, spec.block_k * 2 * (spec.qk.main + spec.qk.tail))
+    tile_ops.tma_load_tile(source, key_coords(work, tile, params.sizes, spec), storage.smem.key, stage, barrier)
 
 
 @gluon.jit
 def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpec) -> None:
     storage = params.storage
-    qk_bytes: gl.constexpr = 2 * (spec.qk.main + spec.qk.tail)
-    v_bytes: gl.constexpr = 2 * (spec.v.main + spec.v.tail)
+    q_bytes: gl.constexpr = spec.block_q * 2 * (spec.qk.main + spec.qk.tail)
+    v_bytes: gl.constexpr = spec.block_k * 2 * (spec.v.main + spec.v.tail)
+    wave = gl.to_tensor(0)
     step = gl.to_tensor(0)
     first_single = gl.to_tensor(NEVER)
-    for wave in range(wave_count(params.schedule)):
-        work = work_tile_in(wave, params.schedule, params.sizes, spec)
+    index = dealt_index(wave)
+    while index < params.schedule.work_tiles:
+        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
         first_single = gl.minimum(first_single, gl.where(work.split, step, NEVER))
         # With split keys each consumer has a stage to itself, so its values must not hold up the next one's keys.
         lag = gl.where(work.split, spec.warpgroups, 0)
-        for index in range(gl.maximum(work.steps + lag, 1)):
-            if index < work.steps:
-                barrier = producer_acquire(storage.key, step + index, spec.block_k * qk_bytes, first_single)
-                stage = stage_of(storage.key, step + index)
-                key_coords = _coords(work, index, params.sizes, spec)
-                tile_ops.tma_load_tile(sources.key, key_coords, storage.smem.key, stage, barrier)
-            if index == 0:  # the first keys need not wait for the last work tile to release its queries
-                barrier = producer_acquire(storage.query, wave, spec.warpgroups * ROWS * qk_bytes, NEVER)
+        for tile in range(gl.maximum(work.steps + lag, 1)):
+            if tile < work.steps:
+                _load_keys(sources.key, work, tile, step + tile, first_single, params, spec)
+            if tile == 0:  # the first keys need not wait for the last work tile to release its queries
+                barrier = acquire_queries(storage, wave, index, q_bytes, spec)
                 for warpgroup in gl.static_range(spec.warpgroups):
-                    coords = (work.batch, work.head, _first_query(work, warpgroup))
+                    start = query_tile_start(work.sequence.queries, _own_queries(work, warpgroup).first, spec)
+                    coords = tile_ops.tma_coords(work.sequence.batch, work.head, work.sequence.queries, start, spec)
                     tile_ops.tma_load_tile(sources.query, coords, storage.smem.query, warpgroup, barrier)
-            value_index = index - lag
-            if (value_index >= 0) & (value_index < work.steps):
-                barrier = producer_acquire(storage.value, step + value_index, spec.block_k * v_bytes, first_single)
-                stage = stage_of(storage.value, step + value_index)
-                value_coords = _coords(work, value_index, params.sizes, spec)
+            value_tile = tile - lag
+            if (value_tile >= 0) & (value_tile < work.steps):
+                barrier = producer_acquire(storage.value, step + value_tile, v_bytes, first_single)
+                stage = stage_of(storage.value, step + value_tile)
+                value_coords = key_coords(work, value_tile, params.sizes, spec)
                 tile_ops.tma_load_tile(sources.value, value_coords, storage.smem.value, stage, barrier)
         step += work.steps
-    producer_tail(storage.query, wave_count(params.schedule), NEVER)
+        wave += 1
+        index = claim_index(wave, params.schedule, spec)
+    end_work(storage, wave, index, spec)
     producer_tail(storage.key, step, first_single)
     producer_tail(storage.value, step, first_single)
-
-
-@gluon.jit
-def _apply_mask(
-    scores: gl.tensor, own: ConsumerWork, step: gl.tensor, may_be_ragged: gl.constexpr, spec: HopperSpec
-) -> gl.tensor:
-    """Masks the keys that a ragged tile repeats (see `tile_start`), and those above the causal diagonal."""
-    first_key = first_key_of(own.work, own.stop - 1 - step, spec)
-    start = first_key
-    columns = gl.arange(0, spec.block_k, gl.SliceLayout(0, scores.type.layout))[None, :]
-    if may_be_ragged:
-        start = tile_start(own.work.limits, first_key, spec.block_k)
-        if start < first_key:
-            scores = gl.where(columns >= first_key - start, scores, -float("inf"))
-    if spec.causal:
-        diagonal = own.first_query + own.work.limits.diagonal - start
-        if diagonal < spec.block_k - 1:
-            last_column = diagonal + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
-            scores = gl.where(columns <= last_column, scores, -float("inf"))
-    return scores
 
 
 @gluon.jit
@@ -156,27 +151,51 @@ def _release_queries(storage: ForwardStorage, wave: gl.tensor, spec: HopperSpec)
 
 
 @gluon.jit
+def _take_scores(
+    pending: gl.tensor, own: ConsumerWork, state: PipelineState, params: KernelParams, spec: HopperSpec
+) -> gl.tensor:
+    """Waits for Q @ K.T, and releases the keys as soon as nothing more of their stage is needed."""
+    pipeline = for_one_consumer(params.storage.key, own.work.split)
+    qk = warpgroup_mma_wait(0, deps=[pending])
+    if spec.bias or spec.padding_masks > 0:
+        scores = scores_of(qk, own.work, state.stage, params, spec)
+        consumer_release(pipeline, state)
+    else:
+        consumer_release(pipeline, state)
+        scores = scores_of(qk, own.work, state.stage, params, spec)
+    return scores
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor, own: ConsumerWork, step: gl.tensor, may_be_ragged: gl.constexpr, spec: HopperSpec
+) -> gl.tensor:
+    first_key = first_key_of(own.work, own.last_step - step, spec)
+    return apply_mask(scores, own.work, own.first_query, first_key, may_be_ragged, spec)
+
+
+@gluon.jit
 def _mainloop(
     own: ConsumerWork, wave: gl.tensor, params: KernelParams, warpgroup: gl.constexpr, spec: HopperSpec
 ) -> gl.tuple:
     """Returns (the softmax state, the output's accumulator). A turn starts one tile's P @ V and the next's Q @ K.T."""
     storage = params.storage
+    gain = params.scoring.gain * LOG2_E
     key_pipeline = for_one_consumer(storage.key, own.work.split)
     value_pipeline = for_one_consumer(storage.value, own.work.split)
     stride = gl.where(own.work.split, spec.warpgroups, 1)
-    previous = state_at(key_pipeline, own.step)
+    previous = state_at(key_pipeline, own.steps.first)
     keys = tile_ops.tile_at(storage.smem.key, consumer_wait(key_pipeline, previous))
     pingpong_wait(warpgroup)
     pending_scores = tile_ops.start_matmul_nt(own.q, keys, spec.qk)
     pingpong_signal(warpgroup, spec)
-    scores = warpgroup_mma_wait(0, deps=[pending_scores])
-    consumer_release(key_pipeline, previous)
+    scores = _take_scores(pending_scores, own, previous, params, spec)
     if spec.rows_in_registers:  # no sooner, or the fence would wait for the last work tile's stores
         _release_queries(storage, wave, spec)
-    scores = _apply_mask(scores, own, own.step, True, spec)
-    stats, weights, _rescale = rescaling_step(softmax_init(spec), scores, params.gain, spec)
+    scores = _masked(scores, own, own.steps.first, True, spec)
+    stats, weights, _rescale = rescaling_step(softmax_init(spec), scores, gain, spec)
     acc = tile_ops.zeros(spec.output)
-    for step in range(own.step + stride, own.stop, stride):
+    for step in range(own.steps.first + stride, own.steps.stop, stride):
         state = advanced(key_pipeline, previous, stride)
         keys = tile_ops.tile_at(storage.smem.key, consumer_wait(key_pipeline, state))
         values = tile_ops.tile_at(storage.smem.value, consumer_wait(value_pipeline, previous))
@@ -186,13 +205,11 @@ def _mainloop(
         pingpong_signal(warpgroup, spec)
         acc = tile_ops.wait_matmul(pending_acc, len(own.q))
         consumer_release(value_pipeline, previous)
-        scores = warpgroup_mma_wait(0, deps=[pending_scores])
-        consumer_release(key_pipeline, state)
+        scores = _take_scores(pending_scores, own, state, params, spec)
         if spec.splits_keys:
             # Without it the release sinks below the exponentials, and a consumer waits for its own stage.
             scheduling_fence(step)
-        scores = _apply_mask(scores, own, step, False, spec)
-        stats, acc, weights = softmax_step(stats, acc, scores, params.gain, spec)
+        stats, acc, weights, _rescaled = softmax_step(stats, acc, _masked(scores, own, step, False, spec), gain, spec)
         previous = state
     if not spec.rows_in_registers:
         _release_queries(storage, wave, spec)
@@ -204,10 +221,10 @@ def _mainloop(
 
 @gluon.jit
 def _skip_tiles(
-    first_step: gl.tensor, steps: gl.tensor, storage: ForwardStorage, warpgroup: gl.constexpr, spec: HopperSpec
+    steps: Range, storage: ForwardStorage, warpgroup: gl.constexpr, spec: HopperSpec
 ) -> None:
     """Keeps the pipelines and the ping-pong going over tiles of keys that only the other consumers need."""
-    for step in range(first_step, first_step + steps):
+    for step in range(steps.first, steps.stop):
         state = state_at(storage.key, step)
         consumer_wait(storage.key, state)
         pingpong_wait(warpgroup)
@@ -218,60 +235,45 @@ def _skip_tiles(
 
 
 @gluon.jit
-def _epilogue(
-    results: ForwardOutputs,
-    own: ConsumerWork,
-    stats: SoftmaxState,
-    acc: gl.tuple,
-    params: KernelParams,
-    spec: HopperSpec,
-) -> None:
-    work, sizes = own.work, params.sizes
-    row_max, row_sum, output_scale = softmax_finalize(stats, params.scale, spec)
-    coords = (work.batch, work.head, own.first_query)
-    out = tile_ops.scale_rows(acc, output_scale)
-    tile_ops.store_tile(results.output, coords, out, (own.first_query, work.stop_query), spec.output, run=8)
-    if results.keep_statistics != 0:
-        queries = own.first_query + gl.arange(0, ROWS, row_sum.type.layout)
-        saved = results.statistics + (work.batch.to(gl.int64) * sizes.heads + work.head) * sizes.queries + queries
-        exists = queries < work.stop_query
-        gl.store(saved, row_max, mask=exists)
-        gl.store(saved + sizes.batches.to(gl.int64) * sizes.heads * sizes.queries, row_sum, mask=exists)
-
-
-@gluon.jit
 def _consumer(
     results: ForwardOutputs, params: KernelParams, combine_buffers: gl.tuple, warpgroup: gl.constexpr, spec: HopperSpec
 ) -> None:
     storage = params.storage
     if warpgroup == spec.warpgroups - 1:
         pingpong_signal(warpgroup, spec)
+    wave = gl.to_tensor(0)
     step = gl.to_tensor(0)
-    for wave in range(wave_count(params.schedule)):
-        work = work_tile_in(wave, params.schedule, params.sizes, spec)
-        first = _first_query(work, warpgroup)
-        if spec.listed:
-            seen = work.steps
-        else:
-            seen = key_tiles_seen(work.limits, gl.minimum(first + ROWS, work.stop_query), spec)
-        needed = gl.where(first < work.stop_query, seen, 0)
-        unneeded = gl.where(work.split, 0, work.steps - needed)
-        consumer_wait(storage.query, state_at(storage.query, wave))
+    index = receive_index(storage, wave, spec)
+    while index < params.schedule.work_tiles:
+        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
+        queries = _own_queries(work, warpgroup)
+        seen = key_tiles_seen(work, queries, spec)
+        stop = step + work.steps
+        unneeded = Range(step, gl.where(work.split, step, stop - seen.stop))
+        needed = Range(gl.where(work.split, step + warpgroup, unneeded.stop), stop - seen.first)
+        if not spec.tabled:
+            consumer_wait(storage.query, state_at(storage.query, wave))
         q = tile_ops.a_operand(tile_ops.tile_at(storage.smem.query, warpgroup), spec.qk, spec.block_k, spec)
-        own = ConsumerWork(q, work, first, step + gl.where(work.split, warpgroup, unneeded), step + work.steps)
-        _skip_tiles(step, unneeded, storage, warpgroup, spec)
+        own = ConsumerWork(q, work, query_tile_start(work.sequence.queries, queries.first, spec), needed, stop - 1)
+        _skip_tiles(unneeded, storage, warpgroup, spec)
         stats = softmax_init(spec)
         acc = tile_ops.zeros(spec.output)
-        if needed > 0:
+        if seen.stop > 0:
             stats, acc = _mainloop(own, wave, params, warpgroup, spec)
         else:
             _release_queries(storage, wave, spec)
+        if spec.left:
+            _skip_tiles(Range(needed.stop, stop), storage, warpgroup, spec)
         if spec.splits_keys:  # noqa: SIM102 - only this is known at compile time
             if work.split:
-                stats, acc = combine_warpgroups(stats, acc, combine_buffers[0], params.gain, warpgroup, spec)
+                gain = params.scoring.gain * LOG2_E
+                stats, acc = combine_warpgroups(stats, acc, combine_buffers[0], gain, warpgroup, spec)
         if (warpgroup == 0) | ~work.split:
-            _epilogue(results, own, stats, acc, params, spec)
-        step += work.steps
+            output_scale = finish_rows(results, work, queries, stats, params, spec)
+            store_output(results, work, queries, tile_ops.scale_rows(acc, output_scale), 0, spec)
+        step = stop
+        wave += 1
+        index = receive_index(storage, wave, spec)
     if warpgroup == 0:
         pingpong_wait(warpgroup)  # takes the last turn, so that no barrier is left half passed
 
@@ -280,9 +282,10 @@ def _consumer(
 def hopper_forward(
     sources: ForwardDescriptors,
     results: ForwardOutputs,
-    scale: gl.tensor,
+    sinks: Table,
+    scoring: Scoring,
     schedule: Schedule,
-    sizes: HopperSizes,
+    sizes: Sizes,
     spec: HopperSpec,
 ) -> None:
     smem = ForwardDescriptors(
@@ -290,11 +293,12 @@ def hopper_forward(
         tile_ops.allocate(spec.stages, spec.block_k, spec.qk, spec),
         tile_ops.allocate(spec.stages, spec.block_k, spec.v, spec),
     )
-    storage = ForwardStorage(
+    storage = new_storage(
         smem,
         new_pipeline(1, spec.warpgroups, spec),
         new_pipeline(spec.stages, spec.warpgroups + 1, spec),
         new_pipeline(spec.stages, spec.warpgroups + 1 + spec.stages, spec),
+        spec,
     )
     combine_buffers = ()
     if spec.splits_keys:
@@ -302,7 +306,7 @@ def hopper_forward(
         combine_buffers = (new_combine_buffers(spec),)
     fence_async_shared()
     wait_for_earlier_kernels()
-    params = KernelParams(storage, scale, scale * LOG2_E, schedule, sizes)
+    params = KernelParams(storage, sinks, scoring, schedule, sizes)
     if spec.warpgroups == 2:
         gl.warp_specialize(
             [

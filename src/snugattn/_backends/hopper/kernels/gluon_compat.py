@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import triton
 from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
-
-from ...._hardware.releases import release
 
 
 @builtin
@@ -24,8 +21,6 @@ def reinterpret(smem: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any =
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
-# From 3.9 a wgmma copies the operand that it takes from registers, so one that stays there needs twice as many.
-CAN_HOLD_OPERANDS = release(triton.__version__) < (3, 9)
 GluonSource = GluonASTSource
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in 3.8
 tma_reduce_add = getattr(tma, "async_atomic_add", _reduce_add_before_3_8)

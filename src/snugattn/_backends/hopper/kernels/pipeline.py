@@ -116,12 +116,18 @@ def for_one_consumer(pipeline: Pipeline, single: gl.tensor) -> Pipeline:
 
 
 @gluon.jit
+def producer_wait(pipeline: Pipeline, step: gl.tensor, first_single: gl.tensor) -> None:
+    """Waits until the stage is empty. Steps from `first_single` on have one consumer each."""
+    if step >= pipeline.full.shape[0]:
+        wait_empty(for_one_consumer(pipeline, step - pipeline.full.shape[0] >= first_single), step)
+
+
+@gluon.jit
 def producer_acquire(
     pipeline: Pipeline, step: gl.tensor, size: gl.constexpr, first_single: gl.tensor
 ) -> gl.shared_memory_descriptor:
-    """Waits until the stage is empty, then `expect_bytes`. Steps from `first_single` on have one consumer each."""
-    if step >= pipeline.full.shape[0]:
-        wait_empty(for_one_consumer(pipeline, step - pipeline.full.shape[0] >= first_single), step)
+    """`producer_wait`, and then `expect_bytes`."""
+    producer_wait(pipeline, step, first_single)
     return expect_bytes(pipeline, step, size)
 
 

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ...triton.kernels.common.seqlen import Range
 from ...triton.kernels.common.spec import Head
 from ...triton.kernels.common.tile_ops import View
 from .gluon_compat import tma_load
@@ -25,7 +26,13 @@ def mma_layout(width: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _operand_layout(width: int) -> gl.DotOperandLayout:
+def vector_layout() -> gl.BlockedLayout:
+    """The layout in which each of a warpgroup's threads has one element."""
+    return gl.BlockedLayout([1], [32], [4], [0])
+
+
+@gluon.constexpr_function
+def operand_layout(width: int) -> gl.DotOperandLayout:
     """The register layout of the A operand of a wgmma whose result is `width` wide."""
     return gl.DotOperandLayout(0, mma_layout(width), 2)
 
@@ -57,30 +64,70 @@ def _k_slices(size: int, main: int) -> list[tuple[int, int, int]]:
     return slices
 
 
+@gluon.constexpr_function
+def tma_box(count: int, width: int, packed: bool) -> list[int]:
+    """The shape of a piece of a tile, with the axes of a TMA descriptor; see `tma_coords`."""
+    return [1, 1, *[1] * packed, count, width]
+
+
+@gluon.constexpr_function
+def _staged(stages: int, box: list[int]) -> list[int]:
+    return [stages, *box]
+
+
+@gluon.jit
+def allocate_piece(
+    stages: gl.constexpr, count: gl.constexpr, width: gl.constexpr, spec: HopperSpec
+) -> gl.shared_memory_descriptor:
+    box: gl.constexpr = tma_box(count, width, spec.sequences.packed)
+    return gl.allocate_shared_memory(spec.dtype, _staged(stages, box), shared_layout(width, len(box)))
+
+
 @gluon.jit
 def allocate(stages: gl.constexpr, count: gl.constexpr, head: Head, spec: HopperSpec) -> gl.tuple:
-    """Shared memory for `stages` tiles of `count` rows, each with the four axes of a TMA descriptor."""
-    smem = (gl.allocate_shared_memory(spec.dtype, [stages, 1, 1, count, head.main], shared_layout(head.main, 4)),)
+    """Shared memory for `stages` tiles of `count` rows."""
+    smem = (allocate_piece(stages, count, head.main, spec),)
     if head.tail > 0:
-        tail = gl.allocate_shared_memory(spec.dtype, [stages, 1, 1, count, head.tail], shared_layout(head.tail, 4))
-        smem = (smem[0], tail)
+        smem = (smem[0], allocate_piece(stages, count, head.tail, spec))
     return smem
+
+
+@gluon.jit
+def allocate_vectors(dtype: gl.constexpr, count: gl.constexpr, length: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(dtype, [count, length], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def load_scalar(vector: gl.shared_memory_descriptor) -> gl.tensor:
+    """Loads a vector of one element, as a scalar."""
+    return gl.max(vector.load(vector_layout()), 0)
 
 
 @gluon.jit
 def tile_at(smem: gl.tuple, stage: gl.tensor) -> gl.tuple:
     tile = ()
     for piece in gl.static_range(len(smem)):
-        tile = tile + (smem[piece].index(stage).reshape([smem[piece].shape[3], smem[piece].shape[4]]),)
+        tile = tile + (smem[piece].index(stage).reshape([smem[piece].shape[-2], smem[piece].shape[-1]]),)
     return tile
 
 
 @gluon.jit
-def tma_load_tile(source: gl.tuple, coords: gl.tuple, smem: gl.tuple, stage: gl.tensor, barrier: gl.tensor) -> None:
-    """Starts to load the rows from `coords`: (batch, head, row). Whatever is outside the tensor arrives as zeros."""
+def tma_coords(batch: gl.tensor, head: gl.tensor, rows: Range, start: gl.tensor, spec: HopperSpec) -> gl.tuple:
+    """The TMA coordinates of the tile at `start`, in a sequence with these rows.
+
+    For packed sequences a descriptor has the axis of rows twice: once for the sequence's first row, and once for the
+    row within it. A row before the sequence then has a negative coordinate, and arrives as zeros.
+    """
+    return (batch, head, rows.first, start - rows.first) if spec.sequences.packed else (batch, head, start)
+
+
+@gluon.jit
+def tma_load_tile(
+    source: gl.tuple, coords: gl.tuple, smem: gl.tuple, stage: gl.tensor, barrier: gl.tensor, column: gl.constexpr = 0
+) -> None:
+    """Starts to load the tile at `tma_coords`, from `column` on. Whatever is outside the tensor arrives as zeros."""
     for piece in gl.static_range(len(smem)):
-        box = [coords[0], coords[1], coords[2], piece * smem[0].shape[4]]
-        tma_load(source[piece], box, barrier, smem[piece].index(stage))
+        tma_load(source[piece], coords + (column + piece * smem[0].shape[-1],), barrier, smem[piece].index(stage))
 
 
 @gluon.jit
@@ -112,7 +159,7 @@ def a_operand(tile: gl.tuple, head: Head, width: gl.constexpr, spec: HopperSpec)
     if spec.rows_in_registers:
         rows_in_registers = ()
         for index in gl.static_range(len(slices)):
-            rows_in_registers = rows_in_registers + (slices[index].load(_operand_layout(width)),)
+            rows_in_registers = rows_in_registers + (slices[index].load(operand_layout(width)),)
         slices = rows_in_registers
     return slices
 
@@ -122,7 +169,7 @@ def start_matmul_nt(left: gl.tuple, right: gl.tuple, head: Head) -> gl.tensor:
     """Starts left @ right.T, which puts len(left) wgmmas in flight."""
     slices = _k_slices_of(right, head)
     width: gl.constexpr = right[0].shape[0]
-    acc = gl.full([ROWS, width], 0.0, gl.float32, mma_layout(width))
+    acc = zero_piece(width)
     for index in gl.static_range(len(slices)):
         acc = warpgroup_mma(left[index], slices[index].permute((1, 0)), acc, use_acc=index > 0, is_async=True)
     return acc
@@ -153,7 +200,7 @@ def start_matmul(acc: gl.tuple, weights: gl.tensor, tile: gl.tuple) -> gl.tuple:
     result = ()
     for piece in gl.static_range(len(acc)):
         right = columns_of(tile, piece, 0, acc[piece].shape[1])
-        left = gl.convert_layout(weights, _operand_layout(right.shape[1]), assert_trivial=True)
+        left = gl.convert_layout(weights, operand_layout(right.shape[1]), assert_trivial=True)
         result = result + (warpgroup_mma(left, right, acc[piece], is_async=True),)
     return result
 
@@ -170,11 +217,43 @@ def wait_matmul(acc: gl.tuple, pending: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def wait_for_matmuls(pending: gl.constexpr) -> None:
+    """Waits until at most `pending` wgmmas are in flight, when only the shared memory that they read is wanted."""
+    code: gl.constexpr = f"wgmma.wait_group.sync.aligned {pending}; // $0"
+    gl.inline_asm_elementwise(code, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _column_parts(tile: gl.tensor) -> gl.tuple:
+    """The columns of a wgmma's result, as a constant for each register plus an offset for each thread.
+
+    Were they compared whole, the compiler would keep every one in a register for the length of the main loop.
+    """
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    return columns & ~6, columns & 6
+
+
+@gluon.jit
+def masked_before(scores: gl.tensor, first_column: gl.tensor) -> gl.tensor:
+    """Sets the scores before a column to -inf. The column is a scalar, or has a value for each row."""
+    constant, own = _column_parts(scores)
+    return gl.where(constant >= first_column - own, scores, -float("inf"))
+
+
+@gluon.jit
+def masked_after(scores: gl.tensor, last_column: gl.tensor) -> gl.tensor:
+    constant, own = _column_parts(scores)
+    return gl.where(constant <= last_column - own, scores, -float("inf"))
+
+
+@gluon.jit
+def zero_piece(width: gl.constexpr) -> gl.tensor:
+    return gl.full([ROWS, width], 0.0, gl.float32, mma_layout(width))
+
+
+@gluon.jit
 def zeros(head: Head) -> gl.tuple:
-    tile = (gl.full([ROWS, head.main], 0.0, gl.float32, mma_layout(head.main)),)
-    if head.tail > 0:
-        tile = (tile[0], gl.full([ROWS, head.tail], 0.0, gl.float32, mma_layout(head.tail)))
-    return tile
+    return (zero_piece(head.main), zero_piece(head.tail)) if head.tail > 0 else (zero_piece(head.main),)
 
 
 @gluon.jit
@@ -207,8 +286,6 @@ def store_columns(
 
 
 @gluon.jit
-def store_tile(
-    target: View, coords: gl.tuple, tile: gl.tuple, row_range: gl.tuple, head: Head, run: gl.constexpr = 4
-) -> None:
+def store_tile(target: View, coords: gl.tuple, tile: gl.tuple, row_range: gl.tuple, head: Head) -> None:
     for piece in gl.static_range(len(tile)):
-        store_columns(target, coords, tile[piece], piece * head.main, row_range, head, run)
+        store_columns(target, coords, tile[piece], piece * head.main, row_range, head)

@@ -1,4 +1,9 @@
-"""Forward's persistent tile scheduler: each CTA stays on its SM, and takes one work tile in each wave."""
+"""Forward's persistent tile scheduler: each CTA stays on its SM, and takes one work tile in each wave.
+
+Where the host knows how long every main loop is, the tiles are dealt out in advance. Otherwise they are in a table (see
+tile_table.py). A CTA's producer then claims the next one from a counter whenever it has loaded the last, and tells the
+consumers through shared memory.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +11,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...triton.kernels.common.block_lists import BlockLists, block_list_at, tile_by_length
-from .spec import ROWS, HopperSizes, HopperSpec, KeyLimits, key_limits_at
+from ...triton.kernels.common.seqlen import QUERIES, Range, SeqlenInfo, Sizes, sequence_at, tile_slots
+from ...triton.kernels.common.tile_scheduler import unravel_swizzled
+from .block_range import keys_seen
+from .spec import ROWS, HopperSpec
+from .tile_table import load_record
 
 
 class Schedule(NamedTuple):
@@ -23,47 +32,43 @@ class Schedule(NamedTuple):
     work_tiles: gl.tensor  # the number of work tiles
     whole_tiles: gl.tensor  # how many of them, from the first, are not cut up
     paired_waves: gl.tensor  # how many waves, from the first, come in pairs
+    swizzle: gl.tensor  # the query heads whose tiles alternate, if they come from the table
     lists: BlockLists
+    table: gl.tensor
 
 
 class ForwardWorkTile(NamedTuple):
     """The queries of one head that a CTA takes in one wave."""
 
-    batch: gl.tensor
+    sequence: SeqlenInfo
     head: gl.tensor
-    first_query: gl.tensor
-    stop_query: gl.tensor
-    limits: KeyLimits
+    queries: Range
+    first_key: gl.tensor  # of its lowest tile of keys, which under a window may start before the sequence
     steps: gl.tensor  # tiles of keys; if `split`, padded with masked ones to the same number for each consumer
     split: gl.tensor  # whether the consumers share 64 queries and split the keys
+    has_holes: gl.tensor  # whether padding hides any key of the sequence
     entries: gl.tensor  # points to its block list's entries
 
 
 @gluon.jit
-def _work_index(wave: gl.tensor) -> gl.tensor:
-    """This CTA's work tile in a wave. Every other wave runs backwards, which evens out tiles sorted by length."""
+def dealt_index(wave: gl.tensor) -> gl.tensor:
+    """The work tile that this CTA is dealt in a wave. Every other wave runs backwards, which evens out sorted tiles."""
     place = gl.where(wave % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
     return wave * gl.num_programs(0) + place
 
 
 @gluon.jit
-def wave_count(schedule: Schedule) -> gl.tensor:
-    """How many waves have a work tile for this CTA."""
-    full = schedule.work_tiles // gl.num_programs(0)
-    return full + (_work_index(full) < schedule.work_tiles).to(gl.int32)
+def claim_index(wave: gl.tensor, schedule: Schedule, spec: HopperSpec) -> gl.tensor:
+    """The producer's work tile in any wave but the first, in which it is dealt one. It may lie beyond the last."""
+    if spec.tabled:
+        index = gl.num_programs(0) + gl.atomic_add(schedule.table, 1, sem="relaxed")
+    else:
+        index = dealt_index(wave)
+    return index
 
 
 @gluon.jit
-def key_tiles_seen(limits: KeyLimits, stop_query: gl.tensor, spec: HopperSpec) -> gl.tensor:
-    """How many tiles of keys the queries before `stop_query` see."""
-    keys = limits.keys
-    if spec.causal:
-        keys = gl.maximum(gl.minimum(keys, stop_query + limits.diagonal), 0)
-    return gl.cdiv(keys, spec.block_k)
-
-
-@gluon.jit
-def _ranked_tile(wave: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: HopperSizes) -> gl.tuple:
+def _ranked_tile(wave: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: Sizes) -> gl.tuple:
     """Returns (the head's index among all batches' heads, how many of its `count` tiles are longer than this one)."""
     pairs = schedule.paired_waves // 2 * gl.num_programs(0)
     early_heads = pairs // count * 2
@@ -73,7 +78,7 @@ def _ranked_tile(wave: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: H
     late_pair = pair - early_heads // 2 * count
     place = gl.where(wave % 2 == 0, late_pair, late_heads * count - 1 - late_pair)
     if wave >= schedule.paired_waves:
-        place = pairs % count + _work_index(wave) - 2 * pairs
+        place = pairs % count + dealt_index(wave) - 2 * pairs
     flat_head = early_heads + place % late_heads
     rank = place // late_heads
     if late_pair < 0:
@@ -83,10 +88,10 @@ def _ranked_tile(wave: gl.tensor, count: gl.tensor, schedule: Schedule, sizes: H
 
 
 @gluon.jit
-def work_tile_in(wave: gl.tensor, schedule: Schedule, sizes: HopperSizes, spec: HopperSpec) -> ForwardWorkTile:
-    tile_rows: gl.constexpr = spec.warpgroups * ROWS
-    count = gl.cdiv(sizes.queries, tile_rows)
-    tile = _work_index(wave)
+def _dealt_tile(wave: gl.tensor, schedule: Schedule, sizes: Sizes, spec: HopperSpec) -> gl.tuple:
+    """Returns (the head's index among all batches' heads, the first query, whether the keys are split)."""
+    count = gl.cdiv(sizes.queries, spec.block_q)
+    tile = dealt_index(wave)
     offset = gl.to_tensor(0)
     split = gl.to_tensor(False)
     if spec.splits_keys:
@@ -95,28 +100,55 @@ def work_tile_in(wave: gl.tensor, schedule: Schedule, sizes: HopperSizes, spec: 
         tile = gl.where(split, schedule.whole_tiles + (tile - schedule.whole_tiles) // spec.warpgroups, tile)
     if spec.causal:
         flat_head, rank = _ranked_tile(wave, count, schedule, sizes)
-        first_query = (count - 1 - rank) * tile_rows
+        first_query = (count - 1 - rank) * spec.block_q
     elif spec.listed:
         flat_head, rank = _ranked_tile(wave, count, schedule, sizes)
         sorted_tile = tile_by_length(schedule.lists, flat_head // sizes.heads, flat_head % sizes.heads, rank)
-        first_query = sorted_tile * tile_rows
+        first_query = sorted_tile * spec.block_q
     else:
         flat_head = tile // count
-        first_query = tile % count * tile_rows + offset
-    stop_query = gl.minimum(first_query + gl.where(split, ROWS, tile_rows), sizes.queries)
-    limits = key_limits_at(sizes, flat_head // sizes.heads, spec)
-    steps = gl.where(first_query < stop_query, key_tiles_seen(limits, stop_query, spec), 0)
+        first_query = tile % count * spec.block_q + offset
+    return flat_head, first_query, split
+
+
+@gluon.jit
+def work_tile_in(
+    wave: gl.tensor, index: gl.tensor, schedule: Schedule, sizes: Sizes, spec: HopperSpec
+) -> ForwardWorkTile:
+    """The work tile with this index, which the CTA takes in this wave."""
+    if spec.tabled:
+        slots = tile_slots(sizes, QUERIES, spec.block_q, spec.sequences)
+        flat_head, rank = unravel_swizzled(index, slots, schedule.swizzle)
+        sequence, _index, first_query, has_holes = load_record(schedule.table, flat_head // sizes.heads, slots, rank)
+        split = gl.to_tensor(False)
+    else:
+        flat_head, first_query, split = _dealt_tile(wave, schedule, sizes, spec)
+        sequence = sequence_at(sizes, flat_head // sizes.heads, 0, spec.sequences)
+        has_holes = gl.to_tensor(False)
+    head = flat_head % sizes.heads
+    queries = Range(first_query, gl.minimum(first_query + gl.where(split, ROWS, spec.block_q), sequence.queries.stop))
+    keys = keys_seen(sequence, queries, spec)
+    steps = gl.cdiv(keys.stop - keys.first, spec.block_k)
+    # A window's tiles are counted from its right edge, so that the first to be taken has a key for every query.
+    first_key = keys.stop - steps * spec.block_k if spec.left else keys.first
     steps = gl.where(split, gl.cdiv(steps, spec.warpgroups) * spec.warpgroups, steps)
     entries = schedule.lists.pointer
     if spec.listed:
-        block_list = block_list_at(
-            schedule.lists, flat_head // sizes.heads, flat_head % sizes.heads, first_query // tile_rows
-        )
+        block_list = block_list_at(schedule.lists, sequence.batch, head, first_query // spec.block_q)
         steps = gl.load(block_list.ranks + block_list.tiles)
         entries = block_list.ranks + block_list.tiles + 1
-    return ForwardWorkTile(
-        flat_head // sizes.heads, flat_head % sizes.heads, first_query, stop_query, limits, steps, split, entries
-    )
+    return ForwardWorkTile(sequence, head, queries, first_key, steps, split, has_holes, entries)
+
+
+@gluon.jit
+def key_tiles_seen(work: ForwardWorkTile, queries: Range, spec: HopperSpec) -> Range:
+    """The work tile's tiles of keys, counted in rising order, that some of its queries see."""
+    keys = keys_seen(work.sequence, queries, spec)
+    first = gl.to_tensor(0)
+    stop = work.steps if spec.listed else gl.cdiv(keys.stop - work.first_key, spec.block_k)
+    if spec.left:
+        first = (keys.first - work.first_key) // spec.block_k
+    return Range(gl.where(keys.first < keys.stop, first, 0), gl.where(keys.first < keys.stop, stop, 0))
 
 
 @gluon.jit
@@ -124,4 +156,4 @@ def first_key_of(work: ForwardWorkTile, index: gl.tensor, spec: HopperSpec) -> g
     """The first key of the work tile's `index`-th tile of keys, counted in rising order."""
     if spec.listed:
         index = gl.load(work.entries + index) >> 1
-    return index * spec.block_k
+    return work.first_key + index * spec.block_k

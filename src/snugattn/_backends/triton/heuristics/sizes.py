@@ -30,6 +30,11 @@ def row_bytes(problem: Problem) -> int:
     return problem.widest_head * problem.dtype.itemsize
 
 
+def slots(problem: Problem, length: int, rows: int) -> int:
+    """The number of tiles that a head has room for along an axis, as kernels/common/seqlen.py counts them."""
+    return length // rows + problem.packed if problem.packed else cdiv(length, rows)
+
+
 def query_tiles(problem: Problem, rows: int) -> int:
     """The number of query tiles with this many rows, over all batches and heads."""
     return problem.batches * problem.heads * cdiv(problem.queries, rows)

@@ -19,7 +19,7 @@ from ...runtime.instructions import Conform, Instruction, Let
 from ...runtime.kernel_set import BuiltKernel, KernelRole
 from ...runtime.operands import Strides, beside
 from ...runtime.program import Program, Sized
-from ..heuristics.sizes import cdiv
+from ..heuristics.sizes import slots
 from ..heuristics.splits import Splits
 from ..kernels.common.dropout import Dropout
 from ..kernels.common.mask_loads import Table
@@ -108,8 +108,8 @@ class LaunchContext:
         return Program(self.device, (*inputs._fields, *more_parameters), instructions, result).sized()
 
     def slots(self, length: int, size: int) -> int:
-        """The number of CTAs that a head has along an axis, as kernels/common/seqlen.py counts them."""
-        return length // size + self.problem.packed if self.problem.packed else cdiv(length, size)
+        """The number of CTAs that a head has along an axis."""
+        return slots(self.problem, length, size)
 
     def query_ctas(self, size: int) -> int:
         return self.problem.batches * self.problem.heads * self.slots(self.problem.queries, size)

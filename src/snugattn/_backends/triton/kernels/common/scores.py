@@ -78,9 +78,15 @@ def scorer_at(scoring: Scoring, sizes: Sizes, sequence: SeqlenInfo, head: tl.ten
 
 
 @triton.jit
+def approximate_tanh(x: tl.tensor) -> tl.tensor:
+    """An NVIDIA card's own tanh, which has half precision."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def _tanh(x: tl.tensor, spec: Spec) -> tl.tensor:
     if spec.approximate_tanh:
-        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        result = approximate_tanh(x)
     else:
         # Near 0 the closed form is a difference of near equals, so Taylor's series takes over.
         square = x * x

@@ -98,7 +98,7 @@ def _packing(sizes: Sizes, batch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _offset(
+def sequence_offset(
     sizes: Sizes, batch: tl.tensor, axis: tl.constexpr, index: tl.tensor, least: tl.tensor, spec: Spec
 ) -> tl.tensor:
     """The first query or key of a packed sequence, clamped from `least` to the tensors' length."""
@@ -126,8 +126,8 @@ def sequence_at(sizes: Sizes, batch: tl.tensor, index: tl.tensor, spec: Spec) ->
     owned = keys
     own_index = batch
     if spec.packed:
-        first_query = _offset(sizes, batch, QUERIES, index, 0, spec)
-        queries = Range(first_query, _offset(sizes, batch, QUERIES, index + 1, first_query, spec))
+        first_query = sequence_offset(sizes, batch, QUERIES, index, 0, spec)
+        queries = Range(first_query, sequence_offset(sizes, batch, QUERIES, index + 1, first_query, spec))
     if spec.cached:
         if spec.packed:
             own_index = tl.minimum(tl.maximum(index - 1, 0), sizes.sequences - 3)
@@ -137,8 +137,8 @@ def sequence_at(sizes: Sizes, batch: tl.tensor, index: tl.tensor, spec: Spec) ->
         stop = tl.minimum(held + sizes.table.appends * (queries.stop - queries.first), sizes.keys)
         keys = up_to(tl.where(held < 0, 0, stop))
     elif spec.packed:
-        first_key = _offset(sizes, batch, KEYS, index, 0, spec)
-        owned = Range(first_key, _offset(sizes, batch, KEYS, index + 1, first_key, spec))
+        first_key = sequence_offset(sizes, batch, KEYS, index, 0, spec)
+        owned = Range(first_key, sequence_offset(sizes, batch, KEYS, index + 1, first_key, spec))
         stops = _packing(sizes, batch) + 2 * (sizes.sequences + 1)
         keys = Range(first_key, _load_clamped(stops + index + 1, first_key, owned.stop))
     elif spec.lengths:
@@ -172,7 +172,7 @@ def find_sequence(
     beyond = sizes.sequences
     while beyond - index > 1:
         middle = (index + beyond) // 2
-        reached = _offset(sizes, batch, axis, middle, 0, spec) // unit + middle * gap <= target
+        reached = sequence_offset(sizes, batch, axis, middle, 0, spec) // unit + middle * gap <= target
         index = tl.where(reached, middle, index)
         beyond = tl.where(reached, beyond, middle)
     return index
@@ -190,19 +190,26 @@ def tile_slots(sizes: Sizes, axis: tl.constexpr, block: tl.tensor, spec: Spec) -
 
 
 @triton.jit
+def tile_in_sequence(
+    sizes: Sizes, batch: tl.tensor, axis: tl.constexpr, slot: tl.tensor, index: tl.tensor, block: tl.tensor, spec: Spec
+) -> tl.tuple:
+    """`tile_at_slot`, given the index of the packed sequence that has the slot."""
+    sequence = sequence_at(sizes, batch, index, spec)
+    if spec.packed:
+        rows = sequence.queries if axis == QUERIES else sequence.keys
+        start = tile_origin(rows, block, spec) + (slot - rows.first // block - index) * block
+    else:
+        start = slot * block
+    return sequence, start
+
+
+@triton.jit
 def tile_at_slot(
     sizes: Sizes, batch: tl.tensor, axis: tl.constexpr, slot: tl.tensor, block: tl.tensor, spec: Spec
 ) -> tl.tuple:
     """Returns (the sequence, the first row) of the tile in one of the `tile_slots`."""
-    if spec.packed:
-        index = find_sequence(sizes, batch, axis, slot, block, 1, spec)
-        sequence = sequence_at(sizes, batch, index, spec)
-        rows = sequence.queries if axis == QUERIES else sequence.keys
-        start = tile_origin(rows, block, spec) + (slot - rows.first // block - index) * block
-    else:
-        sequence = sequence_at(sizes, batch, 0, spec)
-        start = slot * block
-    return sequence, start
+    index = find_sequence(sizes, batch, axis, slot, block, 1, spec) if spec.packed else 0
+    return tile_in_sequence(sizes, batch, axis, slot, index, block, spec)
 
 
 @triton.jit

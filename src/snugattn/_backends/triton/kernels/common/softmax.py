@@ -115,6 +115,15 @@ def finalize_folded(max_score: tl.tensor, row_sum: tl.tensor, gain: tl.tensor, d
 
 
 @triton.jit
+def with_sink(row_max: tl.tensor, row_sum: tl.tensor, output_scale: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """The three results of `softmax_finalize`, once the sink has joined the denominator."""
+    new_max = tl.maximum(row_max, sink)
+    key_sum = row_sum * exp_below(row_max, new_max)
+    row_sum = key_sum + exp_below(sink, new_max)
+    return new_max, row_sum, output_scale * (key_sum * reciprocal(row_sum))
+
+
+@triton.jit
 def softmax_finalize(
     softmax: SoftmaxState, sink: tl.tensor, scorer: Scorer, dtype: tl.constexpr, spec: Spec
 ) -> tl.tuple:
@@ -125,11 +134,7 @@ def softmax_finalize(
     if spec.folded:
         row_max, row_sum, output_scale = finalize_folded(softmax.max_score, row_sum, scorer.scoring.gain, dtype)
     if spec.sinks:
-        new_max = tl.maximum(row_max, sink)
-        key_sum = row_sum * exp_below(row_max, new_max)
-        row_sum = key_sum + exp_below(sink, new_max)
-        output_scale = output_scale * (key_sum * reciprocal(row_sum))
-        row_max = new_max
+        row_max, row_sum, output_scale = with_sink(row_max, row_sum, output_scale, sink)
     return row_max, row_sum, output_scale
 
 

@@ -33,11 +33,17 @@ class KeyTile(NamedTuple):
 
 
 @triton.jit
-def _unravel(cta: tl.tensor, count: tl.tensor, swizzle: tl.tensor, spec: Spec) -> tl.tuple:
+def unravel_swizzled(cta: tl.tensor, count: tl.tensor, swizzle: tl.tensor) -> tl.tuple:
     """Returns (the head's index among all batches' heads, the tile's slot among that head's `count`)."""
+    step = cta // swizzle
+    return step // count * swizzle + cta % swizzle, step % count
+
+
+@triton.jit
+def _unravel(cta: tl.tensor, count: tl.tensor, swizzle: tl.tensor, spec: Spec) -> tl.tuple:
+    """`unravel_swizzled`, with no swizzle where all main loops are equally long."""
     if spec.left or spec.right or spec.listed:
-        step = cta // swizzle
-        found = (step // count * swizzle + cta % swizzle, step % count)
+        found = unravel_swizzled(cta, count, swizzle)
     else:
         found = (cta // count, cta % count)
     return found

@@ -1,0 +1,103 @@
+"""What the warpgroups of both forward kernels share: the call's arguments, and the handing over of a work tile."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...triton.kernels.common.mask_loads import Table
+from ...triton.kernels.common.scores import Scoring
+from ...triton.kernels.common.seqlen import Sizes
+from ...triton.kernels.common.tile_ops import View
+from . import tile_ops
+from .gluon_compat import warpgroup_sync
+from .pipeline import NEVER, Pipeline, consumer_wait, expect_bytes, producer_wait, state_at
+from .spec import HopperSpec, tile_start
+from .tile_scheduler import ForwardWorkTile, Schedule, dealt_index, first_key_of
+
+
+class ForwardDescriptors(NamedTuple):
+    """The TMA descriptors of Q, K and V, one for each piece of the head; or their tiles in shared memory."""
+
+    query: gl.tuple
+    key: gl.tuple
+    value: gl.tuple
+
+
+class ForwardOutputs(NamedTuple):
+    """Where forward writes the output, and each row's max and sum if `keep_statistics` is not 0."""
+
+    output: View
+    statistics: gl.tensor
+    keep_statistics: gl.tensor
+
+
+class ForwardStorage(NamedTuple):
+    """The CTA's shared memory: the tiles, and a pipeline for each tensor."""
+
+    smem: ForwardDescriptors
+    query: Pipeline
+    key: Pipeline
+    value: Pipeline
+    work_index: gl.shared_memory_descriptor  # with `spec.tabled`, the work tile that the queries belong to
+    key_rows: gl.shared_memory_descriptor  # for each stage of the keys; see key_rows.py
+
+
+class KernelParams(NamedTuple):
+    """What the producer and the consumers all read."""
+
+    storage: ForwardStorage
+    sinks: Table
+    scoring: Scoring
+    schedule: Schedule
+    sizes: Sizes
+
+
+@gluon.jit
+def new_storage(
+    smem: ForwardDescriptors, query: Pipeline, key: Pipeline, value: Pipeline, spec: HopperSpec
+) -> ForwardStorage:
+    has_rows: gl.constexpr = spec.bias or spec.padding_masks > 0
+    key_rows = tile_ops.allocate_vectors(gl.float32, spec.stages, spec.block_k if has_rows else 1)
+    return ForwardStorage(smem, query, key, value, tile_ops.allocate_vectors(gl.int32, 1, 1), key_rows)
+
+
+@gluon.jit
+def key_tile_start(work: ForwardWorkTile, index: gl.tensor, spec: HopperSpec) -> gl.tensor:
+    """The row from which the work tile's `index`-th load of keys or values starts. They go from last to first."""
+    return tile_start(work.sequence.keys, first_key_of(work, work.steps - 1 - index, spec), spec.block_k)
+
+
+@gluon.jit
+def key_coords(work: ForwardWorkTile, index: gl.tensor, sizes: Sizes, spec: HopperSpec) -> gl.tuple:
+    start = key_tile_start(work, index, spec)
+    return tile_ops.tma_coords(work.sequence.batch, work.head // sizes.group, work.sequence.keys, start, spec)
+
+
+@gluon.jit
+def acquire_queries(
+    storage: ForwardStorage, wave: gl.tensor, index: gl.tensor, size: gl.constexpr, spec: HopperSpec
+) -> gl.shared_memory_descriptor:
+    """`producer_acquire` for a wave's queries. Their barrier also tells the consumers the index of the work tile."""
+    producer_wait(storage.query, wave, NEVER)
+    if spec.tabled:
+        storage.work_index.index(0).store(gl.full([1], index, gl.int32, tile_ops.vector_layout()))
+        warpgroup_sync()
+    return expect_bytes(storage.query, wave, size)
+
+
+@gluon.jit
+def end_work(storage: ForwardStorage, waves: gl.tensor, index: gl.tensor, spec: HopperSpec) -> None:
+    """Waits for the last queries to be released, and hands over the index that is beyond the last work tile."""
+    acquire_queries(storage, waves, index, 0, spec)
+
+
+@gluon.jit
+def receive_index(storage: ForwardStorage, wave: gl.tensor, spec: HopperSpec) -> gl.tensor:
+    """The index of a consumer's work tile in this wave."""
+    if spec.tabled:
+        consumer_wait(storage.query, state_at(storage.query, wave))
+        index = tile_ops.load_scalar(storage.work_index.index(0))
+    else:
+        index = dealt_index(wave)
+    return index
