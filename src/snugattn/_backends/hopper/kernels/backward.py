@@ -21,7 +21,7 @@ from .backward_dq import QueryGradient
 from .backward_pre_post import LSE_DELTA_ROWS
 from .backward_scheduler import BackwardDescriptors, BackwardStorage, work_tile_of_cta
 from .pipeline import new_mbarriers, new_pipeline
-from .spec import ROWS, HopperSpec
+from .spec import ROWS, HopperSpec, knob
 
 
 @gluon.jit
@@ -53,7 +53,18 @@ def hopper_backward(
     work = work_tile_of_cta(table, results.splits, scoring, sizes, spec)
     producer = backward_dq.ProducerParams(sources, target, scoring.scale, storage, work, sizes)
     consumer = backward_dkdv.ConsumerParams(results, scoring, storage, work, sizes)
-    gl.warp_specialize(
+    if knob(spec.x, "cdq"):
+        gl.warp_specialize(
+        [
+            (backward_dq.dq_producer, (producer, staging, spec)),
+            (backward_dkdv.full_consumer, (consumer, producer, 0, spec)),
+            (backward_dkdv.full_consumer, (consumer, producer, 1, spec)),
+        ],
+        [4, 4],
+        [knob(spec.x, "r", 240), knob(spec.x, "r", 240)],
+    )
+    else:
+      gl.warp_specialize(
         [
             (backward_dq.dq_producer, (producer, staging, spec)),
             (backward_dkdv.dkdv_consumer, (consumer, 0, spec)),

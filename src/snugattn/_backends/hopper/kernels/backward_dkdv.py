@@ -18,6 +18,10 @@ from . import tile_ops
 from .backward_pre_post import DELTA, LARGEST_SHIFT, LSE_DELTA_ROWS, MINUS_BASE, SHIFT
 from .backward_scheduler import BackwardStorage, BackwardWorkTile, first_cursor, next_cursor, query_start_at
 from .compiler_fences import depends_on, opaque
+from . import dq_accum
+from .backward_dq import _flat_tile_index
+from .pipeline import _arrive, _wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from .dq_accum import flattened
 from .key_rows import load_key_row
 from .pipeline import consumer_release, consumer_wait, state_at
@@ -84,6 +88,7 @@ def _recompute_weights(
     logits: gl.tensor,
     key_row: gl.tensor,
     lse_delta: gl.shared_memory_descriptor,
+    base: gl.tensor,
     has_shifts: gl.tensor,
     first_query: gl.tensor,
     first_key: gl.tensor,
@@ -103,7 +108,7 @@ def _recompute_weights(
         if spec.padding_masks > 0 and not spec.bias:
             scores += key_row
         scores = _masked(scores, first_query, first_key, work.sequence, spec)
-    return gl.exp2(gl.fma(scores, gain * LOG2_E, _load_row(lse_delta, MINUS_BASE)))
+    return gl.exp2(gl.fma(scores, gain * LOG2_E, base if knob(spec.x, "pre") else _load_row(lse_delta, MINUS_BASE)))
 
 
 @gluon.jit
@@ -174,6 +179,7 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
         if does_dk:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         has_shifts = _has_shifts(lse_delta)
+        base = _load_row(lse_delta, MINUS_BASE)
         logits = warpgroup_mma_wait(len(v) if does_dk else 0, deps=[pending_scores])
         if spec.softcap:
             logits = approximate_tanh(logits * params.scoring.scale_over_cap)
@@ -181,7 +187,7 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
                 d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
                 factors = (d_weights - _load_row(lse_delta, DELTA)) * (1.0 - logits * logits)
         first_query = query_start_at(cursor, params.work, spec)
-        weights = _recompute_weights(logits, key_row, lse_delta, has_shifts, first_query, first_key, params, spec)
+        weights = _recompute_weights(logits, key_row, lse_delta, base, has_shifts, first_query, first_key, params, spec)
         if does_dv and not late:
             pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
         if does_dk:
@@ -204,3 +210,102 @@ def dkdv_consumer(params: ConsumerParams, warpgroup: gl.constexpr, spec: HopperS
         _store(results.d_key, results.partial_d_key, scaled(d_k, params.scoring.scale), first_key, params, spec.qk, spec)
     if does_dv:
         _store(results.d_value, results.partial_d_value, d_v, first_key, params, spec.v, spec)
+
+
+@gluon.jit
+def _start_dq(storage, ring, warpgroup: gl.constexpr, spec):
+    _wait(12 - 3 * warpgroup - ring, 256)
+    ring = opaque(ring)
+    d_q = tile_ops.zero_piece(ROWS)
+    for slab in gl.static_range(2):
+        keys = tile_ops.columns_of(tile_ops.tile_at(storage.smem.key, depends_on(slab, ring)), 0, warpgroup * ROWS, ROWS)
+        d_q = warpgroup_mma(storage.d_scores.index(ring * 2 + slab).permute((1, 0)), keys, d_q, use_acc=slab > 0, is_async=True)
+    return d_q
+
+
+@gluon.jit
+def full_consumer(params: ConsumerParams, dq, warpgroup: gl.constexpr, spec: HopperSpec) -> None:
+    lag: gl.constexpr = knob(spec.x, "cdq")
+    latedp: gl.constexpr = knob(spec.x, "latedp")
+    slab: gl.constexpr = warpgroup
+    storage, results = params.storage, params.results
+    first_key = params.work.first_key + slab * ROWS
+    key_row = _own_key_row(first_key, params, spec)
+    mbarrier.wait(storage.keys_full.index(0), 0)
+    d_k = tile_ops.zeros(spec.qk)
+    d_v = tile_ops.zeros(spec.v)
+    cursor = first_cursor(params.work)
+    for i in gl.static_range(lag):
+        _arrive(12 - 3 * (1 - warpgroup) - (i + 1), 256)
+    ring = gl.to_tensor(0)
+    previous = gl.to_tensor(-1)
+    older = gl.to_tensor(-1)
+    for step in range(params.work.steps):
+        state = state_at(storage.pipeline, step)
+        following = gl.where(ring == lag, 0, ring + 1)
+        if lag == 2 and knob(spec.x, "dqfirst"):
+            pending_d_q = _start_dq(storage, following, warpgroup, spec)
+        stage = opaque(consumer_wait(storage.pipeline, state))
+        k, v = _own_keys_values(storage, depends_on(slab, stage), spec)
+        q = tile_ops.tile_at(storage.smem.query, stage)
+        d_out = tile_ops.tile_at(storage.smem.d_output, stage)
+        lse_delta = flattened(storage.smem.lse_delta.index(stage), LSE_DELTA_ROWS * ROWS)
+        pending_scores = tile_ops.start_matmul_nt(k, q, spec.qk)
+        if lag == 2 and not knob(spec.x, "dqfirst"):
+            pending_d_q = _start_dq(storage, following, warpgroup, spec)
+        if not latedp:
+            pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
+        has_shifts = _has_shifts(lse_delta)
+        base = _load_row(lse_delta, MINUS_BASE)
+        if lag == 2 and knob(spec.x, "dqfirst"):
+            d_q = warpgroup_mma_wait(len(k), deps=[pending_d_q])
+            if older >= 0:
+                dq_accum.add(dq.target.accumulator, older, d_q, warpgroup * ROWS, spec)
+        logits = warpgroup_mma_wait((2 if lag == 2 and not knob(spec.x, "dqfirst") else 0) if latedp else len(v), deps=[pending_scores])
+        first_query = query_start_at(cursor, params.work, spec)
+        weights = _recompute_weights(logits, key_row, lse_delta, base, has_shifts, first_query, first_key, params, spec)
+        if lag == 2 and not knob(spec.x, "dqfirst"):
+            d_q = warpgroup_mma_wait(0, deps=[pending_d_q])
+            if older >= 0:
+                dq_accum.add(dq.target.accumulator, older, d_q, warpgroup * ROWS, spec)
+            pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
+            pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
+            d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+        else:
+            if latedp:
+                pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
+            pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
+            d_weights = warpgroup_mma_wait(len(d_v), deps=[pending_d_weights])
+        d_scores = (weights * (d_weights - _load_row(lse_delta, DELTA))).to(spec.dtype)
+        if lag == 1 and knob(spec.x, "dqfirst"):
+            pending_d_q = _start_dq(storage, following, warpgroup, spec)
+        pending_d_k = tile_ops.start_matmul(d_k, d_scores, q)
+        if lag == 1 and not knob(spec.x, "dqfirst"):
+            pending_d_q = _start_dq(storage, following, warpgroup, spec)
+        storage.d_scores.index(ring * 2 + slab).store(d_scores)
+        if lag == 1 and knob(spec.x, "dqfirst"):
+            d_q = warpgroup_mma_wait(1, deps=[pending_d_q])
+            if previous >= 0:
+                dq_accum.add(dq.target.accumulator, previous, d_q, warpgroup * ROWS, spec)
+        d_k = tile_ops.wait_matmul(pending_d_k, 0)
+        d_v = tile_ops.wait_matmul(pending_d_v, 0)
+        if lag == 1 and not knob(spec.x, "dqfirst"):
+            d_q = warpgroup_mma_wait(0, deps=[pending_d_q])
+        fence_async_shared()
+        _arrive(12 - 3 * (1 - warpgroup) - ring, 256)
+        consumer_release(storage.pipeline, state)
+        if lag == 1 and not knob(spec.x, "dqfirst"):
+            if previous >= 0:
+                dq_accum.add(dq.target.accumulator, previous, d_q, warpgroup * ROWS, spec)
+        older = previous
+        previous = _flat_tile_index(cursor, dq, spec)
+        ring = following
+        cursor = next_cursor(cursor, params.sizes)
+    for i in gl.static_range(lag):
+        ring = gl.where(ring == lag, 0, ring + 1)
+        d_q = warpgroup_mma_wait(0, deps=[_start_dq(storage, ring, warpgroup, spec)])
+        tile = older if i + 1 < lag else previous
+        if tile >= 0:
+            dq_accum.add(dq.target.accumulator, tile, d_q, warpgroup * ROWS, spec)
+    _store(results.d_key, results.partial_d_key, scaled(d_k, params.scoring.scale), first_key, params, spec.qk, spec)
+    _store(results.d_value, results.partial_d_value, d_v, first_key, params, spec.v, spec)

@@ -165,7 +165,7 @@ def dq_producer(params: ProducerParams, staging: gl.tuple, spec: HopperSpec) -> 
         wait_empty(params.storage.pipeline, step)
         if step + spec.stages < steps:
             _load_queries(step + spec.stages, ahead, params, spec)
-        if not knob(spec.x, "nodq"):
+        if not knob(spec.x, "cdq"):
             _dq_piece(step, cursor, 0, staging, params, spec)
         if spec.qk.tail > 0:
             _dq_piece(step, cursor, 1, staging, params, spec)

@@ -39,12 +39,11 @@ def flattened(smem: gl.shared_memory_descriptor, count: gl.constexpr) -> gl.shar
 @gluon.constexpr_function
 def _red_add_ptx(count: int, features: int) -> str:
     """PTX that adds a thread's values atomically. Its operands: `count` each of unused results, values, addresses."""
-    lines = ["{ .reg .b32 thread; .reg .b64 place;", "mov.u32 thread, %tid.x; and.b32 thread, thread, 127;"]
-    lines.append(f"mad.wide.u32 place, thread, 16, ${2 * count};")
+    lines = []
     for block in range(features // 8):
         values = ", ".join(f"${count + 4 * block + index}" for index in range(4))
-        lines.append(f"red.global.add.v4.f32 [place + {block * 128 * 16}], {{{values}}};")
-    return "\n".join([*lines, "}"])
+        lines.append(f"red.global.add.v4.f32 [${2 * count} + {block * 128 * 16}], {{{values}}};")
+    return "\n".join(lines)
 
 
 @gluon.constexpr_function
@@ -58,7 +57,11 @@ def add(accumulator: DqAccum, tile: gl.tensor, d_q: gl.tensor, column: gl.conste
     count: gl.constexpr = d_q.shape[1] // 2
     code: gl.constexpr = _red_add_ptx(count, min(d_q.shape[1], spec.qk.size - column))
     pointer = accumulator.pointer + (tile.to(gl.int64) * spec.qk.size + column) * ROWS
-    address = gl.full(d_q.shape, pointer.to(gl.int64), gl.int64, d_q.type.layout)
+    # The thread's index comes from the layout. Reading %tid here would cost a consumer all its uniform registers.
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, d_q.type.layout))[:, None]
+    columns = gl.arange(0, d_q.shape[1], gl.SliceLayout(0, d_q.type.layout))[None, :]
+    thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
+    address = (pointer + 4 * thread).to(gl.int64)
     gl.inline_asm_elementwise(code, _constraints(count), [d_q, address], gl.int32, is_pure=False, pack=count)
 
 
