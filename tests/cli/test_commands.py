@@ -167,7 +167,7 @@ def test_bench_fails_if_the_stock_side_is_served_too(small_jobs):
 
 @pytest.mark.parametrize(
     ("workload", "share"),
-    [*zip(workloads.SPARSE, (0.117, 0.114, 0.104, 0.052), strict=True)],
+    [*zip(workloads.SPARSE, (0.117, 0.117, 0.114, 0.104, 0.052, 0.057), strict=True)],
     ids=lambda x: getattr(x, "name", ""),
 )
 def test_the_peers_get_the_same_sparse_pattern_as_our_mask(workload, share):

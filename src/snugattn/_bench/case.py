@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._masks.base import Mask
 from .patterns import pattern_of
 from .workloads import Workload
 
@@ -18,6 +19,7 @@ Attend = Callable[["Case"], Tensor]
 
 _REFERENCE_BLOCK = 1 << 23  # scores that the reference holds at a time
 _PADDING_BIAS = -10000.0  # as diffusers has it
+_SINK_MEAN = 4.0  # a sink then weighs as much as some tens of keys, so that a result without it is plainly wrong
 
 
 def _cache(key: Tensor, value: Tensor, lengths: Tensor, page_size: int, generator: torch.Generator) -> dict[str, Any]:
@@ -58,16 +60,28 @@ class Case:
             self.mask = real
         if w.added_padding:
             self.bias = (~real * _PADDING_BIAS).to(self.query.dtype).repeat(1, w.heads, 1, 1)
+        if w.prompt:
+            used, whole = w.prompt
+            self.bias = self.query.new_zeros(1, 1, 1, w.keys)
+            self.bias[..., used:whole] = _PADDING_BIAS
+        self.sinks = (normal(w.heads) + _SINK_MEAN).requires_grad_() if w.sinks else None
         self.cache = None if w.page_size is None else _cache(self.key, self.value, lengths, w.page_size, generator)
         self._references: dict[tuple[int, int], list[Tensor]] = {}
 
     @functools.cached_property
+    def our_mask(self) -> Mask | Tensor | None:
+        if self.pattern is None:
+            return self.mask
+        return self.pattern.mask if self.mask is None else self.pattern.mask & self.mask
+
+    @functools.cached_property
     def dense_mask(self) -> Tensor | None:
-        """The bool mask that PyTorch's attention needs, which for a sparse pattern has the scores' full size."""
-        if self.pattern is None or not self.workload.is_sparse:
+        """The bool mask that PyTorch's attention needs, which is full-sized for a sparse or a padded pattern."""
+        if self.pattern is None or (self.mask is None and not self.workload.is_sparse):
             return self.mask
         positions = torch.arange(self.workload.queries, device=self.query.device)
-        return self.pattern.rule(positions[:, None], positions)
+        visible = self.pattern.rule(positions[:, None], positions)
+        return visible if self.mask is None else visible & self.mask
 
     def forward(self, attend: Attend) -> list[Tensor]:
         with torch.no_grad():
@@ -76,7 +90,8 @@ class Case:
     def training(self, attend: Attend) -> list[Tensor]:
         """Runs forward and backward, and returns the output, then the gradients."""
         output = attend(self)
-        inputs = [x for x in (self.query, self.key, self.value, self.bias) if x is not None and x.requires_grad]
+        tensors = (self.query, self.key, self.value, self.bias, self.sinks)
+        inputs = [x for x in tensors if x is not None and x.requires_grad]
         return [output.detach(), *torch.autograd.grad(output, inputs, self.d_output)]
 
     def _double(self, tensor: Tensor) -> Tensor:
@@ -105,13 +120,17 @@ class Case:
         d_output, outputs = self._double(self.d_output[batch, heads]), []
         for rows in positions[: w.queries].split(max(_REFERENCE_BLOCK // (len(q) * w.keys), 1)):
             scores = q[:, rows] @ k.mT / math.sqrt(w.head_size)
+            if w.softcap:
+                scores = w.softcap * torch.tanh(scores / w.softcap)
             if self.bias is not None:
-                scores = scores + self._double(self.bias.expand(w.batches, -1, w.queries, -1)[batch, heads, rows])
+                scores = scores + self._double(self.bias.expand(w.batches, w.heads, w.queries, -1)[batch, heads, rows])
             if self.mask is not None:
                 scores = scores.masked_fill(~self.mask[batch].to(self._exact), -math.inf)
             if self.pattern is not None:
                 scores = scores.masked_fill(~self.pattern.rule(rows[:, None], positions[: w.keys]), -math.inf)
-            output = scores.softmax(-1) @ v
+            if self.sinks is not None:
+                scores = torch.cat([scores, self._double(self.sinks[heads]).view(-1, 1, 1).expand(-1, len(rows), 1)], 2)
+            output = scores.softmax(-1)[..., : w.keys] @ v
             # cuBLAS warns if it makes the first CUDA call of autograd's thread.
             with torch.autograd.set_multithreading_enabled(False):
                 outputs.append(self._differentiate(output, d_output[:, rows], (q, k, v), batch, key_head))
@@ -120,15 +139,18 @@ class Case:
     def error(self, results: list[Tensor], *, every_head: bool) -> float | None:
         """The worst relative L2 error of the output, dQ, dK and dV, or None under dropout.
 
-        It is over every head of every batch, or else over the last batch's last key head.
+        It is over every head of every batch, or else over the last batch's last key head. Under padding that batch is
+        full, so the first batch's first key head is added.
         """
         if self.workload.dropout:
             return None
         if not all(result.isfinite().all() for result in results):
             return math.inf
         heads = list(itertools.product(range(self.workload.batches), range(self.key.shape[1])))
+        if not every_head:
+            heads = [heads[0], heads[-1]] if self.workload.padding or self.workload.added_padding else heads[-1:]
         worst = 0.0
-        for batch, key_head in heads if every_head else heads[-1:]:
+        for batch, key_head in heads:
             if (batch, key_head) not in self._references:
                 self._references[batch, key_head] = self._reference(batch, key_head)
             for result, place, right in zip(

@@ -49,9 +49,11 @@ def as_on_the_card(case: Case) -> contextlib.AbstractContextManager[object]:
 
 def _options(case: Case) -> dict[str, Any]:
     return {
-        "mask": case.mask if case.pattern is None else case.pattern.mask,
+        "mask": case.our_mask,
         "bias": case.bias,
         "dropout": case.workload.dropout,
+        "softcap": case.workload.softcap,
+        "sinks": case.sinks,
     }
 
 
@@ -86,10 +88,13 @@ def own_backend(case: Case, mode: str, default: str) -> str:
 def stock(case: Case) -> Tensor:
     """PyTorch's attention, with its own choice of kernel."""
     w = case.workload
+    if w.is_beyond_stock:
+        raise NotImplementedError("scaled_dot_product_attention has neither a softcap nor sinks")
     table = case.dense_mask if case.bias is None else case.bias
     if table is not None and not torch.is_grad_enabled():
         table = table.detach()  # cuDNN refuses a bias that requires a gradient, even when none is computed
-    return stock_attention(case.query, case.key, case.value, table, w.dropout, w.causal, enable_gqa=bool(w.key_heads))
+    causal = w.causal and case.dense_mask is None
+    return stock_attention(case.query, case.key, case.value, table, w.dropout, causal, enable_gqa=bool(w.key_heads))
 
 
 def plain(case: Case) -> Tensor:
@@ -117,9 +122,12 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
 
         return attend
 
-    if case.workload.is_sparse and case.query.is_cuda and not lacks_flash(case.query.device):
-        found = sparse_peers.of(case)
-    else:
-        kernels = {"math": SDPBackend.MATH} if case.workload.derivative else _PEERS
-        found = {name: forced(kernel) for name, kernel in kernels.items() if kernel in _kernels_of_the_card(case)}
+    w = case.workload
+    kernels = {"math": SDPBackend.MATH} if w.derivative else _PEERS
+    found = {name: forced(kernel) for name, kernel in kernels.items() if kernel in _kernels_of_the_card(case)}
+    if case.query.is_cuda and not lacks_flash(case.query.device):
+        if w.is_sparse:
+            found = sparse_peers.of(case)
+        elif w.causal and (w.padding or w.is_beyond_stock):
+            found |= sparse_peers.of(case)
     return {name: attend for name, attend in found.items() if runs(case, mode, attend)}

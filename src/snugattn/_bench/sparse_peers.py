@@ -28,7 +28,7 @@ _TUNED = {
 
 
 def of(case: Case) -> dict[str, Attend]:
-    """The peers of a sparse case, by name."""
+    """The peers of a case that has a pattern, by name."""
     tuned = _TUNED.get(case.workload.block_size)
     found = {"flex": tuned and flex(case, tuned), "flex-default": flex(case, None), "varlen": varlen(case)}
     return {name: attend for name, attend in found.items() if attend}
@@ -39,12 +39,18 @@ def flex(case: Case, settings: FlexSettings | None) -> Attend:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     assert case.pattern is not None
-    w, rule = case.workload, case.pattern.rule
+    w, rule, padding = case.workload, case.pattern.rule, case.mask
     options: Any = {}
     size = settings.block_size if settings else 128
-    block_mask = create_block_mask(
-        lambda b, h, i, j: rule(i, j), None, None, w.queries, w.keys, case.query.device, size
-    )
+
+    def is_visible(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return rule(i, j) if padding is None else rule(i, j) & padding[batch, 0, 0, j]
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return torch.tanh(score / w.softcap) * w.softcap if w.softcap else score
+
+    batches = None if padding is None else w.batches
+    block_mask = create_block_mask(is_visible, batches, None, w.queries, w.keys, case.query.device, size)
     if settings:
         step, owned, *rest = settings.backward
         options = dict(
@@ -54,14 +60,21 @@ def flex(case: Case, settings: FlexSettings | None) -> Attend:
         options |= {f"bwd_{name}": n for name, n in zip(names, (step, owned, owned, step, *rest), strict=True)}
         options |= dict.fromkeys(settings.flags, True)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return flex_attention(query, key, value, block_mask=block_mask, kernel_options=options)
+    arguments: Any = {"block_mask": block_mask, "enable_gqa": bool(w.key_heads), "kernel_options": options}
+    if w.softcap:
+        arguments["score_mod"] = capped
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Any:
+        if sinks is None:
+            return flex_attention(query, key, value, **arguments)
+        output, lse = flex_attention(query, key, value, return_lse=True, **arguments)
+        return (output * torch.sigmoid(lse - sinks[:, None])[..., None]).to(output.dtype)
 
     # A function's recompiles are limited, and past the limit FlexAttention would silently run unfused.
     attend.__code__ = attend.__code__.replace()
     # Its backward has no tile for blocks under 128 unless it may tune.
     compiled = torch.compile(attend, dynamic=False, fullgraph=True, options={"max_autotune": size < 128})
-    return lambda case: compiled(case.query, case.key, case.value)
+    return lambda case: compiled(case.query, case.key, case.value, case.sinks)
 
 
 def varlen(case: Case) -> Attend | None:
@@ -71,16 +84,19 @@ def varlen(case: Case) -> Attend | None:
     except ImportError:
         return None
     w = case.workload
-    if case.pattern is None or w.block_size or "window_size" not in inspect.signature(varlen_attn).parameters:
+    parameters = inspect.signature(varlen_attn).parameters
+    if case.pattern is None or w.block_size or w.padding or w.is_beyond_stock or "window_size" not in parameters:
         return None
     offsets = case.pattern.offsets or [w.queries * batch for batch in range(w.batches + 1)]
     max_seqlen = max(stop - start for start, stop in itertools.pairwise(offsets))
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=case.query.device)
-    window = ((w.window or 0) - 1, 0)
+    options: Any = {"window_size": ((w.window or 0) - 1, 0)}
+    if "enable_gqa" in parameters:
+        options["enable_gqa"] = bool(w.key_heads)
 
     def attend(case: Case) -> Tensor:
         query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (case.query, case.key, case.value))
-        output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=window)
+        output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, **options)
         assert isinstance(output, Tensor)
         return output.view(w.batches, -1, *output.shape[1:]).transpose(1, 2)
 

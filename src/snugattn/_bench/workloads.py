@@ -18,7 +18,10 @@ class Workload(NamedTuple):
     trained_bias: bool = False  # a bias that needs a gradient, (1, heads, queries, keys)
     padding: bool = False  # a bool mask (batches, 1, 1, keys), with lengths spread evenly from an eighth to all
     added_padding: bool = False  # the same lengths, as a bias (batches, heads, 1, keys)
+    prompt: tuple[int, int] | None = None  # the used and all keys of a leading prompt, as a bias (1, 1, 1, keys)
     dropout: float = 0.0
+    softcap: float | None = None
+    sinks: bool = False  # a trained logit for each head
     forward_only: bool = False
     window: int | None = None  # a causal sliding window of this many keys
     block_size: int | None = None  # of a block-sparse layout: a random tenth of the blocks, and the diagonal ones
@@ -34,8 +37,17 @@ class Workload(NamedTuple):
 
     @property
     def is_vae(self) -> bool:
-        """Whether this is a VAE's large head, on which PyTorch's fused kernels are so slow as to inflate a mean."""
         return self.name.startswith("vae")
+
+    @property
+    def has_large_head(self) -> bool:
+        """Whether the head is one on which PyTorch's fused kernels are so slow as to inflate a mean."""
+        return self.head_size > 256
+
+    @property
+    def is_beyond_stock(self) -> bool:
+        """Whether it has an option that `scaled_dot_product_attention` lacks."""
+        return bool(self.softcap or self.sinks)
 
     @property
     def is_sparse(self) -> bool:
@@ -44,7 +56,7 @@ class Workload(NamedTuple):
     @property
     def in_means(self) -> bool:
         cached, more = self.page_size is not None, self.name.startswith("more-")
-        return not (self.is_vae or self.is_sparse or self.derivative or cached or more)
+        return not (self.has_large_head or self.is_sparse or self.derivative or cached or more)
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -64,11 +76,14 @@ DENSE = (
     Workload("vae-512px", 4, 1, 4096, 4096, 512, "bfloat16"),
     Workload("vae-1024px", 1, 1, 16384, 16384, 512, "bfloat16"),
     Workload("vae-fp32", 1, 1, 16384, 16384, 512, "float32"),
+    Workload("wide-8-heads", 1, 8, 8192, 8192, 512, "bfloat16"),
     Workload("sdxl-self-4096", 2, 10, 4096, 4096, 64, "bfloat16"),
     Workload("sdxl-self-1024", 2, 20, 1024, 1024, 64, "bfloat16"),
     Workload("sdxl-cross-1024", 2, 20, 1024, 77, 64, "bfloat16"),
     Workload("pixart-self", 2, 16, 4096, 4096, 72, "bfloat16"),
     Workload("flux", 1, 24, 4608, 4608, 128, "bfloat16"),
+    Workload("flux-padded", 1, 24, 4608, 4608, 128, "bfloat16", prompt=(77, 512)),
+    Workload("wan-480p", 1, 12, 32760, 32760, 128, "bfloat16"),
     Workload("llama-causal", 2, 32, 4096, 4096, 128, "bfloat16", key_heads=8, causal=True),
     Workload("gemma-causal", 2, 8, 4096, 4096, 256, "bfloat16", key_heads=4, causal=True),
     Workload("t5-bias-grad", 16, 12, 512, 512, 64, "bfloat16", trained_bias=True),
@@ -79,9 +94,11 @@ DENSE = (
 
 SPARSE = (
     Workload("window", 2, 16, 8192, 8192, 64, "bfloat16", window=1024),
+    Workload("window-128", 2, 16, 8192, 8192, 128, "bfloat16", window=1024),
     Workload("blocks-128", 2, 16, 8192, 8192, 64, "bfloat16", block_size=128),
     Workload("blocks-32", 2, 16, 8192, 8192, 64, "bfloat16", block_size=32),
     Workload("packed", 1, 16, 16384, 16384, 64, "bfloat16", documents=(64, 4096)),
+    Workload("packed-128", 1, 16, 16384, 16384, 128, "bfloat16", documents=(208, 4096)),  # 13 documents
 )
 
 DERIVATIVES = (
@@ -125,6 +142,13 @@ MORE = (
     Workload("more-gpt2", 16, 12, 1024, 1024, 64, "bfloat16", causal=True),
     Workload("more-qwen-short", 8, 28, 512, 512, 128, "bfloat16", key_heads=4, causal=True),
     Workload("more-llama-short", 16, 32, 256, 256, 128, "bfloat16", key_heads=8, causal=True),
+    Workload("more-llama-padded", 4, 32, 2048, 2048, 128, "bfloat16", key_heads=8, causal=True, padding=True),
+    Workload("more-gemma-softcap", 2, 16, 4096, 4096, 256, "bfloat16", key_heads=8, causal=True, softcap=50.0),
+    Workload("more-gpt-oss", 1, 64, 8192, 8192, 64, "bfloat16", key_heads=8, window=128, sinks=True),
+    Workload("more-mistral-window", 1, 32, 8192, 8192, 128, "bfloat16", key_heads=8, window=4096),
+    Workload("more-packed-short", 1, 16, 16384, 16384, 128, "bfloat16", documents=(32, 1024)),
+    Workload("more-wide-causal", 1, 16, 4096, 4096, 512, "bfloat16", key_heads=4, causal=True),
+    Workload("more-wide-384", 1, 8, 8192, 8192, 384, "bfloat16"),
     Workload("more-decode-one", 1, 32, 1, 2000, 128, "bfloat16", key_heads=8, forward_only=True),
     Workload("more-decode-qwen", 20, 28, 1, 4000, 128, "bfloat16", key_heads=4, forward_only=True),
     Workload("more-decode-early", 64, 32, 1, 100, 128, "bfloat16", key_heads=8, forward_only=True),
