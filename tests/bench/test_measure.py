@@ -65,5 +65,5 @@ def test_stock_has_only_the_kernels_of_a_pretended_card(monkeypatch, card, dtype
     monkeypatch.setattr(contestants, "stock_attention", noting)
     row = measure.race(Workload("few", 1, 2, 8, 8, 16, dtype, forward_only=True), torch.device("cpu"), 1)
     assert seen == kernels
-    legend = report.bench_tables({"rows": [row], "summary": measure.summary([row])}).renderables[-1]
+    legend = report.bench_tables({"machine": {}, "rows": [row], "summary": measure.summary([row])}).renderables[-1]
     assert ("no flash" in legend) == ("flash" not in kernels)

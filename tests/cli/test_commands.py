@@ -195,10 +195,13 @@ def test_a_sparse_row_is_timed_against_flex_attention(monkeypatch):
 
 def test_means_leave_out_the_vae_rows():
     def row(ratio, in_means=True):
-        return {"in_means": in_means, "forward": {"fastest_peer": "flash", "ratio": {"own": ratio, "default": 1.0}}}
+        race = {"ratio": {"own": ratio, "default": 1.0}, "pytorch_ratio": {"own": 3 * ratio, "default": 1.0}}
+        return {"in_means": in_means, "forward": race}
 
     found = measure.summary([row(1.0), row(1.0), row(8.0), row(100.0, in_means=False)])
-    assert found["forward"]["own"] == pytest.approx({"mean": 2.0, "median": 1.0})
+    assert found["forward"]["own"] == pytest.approx(
+        {"mean": 2.0, "median": 1.0, "pytorch_mean": 6, "pytorch_median": 3}
+    )
     assert "training" not in found
 
 

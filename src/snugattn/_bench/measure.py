@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import itertools
 import platform
 import statistics
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ from .._version import __version__
 from . import contestants, timing
 from .case import Case
 from .derivatives import DerivativeCase
+from .libraries import trial
+from .libraries.discovery import Library
 from .workloads import MODES, Workload
 
 # The largest relative L2 errors that pass. Rounding gives less than a fifth of these on Stable Diffusion's shapes.
@@ -60,13 +63,15 @@ def describe(workload: Workload) -> Data:
     return {"name": workload.name, "shape": workload.shape, "dtype": workload.dtype}
 
 
-def _race(case: Case, mode: str, turns: int) -> Data:
+def _race(case: Case, mode: str, turns: int, libraries: Sequence[Library]) -> Data:
     device = case.query.device
     default = contestants.served_by(case, mode)
     backends = {"own": contestants.own_backend(case, mode, default), "default": default}
     peers = contestants.peers(case, mode)
+    others, left_out = trial.admit(libraries, case, mode, ERROR_LIMITS[case.workload.dtype])
     entrants = {
         backends["own"]: contestants.ours(backends["own"]),
+        **others,
         **peers,
         # A borrowed kernel follows a peer, as stock will follow it, so that both find the caches warm.
         backends["default"]: contestants.ours(None),
@@ -79,11 +84,18 @@ def _race(case: Case, mode: str, turns: int) -> Data:
         stock = stock if contestants.runs(case, mode, contestants.stock) else {}
         wall = timing.wall_times({**calls, **stock}, device, turns if device.type == "cpu" else 5)
     times = timing.gpu_times(calls, device, turns) if device.type == "cuda" else wall
-    fastest = min(peers, key=times.__getitem__, default=None)
+    fastest, of_pytorch = (min(names, key=times.__getitem__, default=None) for names in (peers | others, peers))
+
+    def ratios(peer: str | None) -> Data:
+        return {kind: times[peer] / times[name] if peer else None for kind, name in backends.items()}
+
     return {
         "backend": backends,
         "fastest_peer": fastest,
-        "ratio": {kind: times[fastest] / times[name] if fastest else None for kind, name in backends.items()},
+        "ratio": ratios(fastest),
+        "fastest_pytorch_peer": of_pytorch,
+        "pytorch_ratio": ratios(of_pytorch),
+        "left_out": left_out,
         "stock_microseconds": wall.get("stock"),
         "stock_ratio": wall["stock"] / wall[default] if stock else None,
         "contestants": {
@@ -108,25 +120,23 @@ def _allowing_tf32() -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def race(workload: Workload, device: torch.device, turns: int) -> Data:
+def race(workload: Workload, device: torch.device, turns: int, libraries: Sequence[Library] = ()) -> Data:
     """Measures our own kernels, default dispatch and every peer on one workload, in each of its modes."""
     with timing.side_stream(device), _allowing_tf32() if workload.tf32 else nullcontext():
         case = (DerivativeCase if workload.derivative else Case)(workload, device)
         row = describe(workload) | {"in_means": workload.in_means, "lacks_flash": contestants.lacks_flash(device)}
-        return row | {mode: _race(case, mode, turns) for mode in workload.modes}
+        return row | {mode: _race(case, mode, turns, libraries) for mode in workload.modes}
 
 
 def summary(rows: list[Data]) -> Data:
-    """The geometric mean and the median of each mode's ratios."""
+    """The geometric mean and the median of each mode's ratios, against the fastest peer and against PyTorch's."""
     found: Data = {}
-    for mode in MODES:
-        for kind in ("own", "default"):
-            ratios = [
-                row[mode]["ratio"][kind] for row in rows if row["in_means"] and row.get(mode, {}).get("fastest_peer")
-            ]
-            if ratios:
-                centres = {"mean": statistics.geometric_mean(ratios), "median": statistics.median(ratios)}
-                found.setdefault(mode, {})[kind] = centres
+    for mode, kind, prefix in itertools.product(MODES, ("own", "default"), ("", "pytorch_")):
+        races = [row[mode] for row in rows if row["in_means"] and mode in row]
+        if ratios := [ratio for race in races if (ratio := race[f"{prefix}ratio"][kind])]:
+            centres = found.setdefault(mode, {}).setdefault(kind, {})
+            centres[f"{prefix}mean"] = statistics.geometric_mean(ratios)
+            centres[f"{prefix}median"] = statistics.median(ratios)
     return found
 
 

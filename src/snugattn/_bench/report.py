@@ -1,7 +1,6 @@
-"""Measurements as tables and as a chart."""
+"""Measurements as tables."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -15,11 +14,12 @@ Data = dict[str, Any]
 
 _BAR_CELLS = 10  # the length of the bar for a ratio of 2
 _WAY_TITLES = {"patch": "under patch_torch()", "enable": "after enable()", "name": "with transformers, by name"}
-_SERIES = (("whole job", 0.0, "#d9822b"), ("forward", -0.19, "#8fb8de"), ("training", 0.19, "#1f5c99"))  # of the chart
 
 
 def machine_line(machine: Data) -> str:
-    return f"{machine['device']}; torch {machine['torch']}, Triton {machine['triton'] or 'not installed'}"
+    line = f"{machine['device']}; torch {machine['torch']}, Triton {machine['triton'] or 'not installed'}"
+    libraries = ", ".join(f"{name} {version}" for name, version in machine.get("libraries", {}).items())
+    return f"{line}\nPeers beside PyTorch's: {libraries}" if libraries else line
 
 
 def duration(microseconds: float | None) -> str:
@@ -118,12 +118,18 @@ def _speed_table(results: Data, mode: str) -> Table:
             _bar(own),
             default,
         )
+        if (of_pytorch := race["fastest_pytorch_peer"]) not in (peer, None):
+            ratio = _ratio(race["pytorch_ratio"]["own"])
+            table.add_row("", of_pytorch, duration(times[of_pytorch]), "", ratio, style="dim")
         if "plain" in times:
             table.add_row("", "plain", duration(times["plain"]), style="dim")
     table.add_section()
-    for centre in ("mean", "median") if mode in results["summary"] else ():
-        own, default = (results["summary"][mode][kind][centre] for kind in ("own", "default"))
-        table.add_row(centre, "", "", "", _ratio(own), _bar(own), _ratio(default))
+    # Without another library, the fastest peer is PyTorch's.
+    against = {"": "fastest", "pytorch_": "PyTorch"} if results["machine"].get("libraries") else {"": ""}
+    for prefix, peers in against.items() if mode in results["summary"] else ():
+        for centre in ("mean", "median"):
+            own, default = (results["summary"][mode][kind].get(prefix + centre) for kind in ("own", "default"))
+            table.add_row(centre, peers, "", "", _ratio(own), _bar(own), _ratio(default))
     return table
 
 
@@ -155,6 +161,21 @@ def _cost_table(results: Data) -> Table:
     return table
 
 
+def _left_out(results: Data) -> list[str]:
+    """A line for each library that could not be used, and one for each peer and reason, with the rows it lost."""
+    lost: dict[tuple[str, str], list[str]] = {}
+    for row in results["rows"]:
+        modes = [mode for mode in MODES if mode in row]
+        for cause in dict.fromkeys(cause for mode in modes for cause in row[mode]["left_out"].items()):
+            where = [mode for mode in modes if cause in row[mode]["left_out"].items()]
+            lost.setdefault(cause, []).append(row["name"] if where == modes else f"{row['name']} ({where[0]})")
+    unusable = results["machine"].get("libraries_left_out", {})
+    return [
+        *(f"{name} is left out: {reason}" for name, reason in unusable.items()),
+        *(f"{name} is left out of {', '.join(rows)}: {reason}" for (name, reason), rows in lost.items()),
+    ]
+
+
 def bench_tables(results: Data) -> Group:
     legend = (
         "A ratio is the fastest peer's time over ours. * marks a kernel borrowed from PyTorch.\n"
@@ -163,38 +184,7 @@ def bench_tables(results: Data) -> Group:
     )
     if any(row["lacks_flash"] for row in results["rows"]):
         legend += "\nOn this card PyTorch has only its memory-efficient and math kernels: no flash and no cuDNN."
+    if results["machine"].get("libraries"):
+        legend += "\nWhere another library is the fastest peer, the next line has PyTorch's fastest kernel."
     speeds = (_speed_table(results, mode) for mode in MODES)
-    return Group(*speeds, _cost_table(results), _stock_table(results), legend)
-
-
-def save_chart(results: Data, path: Path) -> None:
-    """Draws the ratios as bars from 1. The axis is logarithmic, so twice as fast is as long as twice as slow."""
-    from matplotlib.figure import Figure
-
-    lines = [
-        (f"{job['name']} ({way})", {"whole job": race["ratio"]})
-        for job in results["jobs"]
-        for way, race in job["ways"].items()
-    ]
-    lines += [
-        (row["name"], {mode: row[mode]["ratio"]["own"] for mode in MODES if mode in row}) for row in results["rows"]
-    ]
-    figure = Figure(figsize=(8, 1.6 + 0.34 * len(lines)), layout="constrained")
-    axes = figure.subplots()
-    for mode, shift, colour in _SERIES:
-        ratios = {place + shift: found[mode] for place, (_, found) in enumerate(lines) if found.get(mode)}
-        if not ratios:
-            continue
-        bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], 0.38, 1, color=colour, label=mode)
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_yticks(range(len(lines)), [name for name, _ in lines])
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("PyTorch's time / snugattn's (for a single call, its fastest fused kernel / our own)")
-    axes.set_title(machine_line(results["machine"]), fontsize=9)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right")
-    figure.savefig(path, dpi=130)
+    return Group(*speeds, _cost_table(results), _stock_table(results), *_left_out(results), legend)

@@ -1,5 +1,6 @@
 """Times contestants in turns (A B A B ...), because a cool card is faster than a warm one."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -64,6 +65,30 @@ def _captured(call: Contestant, count: int) -> torch.cuda.CUDAGraph:
     finally:
         graph.capture_end()
     return graph
+
+
+def replayed(call: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    """The results that a replay of the call writes. It raises if the call cannot be captured."""
+    # A failed capture leaves torch's state in doubt, so its commonest cause, a wait for the GPU, is sought first.
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    results: list[torch.Tensor] = []
+    torch.cuda.empty_cache()
+    try:
+        graph = _captured(lambda: results.extend(call()), 1)
+    except Exception:
+        _captured(lambda: None, 1)  # the random generator refuses eager calls until a capture has ended well
+        raise
+    for result in results:
+        result.fill_(math.nan)  # which stays if a kernel went to another stream, and so escaped the graph
+    graph.replay()
+    copies = [result.clone() for result in results]
+    wait(copies[0].device)
+    return copies
 
 
 def gpu_times(calls: Mapping[str, Contestant], device: torch.device, turns: int) -> dict[str, float]:

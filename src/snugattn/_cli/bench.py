@@ -12,6 +12,7 @@ import typer
 import snugattn
 
 from .._bench import report, workloads
+from .._bench.chart import save_chart
 from .._bench.jobs import catalog
 from .._bench.jobs.catalog import Job, LeftOut, Way
 from .._bench.report import Data
@@ -79,6 +80,7 @@ def _each(rows: Sequence[Any], measure: Callable[[Any], Any], loss: str = "is le
 def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, dtype: str | None) -> Data:
     from .._bench import measure
     from .._bench.jobs import race, steps
+    from .._bench.libraries import discovery
 
     device = measure.best_device()
     selected = _select(device.type == "cuda", patterns)
@@ -92,7 +94,8 @@ def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, 
         jobs = _each([*chosen.values()], lambda job: race.measure(job, device, switched, ways, turns))
     except race.InvalidRace as error:
         fail(error, FAULT)
-    rows = _each(singles, lambda workload: measure.race(workload, device, turns))
+    libraries, left_out = discovery.for_device(device) if singles else discovery.Found([], {})
+    rows = _each(singles, lambda workload: measure.race(workload, device, turns, libraries))
     if device.type == "cuda":
         races = {job["name"]: job["ways"] for job in jobs}
         _each(
@@ -100,8 +103,9 @@ def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, 
             lambda job: race.add_gpu_times(steps.build(job, device), switched, races[job.name]),
             "has no GPU time",
         )
+    versions = {library.name: library.version for library in libraries}
     return {
-        "machine": measure.machine(device),
+        "machine": measure.machine(device) | {"libraries": versions, "libraries_left_out": left_out},
         "jobs": jobs,
         "job_summary": race.summary(jobs),
         "rows": rows,
@@ -126,7 +130,11 @@ def bench(
         str | None, typer.Option(help="float16, bfloat16 or float32, for single calls.", show_default="each row's own")
     ] = None,
 ) -> None:
-    """Time whole jobs, then single calls, against PyTorch's attention. Without a GPU: smaller calls, in float32."""
+    """Time whole jobs, then single calls, against PyTorch's attention.
+
+    Single calls are also timed against flash-attn, FlashInfer and ffpa, if they are installed. Without a GPU there are
+    only smaller calls, in float32.
+    """
     if chart is not None:
         _check_chart(chart)
     with using_torch():
@@ -143,6 +151,6 @@ def bench(
         fail("nothing could be measured", FAULT)
     if chart is not None:
         try:
-            report.save_chart(results, chart)
+            save_chart(results, chart)
         except OSError as error:
             fail(f"could not write {chart}: {error.strerror}", FAULT)
