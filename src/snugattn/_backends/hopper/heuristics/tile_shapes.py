@@ -67,7 +67,7 @@ def forward_tile(variant: Variant, most_warpgroups: int = 3) -> Tile:
     warpgroups = most_warpgroups if variant.head_size <= 96 and variant.value_size <= ROWS else 2
     room = _SHARED_BYTES - warpgroups * ROWS * 2 * sum(qk)
     keys = 128 if warpgroups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
-    stages = warpgroups if variant.splits_keys else 2
+    stages = warpgroups if variant.splits_keys else K('stages', 2)
     return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else K('regs', 240))
 
 

@@ -27,7 +27,7 @@ from .forward_params import (
     key_coords,
     key_tile_start,
     new_storage,
-    receive_index,
+    receive_place,
 )
 from .forward_scores import apply_mask, has_key_row, scores_of
 from .gluon_compat import warpgroup_sync
@@ -58,7 +58,8 @@ from .tile_scheduler import (
     dealt_index,
     first_key_of,
     key_tiles_seen,
-    work_tile_in,
+    place_of,
+    work_tile_at,
 )
 
 
@@ -116,7 +117,8 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
     first_single = gl.to_tensor(NEVER)
     index = dealt_index(wave)
     while index < params.schedule.work_tiles:
-        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
+        place = place_of(wave, index, params.schedule, params.sizes, spec)
+        work = work_tile_at(place, params.schedule, params.sizes, spec)
         first_single = gl.minimum(first_single, gl.where(work.split, step, NEVER))
         # With split keys each consumer has a stage to itself, so its values must not hold up the next one's keys.
         lag = gl.where(work.split, spec.warpgroups, 0)
@@ -124,7 +126,7 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
             if tile < work.steps:
                 _load_keys(sources.key, work, tile, step + tile, first_single, params, spec)
             if tile == 0:  # the first keys need not wait for the last work tile to release its queries
-                barrier = acquire_queries(storage, wave, index, q_bytes, spec)
+                barrier = acquire_queries(storage, wave, place, q_bytes)
                 for warpgroup in gl.static_range(spec.warpgroups):
                     start = query_tile_start(work.sequence.queries, _own_queries(work, warpgroup).first, spec)
                     coords = tile_ops.tma_coords(work.sequence.batch, work.head, work.sequence.queries, start, spec)
@@ -138,7 +140,7 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
         step += work.steps
         wave += 1
         index = claim_index(wave, params.schedule, spec)
-    end_work(storage, wave, index, spec)
+    end_work(storage, wave)
     producer_tail(storage.key, step, first_single)
     producer_tail(storage.value, step, first_single)
 
@@ -243,16 +245,14 @@ def _consumer(
         pingpong_signal(warpgroup, spec)
     wave = gl.to_tensor(0)
     step = gl.to_tensor(0)
-    index = receive_index(storage, wave, spec)
-    while index < params.schedule.work_tiles:
-        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
+    place = receive_place(storage, wave)
+    while place.batch >= 0:
+        work = work_tile_at(place, params.schedule, params.sizes, spec)
         queries = _own_queries(work, warpgroup)
         seen = key_tiles_seen(work, queries, spec)
         stop = step + work.steps
         unneeded = Range(step, gl.where(work.split, step, stop - seen.stop))
         needed = Range(gl.where(work.split, step + warpgroup, unneeded.stop), stop - seen.first)
-        if not spec.tabled:
-            consumer_wait(storage.query, state_at(storage.query, wave))
         q = tile_ops.a_operand(tile_ops.tile_at(storage.smem.query, warpgroup), spec.qk, spec.block_k, spec)
         own = ConsumerWork(q, work, query_tile_start(work.sequence.queries, queries.first, spec), needed, stop - 1)
         _skip_tiles(unneeded, storage, warpgroup, spec)
@@ -273,7 +273,7 @@ def _consumer(
             store_output(results, work, queries, tile_ops.scale_rows(acc, output_scale), 0, spec)
         step = stop
         wave += 1
-        index = receive_index(storage, wave, spec)
+        place = receive_place(storage, wave)
     if warpgroup == 0:
         pingpong_wait(warpgroup)  # takes the last turn, so that no barrier is left half passed
 

@@ -30,7 +30,7 @@ from .forward_params import (
     end_work,
     key_coords,
     new_storage,
-    receive_index,
+    receive_place,
 )
 from .forward_scores import apply_mask, scores_of
 from .pipeline import (
@@ -48,7 +48,7 @@ from .pipeline import (
 )
 from .softmax import any_above, rescaling_step, softmax_init, softmax_step
 from .spec import ROWS, HopperSpec, knob, query_tile_start
-from .tile_scheduler import ForwardWorkTile, Schedule, claim_index, dealt_index, first_key_of, work_tile_in
+from .tile_scheduler import ForwardWorkTile, Schedule, claim_index, dealt_index, first_key_of, place_of, work_tile_at
 
 CHUNK = gl.constexpr(128)  # features of the queries and keys
 _LEAD, _FOLLOWER = gl.constexpr(0), gl.constexpr(1)  # also their stages of the values
@@ -79,8 +79,9 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
     step = gl.to_tensor(0)
     index = dealt_index(wave)
     while index < params.schedule.work_tiles:
-        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
-        barrier = acquire_queries(storage, wave, index, spec.stages * ROWS * 2 * CHUNK, spec)
+        place = place_of(wave, index, params.schedule, params.sizes, spec)
+        work = work_tile_at(place, params.schedule, params.sizes, spec)
+        barrier = acquire_queries(storage, wave, place, spec.stages * ROWS * 2 * CHUNK)
         start = query_tile_start(work.sequence.queries, work.queries.first, spec)
         query_coords = tile_ops.tma_coords(work.sequence.batch, work.head, work.sequence.queries, start, spec)
         for chunk in gl.static_range(spec.stages):
@@ -98,7 +99,7 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
         step += work.steps
         wave += 1
         index = claim_index(wave, params.schedule, spec)
-    end_work(storage, wave, index, spec)
+    end_work(storage, wave)
     producer_tail(storage.key, step * spec.stages, NEVER)
     producer_tail(storage.value, step * 2, NEVER)
 
@@ -192,10 +193,9 @@ def _lead(results: ForwardOutputs, handover: Handover, params: KernelParams, spe
     storage = params.storage
     wave = gl.to_tensor(0)
     step = gl.to_tensor(0)
-    index = receive_index(storage, wave, spec)
-    while index < params.schedule.work_tiles:
-        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
-        consumer_wait(storage.query, state_at(storage.query, wave))
+    place = receive_place(storage, wave)
+    while place.batch >= 0:
+        work = work_tile_at(place, params.schedule, params.sizes, spec)
         stats = softmax_init(spec)
         acc = (tile_ops.zero_piece(spec.v.tail),)
         if work.steps > 0:
@@ -209,7 +209,7 @@ def _lead(results: ForwardOutputs, handover: Handover, params: KernelParams, spe
         store_output(results, work, work.queries, tile_ops.scale_rows(acc, output_scale), spec.v.main, spec)
         step += work.steps
         wave += 1
-        index = receive_index(storage, wave, spec)
+        place = receive_place(storage, wave)
     pingpong_wait(_LEAD)  # takes the last turn, so that no barrier is left half passed
 
 
@@ -220,10 +220,9 @@ def _follower(results: ForwardOutputs, handover: Handover, params: KernelParams,
     pingpong_signal(_FOLLOWER, spec)
     wave = gl.to_tensor(0)
     first_step = gl.to_tensor(0)
-    index = receive_index(storage, wave, spec)
-    while index < params.schedule.work_tiles:
-        work = work_tile_in(wave, index, params.schedule, params.sizes, spec)
-        consumer_wait(storage.query, state_at(storage.query, wave))
+    place = receive_place(storage, wave)
+    while place.batch >= 0:
+        work = work_tile_at(place, params.schedule, params.sizes, spec)
         consumer_release(storage.query, state_at(storage.query, wave))
         acc = (tile_ops.zero_piece(spec.v.main),)
         for step in range(first_step, first_step + work.steps):
@@ -241,7 +240,7 @@ def _follower(results: ForwardOutputs, handover: Handover, params: KernelParams,
         store_output(results, work, work.queries, tile_ops.scale_rows(acc, output_scale), 0, spec)
         first_step += work.steps
         wave += 1
-        index = receive_index(storage, wave, spec)
+        place = receive_place(storage, wave)
 
 
 @gluon.jit

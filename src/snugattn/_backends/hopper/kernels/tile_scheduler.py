@@ -1,8 +1,8 @@
 """Forward's persistent tile scheduler: each CTA stays on its SM, and takes one work tile in each wave.
 
 Where the host knows how long every main loop is, the tiles are dealt out in advance. Otherwise they are in a table (see
-tile_table.py). A CTA's producer then claims the next one from a counter whenever it has loaded the last, and tells the
-consumers through shared memory.
+tile_table.py), and a CTA claims the next one from a counter whenever it has loaded the last. Either way the producer
+does the index arithmetic, and hands each tile's `TilePlace` to the consumers, whose time is the tensor cores'.
 """
 
 from typing import NamedTuple
@@ -35,6 +35,15 @@ class Schedule(NamedTuple):
     swizzle: gl.tensor  # the query heads whose tiles alternate, if they come from the table
     lists: BlockLists
     table: gl.tensor
+
+
+class TilePlace(NamedTuple):
+    """Where a work tile is, as four int32s."""
+
+    batch: gl.tensor  # negative once the CTA has no more work
+    head: gl.tensor
+    position: gl.tensor  # its first query, or its rank in the table
+    split: gl.tensor  # 1 if the consumers split the keys
 
 
 class ForwardWorkTile(NamedTuple):
@@ -112,20 +121,28 @@ def _dealt_tile(wave: gl.tensor, schedule: Schedule, sizes: Sizes, spec: HopperS
 
 
 @gluon.jit
-def work_tile_in(
-    wave: gl.tensor, index: gl.tensor, schedule: Schedule, sizes: Sizes, spec: HopperSpec
-) -> ForwardWorkTile:
-    """The work tile with this index, which the CTA takes in this wave."""
+def place_of(wave: gl.tensor, index: gl.tensor, schedule: Schedule, sizes: Sizes, spec: HopperSpec) -> TilePlace:
+    """The place of the work tile with this index, which the CTA takes in this wave."""
     if spec.tabled:
         slots = tile_slots(sizes, QUERIES, spec.block_q, spec.sequences)
-        flat_head, rank = unravel_swizzled(index, slots, schedule.swizzle)
-        sequence, _index, first_query, has_holes = load_record(schedule.table, flat_head // sizes.heads, slots, rank)
+        flat_head, position = unravel_swizzled(index, slots, schedule.swizzle)
         split = gl.to_tensor(False)
     else:
-        flat_head, first_query, split = _dealt_tile(wave, schedule, sizes, spec)
-        sequence = sequence_at(sizes, flat_head // sizes.heads, 0, spec.sequences)
+        flat_head, position, split = _dealt_tile(wave, schedule, sizes, spec)
+    return TilePlace(flat_head // sizes.heads, flat_head % sizes.heads, position, split.to(gl.int32))
+
+
+@gluon.jit
+def work_tile_at(place: TilePlace, schedule: Schedule, sizes: Sizes, spec: HopperSpec) -> ForwardWorkTile:
+    head = place.head
+    split = place.split != 0 if spec.splits_keys else gl.to_tensor(False)
+    if spec.tabled:
+        slots = tile_slots(sizes, QUERIES, spec.block_q, spec.sequences)
+        sequence, _index, first_query, has_holes = load_record(schedule.table, place.batch, slots, place.position)
+    else:
+        sequence = sequence_at(sizes, place.batch, 0, spec.sequences)
+        first_query = place.position
         has_holes = gl.to_tensor(False)
-    head = flat_head % sizes.heads
     queries = Range(first_query, gl.minimum(first_query + gl.where(split, ROWS, spec.block_q), sequence.queries.stop))
     keys = keys_seen(sequence, queries, spec)
     steps = gl.cdiv(keys.stop - keys.first, spec.block_k)
