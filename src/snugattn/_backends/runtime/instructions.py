@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,4 +61,13 @@ class Derive(NamedTuple):
     wanted: Value | int = 1  # where this is 0, nothing is derived, and the variable's address is null
 
 
-Instruction = Conform | Let | Step | Derive
+class Repeat(NamedTuple):
+    """Runs its instructions for each result of a function. That gives a value to each of the names, as in `Let`."""
+
+    names: str
+    function: Callable[..., Iterable[Any]]
+    arguments: tuple[Any, ...]
+    instructions: tuple[Instruction, ...]
+
+
+Instruction = Conform | Let | Step | Derive | Repeat

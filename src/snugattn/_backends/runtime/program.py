@@ -19,7 +19,7 @@ from ..._core.symbolic import Call
 from ..._hardware.devices import Device
 from . import cuda_driver, operands
 from .arguments import NOTHING, QUEUE, Address, Slot, Value
-from .instructions import Conform, Derive, Instruction, Let, Step
+from .instructions import Conform, Derive, Instruction, Let, Repeat, Step
 from .script import Script, script_of
 
 
@@ -77,6 +77,9 @@ class _Writer(symbolic.Source):
                 yield f"    return {name}"
                 derived = Call(mask_cache.derived, (source, key, self.device, Value("make"), *others))
                 yield f"{name} = {text(derived)} if {text(wanted)} else {text(NOTHING)}"
+            case Repeat(names, function, arguments, instructions):
+                yield f"for {names} in {text(Call(function, arguments))}:"
+                yield from (f"    {line}" for inner in instructions for line in self.statements(inner))
 
     def prologue(self, parameters: Sequence[str]) -> Iterator[str]:
         text, ordinal, plain = self.expression, self.device.index, functools.partial(_empty, self.device)

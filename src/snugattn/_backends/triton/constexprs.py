@@ -130,6 +130,7 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "tile_pages": -(-tile.keys // page_size) if page_size >= _SMALLEST_SCALAR_PAGE else 0,
         "block_q": tile.queries,
         "block_k": tile.keys,
+        "block_d": tile.features,
         "mask_count": len(variant.masks),
         "loops_over_queries": loops_over_queries,
         "transposed": loops_over_queries and role is not Role.D_BIAS,

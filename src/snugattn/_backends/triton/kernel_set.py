@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from ..._core.problem import Problem
+from ..._core.problem import Needs, Problem
 from ..._hardware import devices
 from ..._hardware.devices import Device
 from .. import tiled
@@ -27,7 +27,8 @@ from .passes.backward import Backward
 from .passes.context import Kernels, LaunchContext
 from .passes.forward import Decode, Forward
 from .passes.fused import Fused
-from .variant import LISTS, Build, Role, variant_of
+from .passes.large_head_backward import LargeHeadBackward
+from .variant import LISTS, SOFTMAXES, Build, Role, variant_of
 
 # As a share of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
@@ -59,6 +60,7 @@ class PortableKernels(KernelSet[Build]):
     writes: ClassVar[Mapping[KernelRole, tuple[str, ...]]] = {
         **dict.fromkeys((Role.FORWARD, Role.DECODE, Role.COMBINE, Role.SOFTMAX), OUTPUTS),
         **dict.fromkeys((Role.BACKWARD, Role.DOUBLE_BACKWARD, Role.D_SOFTMAX), GRADIENTS),
+        **dict.fromkeys((Role.D_SCORES, Role.D_PRODUCTS), GRADIENTS),
         Role.APPEND: ("key_cache", "value_cache"),
         Role.JVP: ("t_output", "t_lse"),
         Role.COMBINE_DKDV: ("key", "value"),
@@ -87,9 +89,11 @@ class PortableKernels(KernelSet[Build]):
         return splits_of(problem, device, builds_of(kernels))
 
     def _plan_with(self, splits: Splits, device: Device, kernels: Kernels, problem: Problem) -> Plan:
-        if Role.SOFTMAX in kernels:
-            return large_head.plan(problem, device, kernels)
+        if kernels.keys() <= {*SOFTMAXES}:
+            return large_head.plan(problem, device, kernels, None)
         context = LaunchContext(problem, device, splits)
+        if Role.SOFTMAX in kernels:
+            return large_head.plan(problem, device, kernels, self._backward(context, kernels))
         if problem.tangents:
             return derivatives.plan(context, kernels)
         forward = self._forward(context, kernels)
@@ -102,16 +106,23 @@ class PortableKernels(KernelSet[Build]):
         return Forward(context, kernels[Role.FORWARD], kernels)
 
     def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
-        return Backward(context, kernels).program()
+        return (LargeHeadBackward if Role.D_PRODUCTS in kernels else Backward)(context, kernels).program()
 
     def _sample(self, problem: Problem, kernels: Kernels) -> Sample:
         make = samples.cache_sample_of if problem.cache else samples.sample_of
-        return make(problem, *samples.lengths_for([*builds_of(kernels).values()], variant_of(problem)))
+        builds = builds_of(kernels)
+        if builds.keys() <= {*SOFTMAXES}:
+            problem = samples.with_narrow_heads(problem)
+        else:
+            builds.pop(Role.SOFTMAX, None)
+        return make(problem, *samples.lengths_for([*builds.values()], variant_of(problem)))
 
     def trials(self, problem: Problem, device: Device, kernels: Kernels) -> Iterator[Trial[KernelRole]]:
         def run(splits: Splits, with_backward: bool) -> Run:
             return Run(functools.partial(self._plan_with, splits, device, kernels), with_backward)
 
+        if Role.SOFTMAX in kernels and Role.D_PRODUCTS in kernels:  # the softmax needs far more keys than backward
+            yield from self.trials(problem._replace(needs=Needs()), device, {Role.SOFTMAX: kernels[Role.SOFTMAX]})
         sample = self._sample(problem, kernels)
         writes = {role: self.writes[role] for role in kernels if role in self.writes}
         if GRADIENTS in writes.values():  # the verdict also holds for calls that need the other gradients

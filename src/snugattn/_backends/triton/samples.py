@@ -16,10 +16,11 @@ from ..._core.visibility import FAR, Band
 from ..base import LARGEST_FUSED_HEAD
 from ..runtime.self_check import Sample
 from .heuristics.sizes import cdiv
-from .variant import ROW_ALIGNMENT, Access, Build, TableKind, Variant, variant_of
+from .variant import ROW_ALIGNMENT, SCORE_CELL, Access, Build, Role, TableKind, Variant, variant_of
 
 _BATCHES = 2
-_LARGEST_HEAD = LARGEST_FUSED_HEAD + 8  # the kernels for larger ones do not depend on the head
+_LARGEST_HEAD = LARGEST_FUSED_HEAD + 8
+_BLOCKED_LENGTH = 4 * SCORE_CELL  # with a ragged end, a first, a middle and a last block of a large head's backward
 _ODD_PAGE = 24  # stands for every page size that no kernel is compiled for
 _CPU = torch.device("cpu")
 
@@ -34,14 +35,22 @@ def lengths_for(builds: Sequence[Build], variant: Variant) -> tuple[int, int]:
     if any(build.variant.whole_tiles for build in builds):
         step = max(max(tile.queries, tile.keys) for tile in tiles)
         return cdiv(queries, step) * step, cdiv(keys, step) * step
+    if any(build.role is Role.D_PRODUCTS for build in builds):
+        queries = keys = max(queries, keys, _BLOCKED_LENGTH)
     return queries + 7, keys + (ROW_ALIGNMENT if variant.aligned_keys else 11)
+
+
+def with_narrow_heads(problem: Problem) -> Problem:
+    """The problem with heads that are only just large, for kernels that do not depend on the head."""
+    query, key, value = (x._replace(shape=(*x.shape[:3], min(x.shape[3], _LARGEST_HEAD))) for x in problem[:3])
+    return problem._replace(query=query, key=key, value=value)
 
 
 def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     # Never the same values twice, or a kernel that writes nothing could find the last answer in reused memory.
     generator = torch.Generator().manual_seed(secrets.randbits(63))
     variant = variant_of(problem)
-    head_size, value_size = min(problem.head_size, _LARGEST_HEAD), min(problem.value_size, _LARGEST_HEAD)
+    head_size, value_size = problem.head_size, problem.value_size
     batches, key_heads = 1 if variant.packed else _BATCHES, 1 if variant.grouped else 2
 
     def normal(*shape: int, dtype: torch.dtype = problem.dtype) -> Tensor:

@@ -22,6 +22,7 @@ from .kernels.common.backward_operands import Operands
 from .kernels.common.block_lists import BlockLists
 from .kernels.common.dropout import Dropout
 from .kernels.common.mask_loads import Table
+from .kernels.common.score_block import ScoreBlock
 from .kernels.common.scores import Scoring
 from .kernels.common.seqlen import Band, KVCache, Sizes
 from .kernels.common.tangents import Tangents
@@ -30,6 +31,8 @@ from .kernels.decode import SplitKV, attention_decode
 from .kernels.double_backward import attention_double_backward
 from .kernels.forward import attention_forward
 from .kernels.jvp import attention_jvp
+from .kernels.large_head_products import Total, Totals, large_head_products
+from .kernels.large_head_scores import large_head_scores
 from .kernels.large_head_softmax import RowLengths, softmax_gradient_rows, softmax_rows
 from .variant import ROW_ALIGNMENT, Access, Build, Role, TableKind, Variant
 
@@ -49,6 +52,8 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     Role.SOFTMAX: softmax_rows,
     Role.D_SOFTMAX: softmax_gradient_rows,
     Role.APPEND: attention_append,
+    Role.D_SCORES: large_head_scores,
+    Role.D_PRODUCTS: large_head_products,
 }
 fix_keys(*_FUNCTIONS.values())
 
@@ -88,7 +93,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "operands": Operands(rows, rows, rows, rows, lse_delta),
         "tangents": Tangents(rows, rows, rows, _table(variant.bias_tangent)),
         "results": KeyGradients(rows, rows, COUNT, sums, sums),
-        **dict.fromkeys(("dkdv_ctas", "keep_statistics"), COUNT),
+        **dict.fromkeys(("dkdv_ctas", "keep_statistics", "writes_weights", "writes_d_scores"), COUNT),
         "d_bias": BiasGradient(pointer(variant.d_bias_dtype or torch.float32, 8), COUNT, COUNT, COUNT, COUNT),
         "split_kv": SplitKV(COUNT, COUNT, pointer(torch.float32, variant.alignment), pointer(torch.float32)),
         "lists": lists,
@@ -100,6 +105,9 @@ def parameters(variant: Variant) -> dict[str, Any]:
         **dict.fromkeys(("scores", "d_weights"), pointer(torch.float32, ROW_ALIGNMENT)),
         **dict.fromkeys(("weights", "d_scores"), pointer(variant.dtype, ROW_ALIGNMENT)),
         "rows": RowLengths(COUNT, Scalar("i32", ROW_ALIGNMENT)),
+        "block": ScoreBlock(*[pointer(variant.dtype, ROW_ALIGNMENT)] * 2, *[COUNT] * 6),
+        "totals": Totals(*[Total(rows, pointer(torch.float32, 4), COUNT, COUNT)] * 3),
+        "scale": FLOAT,
     }
 
 

@@ -18,6 +18,7 @@ FEATURES |= {features.KV_CACHE}
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 SCANNED_TILES = 32  # of a mask, that a decode CTA which `trims` reads before its main loop
+SCORE_CELL = 128  # queries and keys; see kernels/common/score_block.py
 _LARGEST_COMPILED_PAGE = 1024
 _BIAS_TILE = 64
 _BIAS_CTAS = 1024  # enough to fill any card
@@ -43,12 +44,17 @@ class Role(KernelRole):
     # Large heads have these two in place of all the above.
     SOFTMAX = "forward softmax"
     D_SOFTMAX = "backward softmax"
+    # Or, in place of D_SOFTMAX, these two after PREPROCESS.
+    D_SCORES = "backward P dS"
+    D_PRODUCTS = "backward products"
 
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
 FORWARDS = (Role.FORWARD, Role.DECODE, Role.JVP)  # a problem has one of these at most
 FORWARD_PASS = (Role.APPEND, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
 BACKWARDS = (Role.BACKWARD, Role.DOUBLE_BACKWARD)  # and one of these at most
+SOFTMAXES = (Role.SOFTMAX, Role.D_SOFTMAX)
+LARGE_HEAD_BACKWARD = (Role.PREPROCESS, Role.D_SCORES, Role.D_PRODUCTS)
 
 
 class Access(enum.Enum):
@@ -145,7 +151,7 @@ class Variant(NamedTuple):
 
     def for_role(self, role: KernelRole) -> Variant:
         """This variant without what the role ignores, so that more calls share its kernel."""
-        if role in (Role.SOFTMAX, Role.D_SOFTMAX):
+        if role in SOFTMAXES:
             return Variant(self.dtype, 1, 1)
         if role in LISTS:
             return Variant(torch.float32, 1, 1, masks=self.masks)
@@ -173,12 +179,14 @@ class Tile(NamedTuple):
     one_loop: bool = False  # one loop takes edge and inner key tiles alike; see kernels/common/mainloop.py
     dkdv_one_loop: bool = False  # the same for the dK/dV pass's query tiles
     registers: int | None = None  # a cap for each thread, which lets more CTAs share an SM
+    features: int = 0  # of a large head, that a tile or a step of its loop takes
 
     def __str__(self) -> str:
         shapes = [(self.queries, self.keys), *([self.dkdv] if self.dkdv else [])]
         stages = "1 stage" if self.stages == 1 else f"{self.stages} stages"
         warps = "1 warp" if self.warps == 1 else f"{self.warps} warps"
-        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles, {warps}, {stages}"
+        features = f" of {self.features} features" if self.features else ""
+        return f"{' and '.join(f'{q} x {k}' for q, k in shapes)} tiles{features}, {warps}, {stages}"
 
     def of_dkdv(self) -> Tile:
         assert self.dkdv is not None

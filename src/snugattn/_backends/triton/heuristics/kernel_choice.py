@@ -5,7 +5,7 @@ import torch
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...base import LARGEST_FUSED_HEAD
-from ..variant import Role, variant_of
+from ..variant import LARGE_HEAD_BACKWARD, Role, variant_of
 from . import decode
 from .sizes import FEW_KEYS
 
@@ -16,6 +16,7 @@ _LARGEST_SPARSE_FLOAT32_HEAD = 128
 _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD = 64  # at 80, double backward is no faster than `tiled`'s (H100)
 _SEQUENCES_WORTH_FUSING = 6
 _LARGEST_FAST_TURING_HEAD = 160  # a larger one leaves forward's tile 32 rows
+_LARGEST_PREPROCESSED_HEAD = 1024  # preprocessing holds whole rows in registers
 
 
 def has_large_head(problem: Problem) -> bool:
@@ -25,6 +26,14 @@ def has_large_head(problem: Problem) -> bool:
     if problem.tangents:
         in_float32 = _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD if problem.training else _LARGEST_FLOAT32_HEAD
     return problem.widest_head > (in_float32 if problem.dtype == torch.float32 else LARGEST_FUSED_HEAD)
+
+
+def suits_large_head_backward(problem: Problem) -> bool:
+    """Whether passes/large_head_backward.py takes the problem. It knows no mask but the band, and no score options."""
+    found = variant_of(problem)
+    plain = found.folded and not (found.score_extras or problem.masks or problem.ragged or problem.tangents)
+    fits = found.alignment == 8 and problem.value_size <= _LARGEST_PREPROCESSED_HEAD
+    return plain and fits and any(problem.needs[:3]) and min(problem.head_size, problem.value_size) > 0
 
 
 def why_no_faster_on_turing(problem: Problem, device: Device) -> str | None:
@@ -44,6 +53,8 @@ def why_no_faster_on_turing(problem: Problem, device: Device) -> str | None:
 def roles(problem: Problem, device: Device) -> list[Role]:
     """The problem's kernels, in the order in which they run."""
     if has_large_head(problem):
+        if suits_large_head_backward(problem):
+            return [Role.SOFTMAX, *LARGE_HEAD_BACKWARD]
         return [Role.SOFTMAX, Role.D_SOFTMAX] if problem.training else [Role.SOFTMAX]
     needs, tangents = problem.needs, bool(problem.tangents)
     decodes = not tangents and decode.suits(problem, device)

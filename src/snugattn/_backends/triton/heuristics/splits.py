@@ -7,7 +7,8 @@ from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ..variant import BACKWARDS, Build, Role
-from . import costs, decode
+from . import costs, decode, score_blocks
+from .score_blocks import BlockShape
 from .sizes import cdiv, key_tiles, largest_divisor, sequence_keys
 
 _QUERIES_WORTH_A_SPLIT = 512  # fewer do not repay the kernel that combines the splits (H200)
@@ -27,6 +28,7 @@ class Splits(NamedTuple):
     swizzle: int = 1  # the key heads whose CTAs alternate in the grid (L2 swizzle)
     sm_count: int = 3  # for a persistent kernel. The default gives each CTA several tiles in the first-use check
     unlisted: tuple[Role, ...] = ()  # the block lists that are made only for constant masks, which share them
+    block: BlockShape = BlockShape(2, 2, 2)  # of a large head's backward. The default gives its check several
 
 
 def _swizzle(problem: Problem, device: Device) -> int:
@@ -71,4 +73,7 @@ def splits_of(problem: Problem, device: Device, builds: Mapping[KernelRole, Buil
         ctas = key_tiles(problem, builds[role].tile.of_dkdv().keys)
         query_splits = max(_query_splits(problem, room_for_splits(problem, device, ctas)), 1)
     swizzle, unlisted = _swizzle(problem, device), _unlisted(problem, device, builds)
-    return Splits(packed_heads, key_splits, query_splits, swizzle, device.sm_count, unlisted)
+    splits = Splits(packed_heads, key_splits, query_splits, swizzle, device.sm_count, unlisted)
+    if Role.D_PRODUCTS in builds:
+        return splits._replace(block=score_blocks.block_shape(problem, builds[Role.D_PRODUCTS].tile, device.sm_count))
+    return splits

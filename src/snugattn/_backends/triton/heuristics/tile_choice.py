@@ -10,10 +10,11 @@ import torch
 from ...._core.problem import Problem
 from ...._hardware import cards
 from ...._hardware.devices import Device
+from ...base import LARGEST_FUSED_HEAD
 from ...runtime.kernel_set import KernelRole
 from ...tiled.passes import operand_dtype
-from ..variant import BACKWARDS, FORWARDS, LISTS, Build, Role, Tile, Variant, variant_of
-from . import decode, tile_tables
+from ..variant import BACKWARDS, FORWARDS, LISTS, SOFTMAXES, Build, Role, Tile, Variant, variant_of
+from . import decode, large_head_tiles, tile_tables
 from .sizes import FEW_KEYS, query_tiles
 
 _TALLEST = 128
@@ -118,6 +119,8 @@ def _first_tile(role: KernelRole, problem: Problem, variant: Variant, device: De
         return Tile(_APPENDED_HEADS, _SMALLEST, 4, 1)
     if role is Role.COMBINE:
         return decode.combine_tile(problem, device)
+    if role is Role.PREPROCESS and problem.value_size > LARGEST_FUSED_HEAD:
+        return Tile(_SMALLEST, _SMALLEST, 8, 1)
     if role is Role.PREPROCESS and _is_tiny(problem, device):
         return Tile(_SMALLEST, _SMALLEST, 1, 1)
     if role is Role.PREPROCESS:
@@ -144,10 +147,13 @@ def _shrunk(tile: Tile, own: int, step: int, stages: int) -> Tile:
 def candidates(role: KernelRole, problem: Problem, device: Device) -> Iterator[Build]:
     """The first choice, then ever smaller ones, down to the least that an MMA takes."""
     variant = decode.variant(problem) if role is Role.DECODE else variant_of(problem)
+    if role in (Role.D_SCORES, Role.D_PRODUCTS):
+        yield from (Build(role, variant.for_role(role), tile) for tile in large_head_tiles.tiles(role, problem, device))
+        return
     first = _first_tile(role, problem, variant, device)
     if device.target == cards.TURING:  # no copy is asynchronous there, so a third stage would only take memory
         first = first._replace(stages=min(first.stages, 2))
-    if role in (Role.SOFTMAX, Role.D_SOFTMAX):
+    if role in SOFTMAXES:
         variant = variant._replace(dtype=operand_dtype(problem, device))
     variant = variant.for_role(role)
     if role in (Role.FORWARD, Role.BACKWARD):

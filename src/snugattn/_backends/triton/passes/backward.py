@@ -24,7 +24,7 @@ from .block_lists import NO_LISTS, BlockListPass
 from .context import NO_VIEW, OPERANDS, Kernels, LaunchContext, PortableKernel, view
 
 SAVED = Saved._fields[1:5]  # a backward program's parameters, after those of `Inputs`
-_OPERANDS = Operands._make((*map(view, (*OPERANDS, "d_output")), Slot("lse_delta")))
+BACKWARD_OPERANDS = Operands._make((*map(view, (*OPERANDS, "d_output")), Slot("lse_delta")))
 
 
 def preparation(context: LaunchContext, *more_operands: str) -> list[Instruction]:
@@ -99,7 +99,8 @@ class Backward:
             self.listers[role].lists if role in self.listers else NO_LISTS
             for role in (Role.D_KEY_LIST, Role.D_QUERY_LIST)
         )
-        arguments = _OPERANDS, d_query, of_keys, dkdv_ctas, *lists, context.scoring, context.sizes, *self.more_arguments
+        shared = context.scoring, context.sizes, *self.more_arguments
+        arguments = BACKWARD_OPERANDS, d_query, of_keys, dkdv_ctas, *lists, *shared
         return Step(kernel, count, arguments, (results.query,) * p.needs.query + results.keys * self.dkdv)
 
     def _bias_pass(self, drops: tuple[str, ...]) -> Step:
@@ -108,7 +109,7 @@ class Backward:
         assert variant.d_bias_dtype is not None
         d_bias = Buffer("d_bias", shape, operands.dense_strides(shape), variant.d_bias_dtype)
         count = math.prod(shape[:2]) * cdiv(shape[2], tile.queries) * cdiv(shape[3], tile.keys)
-        arguments = _OPERANDS, BiasGradient(Slot("d_bias"), *shape), self.context.scoring, self.context.sizes
+        arguments = BACKWARD_OPERANDS, BiasGradient(Slot("d_bias"), *shape), self.context.scoring, self.context.sizes
         return Step(kernel, count, arguments, (d_bias,), drops)
 
     def _sink_gradient(self) -> list[Instruction]:

@@ -18,7 +18,7 @@ from ...base import Plan, Saved
 from ...runtime.arguments import Slot, Value
 from ...runtime.instructions import Step
 from ...runtime.kernel_set import KernelRole
-from ...runtime.program import Program
+from ...runtime.program import Program, Sized
 from ...tiled.blocks import Block
 from ...tiled.passes import Matmul, Scratch, Tiled
 from ...tiled.products import multiply
@@ -50,13 +50,16 @@ def _with_zero_keys(rows: Tensor) -> Tensor:
 
 
 class LargeHead(Tiled):
-    def __init__(self, problem: Problem, device: Device, programs: Mapping[KernelRole, Program]) -> None:
+    def __init__(
+        self, problem: Problem, device: Device, programs: Mapping[KernelRole, Program], backward: Sized | None
+    ) -> None:
+        """If it is given a backward program, that runs in place of `tiled`'s blocks."""
         super().__init__(problem, device)
-        self._programs = programs
-        self.method += ", and our Triton softmax"
+        self._programs, self._backward = programs, backward
+        self.method += ", and our Triton softmax" + (" and backward" if backward else "")
 
     def remade(self) -> Call:
-        return Call(LargeHead, (self.problem, self.device, self._programs))
+        return Call(LargeHead, (self.problem, self.device, self._programs, self._backward))
 
     def _new_block(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return like.new_empty((*shape[:-1], _padded(shape[-1])), dtype=dtype)[..., : shape[-1]]
@@ -100,16 +103,20 @@ class LargeHead(Tiled):
         return weights, d_scores, max_sum_delta[2]
 
     def backward(self, saved: Saved) -> Gradients:
-        """`tiled`'s backward, with each row's delta as a third statistic, which saves every block five launches."""
+        if self._backward is not None:
+            program, sizes = self._backward
+            return program.run(sizes, *saved.inputs, *saved[1:5])  # type: ignore[no-any-return]
+        # Each row's delta is a third statistic, which saves every block five launches.
         delta = (saved.output.float() * saved.d_output).sum(3)
         if saved.d_lse is not None:
             delta -= saved.d_lse
         return super().backward(saved._replace(statistics=torch.cat([saved.statistics, delta[None]])))
 
 
-def plan(problem: Problem, device: Device, kernels: Kernels) -> Plan:
+def plan(problem: Problem, device: Device, kernels: Kernels, backward: Sized | None) -> Plan:
     programs = {}
-    for role, kernel in kernels.items():
-        step = Step(kernel, Value("rows"), (*map(Slot, _TENSORS[role]), RowLengths(Value("keys"), Value("padded"))))
+    for role in kernels.keys() & _TENSORS:
+        arguments = *map(Slot, _TENSORS[role]), RowLengths(Value("keys"), Value("padded"))
+        step = Step(kernels[role], Value("rows"), arguments)
         programs[role] = Program(device, ("rows", "keys", "padded", *_TENSORS[role]), [step], None)
-    return LargeHead(problem, device, programs)
+    return LargeHead(problem, device, programs, backward)

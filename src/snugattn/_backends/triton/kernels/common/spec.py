@@ -35,6 +35,7 @@ class Spec(NamedTuple):
 
     block_q: tl.constexpr  # queries in a tile
     block_k: tl.constexpr  # keys in a tile
+    block_d: tl.constexpr  # features in a tile, where a large head is taken in slices
     qk: Head  # the head dimension of queries and keys
     v: Head  # the head dimension of values and outputs
     masks: tuple[TableForm | tl.constexpr, ...]  # at least one mask's form, then a constant that means nothing

@@ -168,6 +168,33 @@ def store_tile(target: Matrix, start: tl.tensor, tile: tl.tuple, head: Head) -> 
 
 
 @triton.jit
+def _slice_pointers(
+    matrix: Matrix, start: tl.tensor, count: tl.constexpr, first_feature: tl.tensor, width: tl.constexpr, head: Head
+) -> tl.tuple:
+    """Returns (the addresses of a slice's elements, whether each exists)."""
+    addresses, features = _row_pointers(matrix, start, count), tl.arange(0, width)[None, :]
+    exists = addresses.exists
+    if head.size % width != 0:
+        exists = exists & (features + first_feature < head.size)
+    return addresses.origin + first_feature + (addresses.steps + features), exists
+
+
+@triton.jit
+def load_slice(
+    source: Matrix, start: tl.tensor, count: tl.constexpr, first_feature: tl.tensor, width: tl.constexpr, head: Head
+) -> tl.tensor:
+    """Loads `width` features of `count` rows, as one tensor. What is outside the sequence or the head reads as zero."""
+    pointers, exists = _slice_pointers(source, start, count, first_feature, width, head)
+    return tl.load(pointers, mask=exists, other=0.0)
+
+
+@triton.jit
+def store_slice(target: Matrix, start: tl.tensor, first_feature: tl.tensor, values: tl.tensor, head: Head) -> None:
+    pointers, exists = _slice_pointers(target, start, values.shape[0], first_feature, values.shape[1], head)
+    tl.store(pointers, values.to(target.pointer.dtype.element_ty), mask=exists)
+
+
+@triton.jit
 def zeros(count: tl.constexpr, head: Head) -> tl.tuple:
     tile = (tl.full((count, head.main), 0.0, tl.float32),)
     if head.tail > 0:
