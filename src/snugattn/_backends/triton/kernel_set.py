@@ -55,12 +55,11 @@ def _reference_plan(problem: Problem) -> Plan:
 
 class PortableKernels(KernelSet[Build]):
     method = "our fused Triton kernels"
-    # The results by which each kernel is checked. Preprocessing and the block lists are seen only through the kernels
-    # that read them, which then fail with every tile.
+    # The results by which each kernel is checked. Preprocessing, the block lists and a large head's P and dS are seen
+    # only through the kernels that read them, which then fail with every tile.
     writes: ClassVar[Mapping[KernelRole, tuple[str, ...]]] = {
         **dict.fromkeys((Role.FORWARD, Role.DECODE, Role.COMBINE, Role.SOFTMAX), OUTPUTS),
-        **dict.fromkeys((Role.BACKWARD, Role.DOUBLE_BACKWARD, Role.D_SOFTMAX), GRADIENTS),
-        **dict.fromkeys((Role.D_SCORES, Role.D_PRODUCTS), GRADIENTS),
+        **dict.fromkeys((Role.BACKWARD, Role.DOUBLE_BACKWARD, Role.D_SOFTMAX, Role.D_PRODUCTS), GRADIENTS),
         Role.APPEND: ("key_cache", "value_cache"),
         Role.JVP: ("t_output", "t_lse"),
         Role.COMBINE_DKDV: ("key", "value"),
