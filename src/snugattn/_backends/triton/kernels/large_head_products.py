@@ -134,7 +134,8 @@ def _sum_over_queries(
     here = _overlap(seen, block.first_row, block.rows)
     share = Share(block_head, column, left, piece * spec.block_d, seen, here)
     if here.first < here.stop:
-        offsets = tl.arange(0, spec.block_k)[:, None] * CELL + (share.within + tl.arange(0, spec.block_q)[None, :])
+        # These read the scores transposed. Before Hopper, `tl.trans` would keep their load out of the pipeline.
+        offsets = (share.within + tl.arange(0, spec.block_q)[:, None]) + tl.arange(0, spec.block_k)[None, :] * CELL
         acc = _sum_so_far(total, share, width, spec)
         for step in tl.range(here.first * (CELL // spec.block_k), here.stop * (CELL // spec.block_k)):
             row, within = place_of(step, spec.block_k)
@@ -142,7 +143,7 @@ def _sum_over_queries(
             scores = tl.load(cells + (cell_offset(block, block_head, row, column) + within * CELL) + offsets)
             source = query_matrix(operand, sequence, head)
             rows = load_slice(source, first_query + within, spec.block_k, share.first_feature, spec.block_d, width)
-            acc = tl.dot(tl.trans(scores), rows, acc)
+            acc = tl.dot(scores, rows, acc)
         result = head_matrix(total.result, sequence.batch, key_head, sequence.keys)
         _put_away(acc, factor, result, column * CELL, total, share, width, spec)
 
