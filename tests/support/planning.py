@@ -83,8 +83,8 @@ def matrix_instructions_on(gpu):
     return {role: sorted(matrix_instructions(kernel)) for role, kernel in found.items()}
 
 
-def main_loops():
-    """For each kernel with matmuls that this process has compiled, its role and the first of its loops that has any."""
+def main_loops(every=False):
+    """For each kernel that this process has compiled, its role and its first loop with matmuls, or every one."""
     from snugattn._backends.compiler import compile
 
     from .machine_code import instructions_of
@@ -93,7 +93,7 @@ def main_loops():
     for (build, _), kernel in compile._compiled.items():
         names, loops = instructions_of(kernel)
         with_matmuls = [names[loop] for loop in loops if any("MMA" in name for name in names[loop])]
-        found += [(build.role.name, loop) for loop in with_matmuls[:1]]
+        found += [(build.role.name, loop) for loop in with_matmuls[: None if every else 1]]
     return found
 
 

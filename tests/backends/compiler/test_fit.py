@@ -1,6 +1,7 @@
 """The fit tier: planned kernels compile for cards that are not here, and their first choices of tile fit them."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -76,6 +77,19 @@ def test_the_machine_code_for_gfx_and_thor_relatives_has_matrix_instructions():
     call = "plan(gpu, 16, 'float16', training=False) and matrix_instructions_on(gpu)"
     found = planned(f"{{gpu: {call} for gpu in {list(RELATIVES)}}}")
     assert found == {target: {"forward": [name]} for target, (_, name) in RELATIVES.items()}
+
+
+def test_a_large_heads_backward_is_pipelined():
+    call = "plan(gpu, 384, 'bfloat16', key_heads=2, mask=masks.Causal()) and main_loops(every=True)"
+    for gpu, matmul in (("sm_86", "HMMA"), ("sm_90", "HGMMA")):
+        loops = planned(call, f"gpu = {gpu!r}")
+        assert [role for role, _ in loops].count("D_PRODUCTS") == 3
+        for role, loop in loops:
+            kinds = Counter(name.partition(".")[0] for name in loop)
+            assert kinds[matmul], role
+            assert kinds["LDGSTS"], role
+            assert not any(kinds[kind] for kind in ("LDG", "LDL", "STL")), (role, kinds)
+            assert sum(name.startswith("WARPGROUP.DEPBAR") for name in loop) <= 1, role
 
 
 def test_decoding_under_padding_is_pipelined():

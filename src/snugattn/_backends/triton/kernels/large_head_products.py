@@ -60,6 +60,14 @@ def _overlap(cells: Range, first: tl.tensor, count: tl.tensor) -> Range:
 
 
 @triton.jit
+def _steps_over(cells: Range, spec: Spec) -> Range:
+    """The main loop's steps. If a path led round that loop, from Triton 3.8 on each wgmma would wait for the last."""
+    steps = Range(cells.first * (CELL // spec.block_k), cells.stop * (CELL // spec.block_k))
+    tl.assume(steps.first < steps.stop)
+    return steps
+
+
+@triton.jit
 def _sums_of(total: Total, share: Share, head: Head, spec: Spec) -> Matrix:
     row = (tl.cast(share.head, tl.int64) * total.cells + share.cell % total.cells) * CELL + share.within
     return Matrix(total.sums + row * head.size, tl.cast(head.size, tl.int64), up_to(tl.cast(spec.block_q, tl.int32)))
@@ -106,7 +114,8 @@ def _sum_over_keys(
         keys = head_matrix(key, sequence.batch, key_head, sequence.keys)
         offsets = (share.within + tl.arange(0, spec.block_q)[:, None]) * CELL + tl.arange(0, spec.block_k)[None, :]
         acc = _sum_so_far(total, share, spec.qk, spec)
-        for step in tl.range(here.first * (CELL // spec.block_k), here.stop * (CELL // spec.block_k)):
+        steps = _steps_over(here, spec)
+        for step in tl.range(steps.first, steps.stop):
             column, within = place_of(step, spec.block_k)
             d_scores = tl.load(block.d_scores + (cell_offset(block, block_head, row, column) + within) + offsets)
             k = load_slice(keys, column * CELL + within, spec.block_k, share.first_feature, spec.block_d, spec.qk)
@@ -137,7 +146,8 @@ def _sum_over_queries(
         # These read the scores transposed. Before Hopper, `tl.trans` would keep their load out of the pipeline.
         offsets = (share.within + tl.arange(0, spec.block_q)[:, None]) + tl.arange(0, spec.block_k)[None, :] * CELL
         acc = _sum_so_far(total, share, width, spec)
-        for step in tl.range(here.first * (CELL // spec.block_k), here.stop * (CELL // spec.block_k)):
+        steps = _steps_over(here, spec)
+        for step in tl.range(steps.first, steps.stop):
             row, within = place_of(step, spec.block_k)
             head, first_query = queries_of_row(row, key_head, sizes, spec)
             scores = tl.load(cells + (cell_offset(block, block_head, row, column) + within * CELL) + offsets)
