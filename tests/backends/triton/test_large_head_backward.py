@@ -12,6 +12,8 @@ from snugattn._backends import tiled
 from snugattn._backends.base import Saved
 from snugattn._backends.compiler.built_kernels import Interpreted
 from snugattn._backends.runtime import self_check
+from snugattn._backends.triton import signature
+from snugattn._backends.triton.constexprs import Dialect
 from snugattn._backends.triton.heuristics import kernel_choice, large_head_tiles, score_blocks, tile_choice
 from snugattn._backends.triton.heuristics.score_blocks import BlockShape, Work
 from snugattn._backends.triton.kernel_set import PORTABLE
@@ -27,7 +29,7 @@ from support.caches import forget_plans
 from support.memory import peak_bytes
 from support.patterns import Pattern, causal
 from support.recording import record_launches
-from support.sites import SITES, Site, leaves, needs_interpreter, operands, or_half
+from support.sites import ON_HOPPER, SITES, Site, leaves, needs_interpreter, operands, or_half
 from support.versions import needs_gluon
 
 HALF, MIB = torch.float16, 1 << 20
@@ -60,8 +62,13 @@ def use_blocks(monkeypatch, *sides):
 
 
 @on_triton
+@pytest.mark.parametrize("atomics", [False, True], ids=["loaded", "added in memory"])
 @pytest.mark.parametrize(("queries", "keys"), [(260, 390), (650, 257)], ids=["keys outside", "queries outside"])
-def test_sums_are_carried_from_block_to_block(monkeypatch, site, head, queries, keys):
+def test_sums_are_carried_from_block_to_block(monkeypatch, site, head, queries, keys, atomics):
+    if site.interpreted:
+        monkeypatch.setattr(signature, "_dialect", lambda _: Dialect(vector_atomics=atomics))
+    elif atomics != ON_HOPPER:
+        pytest.skip("the card decides")
     planned = use_blocks(monkeypatch, 1, 1, 1) if keys > queries else use_blocks(monkeypatch, 1, 2, 1)
     site.check(*operands(1, 1, queries, keys, head, HALF, value_size=8), d_lse=torch.randn(1, 1, queries))
     assert planned

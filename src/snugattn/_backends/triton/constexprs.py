@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
     approximate_tanh: bool = False
     lane_sums: bool = True
     transposes_floats: bool = True
+    vector_atomics: bool = False
     halves_heads: bool = False  # see `_heads`
 
 
@@ -146,6 +147,7 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,
         "lse_delta_load": _lse_delta_load(variant, tile) if dialect.vector_lse_delta else 1,
         "pdl": dialect.pdl,
+        "vector_atomics": dialect.vector_atomics,
         "precision": _precision(variant, dialect),
         "transposes_values": dialect.transposes_floats and not paged and _transposes_values(variant, tile),
         "approximate_tanh": dialect.approximate_tanh and variant.dtype != torch.float32,

@@ -119,7 +119,14 @@ def _dialect(device: Device | None) -> Dialect:
         # Its matrix units take float32 as it is, or not at all. Splitting a wide load crashes Triton 3.7 for RDNA.
         return Dialect(split_floats=False, vector_lse_delta=False, lane_sums=False, transposes_floats=False)
     hopper, turing = device.native_target == "sm_90", device.target == cards.TURING
-    return Dialect(pdl=hopper, approximate_tanh=True, lane_sums=hopper, transposes_floats=hopper, halves_heads=turing)
+    return Dialect(
+        pdl=hopper,
+        approximate_tanh=True,
+        lane_sums=hopper,
+        transposes_floats=hopper,
+        vector_atomics=hopper,
+        halves_heads=turing,
+    )
 
 
 def recipe(build: Build, device: Device | None) -> Recipe:

@@ -113,7 +113,7 @@ def _time(work: Work, shape: BlockShape, features: int, sm_count: int) -> float:
     return blocks * (products + scores + _BLOCK_COST)
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def _quickest(work: Work, features: int, sm_count: int) -> BlockShape:
     return min(_shapes(work), key=lambda shape: _time(work, shape, features, sm_count))
 

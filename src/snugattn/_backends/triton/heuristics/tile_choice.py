@@ -148,7 +148,7 @@ def candidates(role: KernelRole, problem: Problem, device: Device) -> Iterator[B
     """The first choice, then ever smaller ones, down to the least that an MMA takes."""
     variant = decode.variant(problem) if role is Role.DECODE else variant_of(problem)
     if role in (Role.D_SCORES, Role.D_PRODUCTS):
-        yield from (Build(role, variant.for_role(role), tile) for tile in large_head_tiles.tiles(role, problem, device))
+        yield from (Build(role, variant.for_role(role), tile) for tile in large_head_tiles.tiles(role, device))
         return
     first = _first_tile(role, problem, variant, device)
     if device.target == cards.TURING:  # no copy is asynchronous there, so a third stage would only take memory

@@ -25,7 +25,7 @@ from .common.score_block import (
 )
 from .common.seqlen import Range, Sizes, up_to
 from .common.spec import Head, Spec
-from .common.tile_ops import Matrix, View, head_matrix, load_slice, store_slice
+from .common.tile_ops import Matrix, View, add_to_slice, head_matrix, load_slice, store_slice
 
 
 class Total(NamedTuple):
@@ -74,9 +74,15 @@ def _sums_of(total: Total, share: Share, head: Head, spec: Spec) -> Matrix:
 
 
 @triton.jit
+def _adds_in_memory(share: Share, spec: Spec) -> tl.tensor:
+    """Whether the block's share goes to the sums by atomic adds, which spares the CTA the wait for a load."""
+    return (share.here.first > share.summed.first) & (share.here.stop < share.summed.stop) & spec.vector_atomics
+
+
+@triton.jit
 def _sum_so_far(total: Total, share: Share, head: Head, spec: Spec) -> tl.tensor:
     acc = tl.full((spec.block_q, spec.block_d), 0.0, tl.float32)
-    if share.here.first > share.summed.first:
+    if (share.here.first > share.summed.first) & ~_adds_in_memory(share, spec):
         acc = load_slice(_sums_of(total, share, head, spec), 0, spec.block_q, share.first_feature, spec.block_d, head)
     return acc
 
@@ -92,7 +98,9 @@ def _put_away(
     head: Head,
     spec: Spec,
 ) -> None:
-    if share.here.stop < share.summed.stop:
+    if _adds_in_memory(share, spec):
+        add_to_slice(_sums_of(total, share, head, spec), 0, share.first_feature, acc, head)
+    elif share.here.stop < share.summed.stop:
         store_slice(_sums_of(total, share, head, spec), 0, share.first_feature, acc, head)
     else:
         store_slice(result, start + share.within, share.first_feature, acc * factor, head)

@@ -195,6 +195,12 @@ def store_slice(target: Matrix, start: tl.tensor, first_feature: tl.tensor, valu
 
 
 @triton.jit
+def add_to_slice(target: Matrix, start: tl.tensor, first_feature: tl.tensor, values: tl.tensor, head: Head) -> None:
+    pointers, exists = _slice_pointers(target, start, values.shape[0], first_feature, values.shape[1], head)
+    tl.atomic_add(pointers, values, mask=exists, sem="relaxed")
+
+
+@triton.jit
 def zeros(count: tl.constexpr, head: Head) -> tl.tuple:
     tile = (tl.full((count, head.main), 0.0, tl.float32),)
     if head.tail > 0:
