@@ -9,6 +9,7 @@ from ..._hardware.devices import Device
 from .. import triton
 from ..base import Declined, Plan, Reason
 from ..compiler import toolchain
+from ..triton.heuristics.kernel_choice import suits_large_head_backward
 from ..triton.variant import Access, variant_of
 from .heuristics import kernel_choice
 from .roles import HopperRole
@@ -33,6 +34,9 @@ def _refusals(problem: Problem, has_the_features: bool) -> dict[str, bool]:
             kind.access is not Access.ONE_ROW for kind in tables
         ),
         "it takes no bool mask, layout or bias at a head above 256": wide and bool(variant.masks or variant.bias),
+        "it takes no lengths, packing or softcap in training at a head above 256": (
+            wide and half and problem.training and not suits_large_head_backward(problem)
+        ),
         "it takes no layout with a bias or other masks, or with blocks that are no multiple of 128": (
             max(options.blocks, default=1) > 1 and not kernel_choice.takes_layout(problem)
         ),

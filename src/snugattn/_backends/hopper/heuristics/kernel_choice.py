@@ -5,8 +5,8 @@ from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ...triton.heuristics import costs
 from ...triton.heuristics import kernel_choice as portable
-from ...triton.heuristics.sizes import cdiv, key_tiles, query_tiles
-from ...triton.variant import FORWARD_PASS, Role, variant_of
+from ...triton.heuristics.sizes import cdiv, key_tiles, query_tiles, sequence_keys
+from ...triton.variant import FORWARD_PASS, LARGE_HEAD_BACKWARD, Role, variant_of
 from ..roles import HopperRole
 from .tile_choice import bare_variant, has_one_key_tile, is_short
 from .tile_shapes import ROWS, backward_tile, forward_tile, has_table, padding_masks, short_forward_tile
@@ -22,6 +22,8 @@ _SHORTEST_CAUSAL = {False: 768, True: 512}  # by whether the card is crowded
 _LARGEST_QUICK_PORTABLE_HEAD = 160  # above it the portable backward is slow, so this one pays sooner
 # What each pass saves in a small call, as a share of the portable forward's time (H100).
 _FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
+# Microseconds at head size 512 (H200): for a wave of 64 x 64 scores, fused and by blocks, and for the latter's launches.
+_WIDE_STEP, _BLOCKS_STEP, _BLOCKS_START = 1.5, 3.2, 30
 
 
 def takes_layout(problem: Problem) -> bool:
@@ -48,6 +50,14 @@ def _forward_pays(problem: Problem, sm_count: int) -> bool:
     fill = problem.batches * problem.heads * problem.queries / (tiles * tile.queries) * problem.keys / steps / tile.keys
     fewest_keys = ROWS if features >= 4 * ROWS else 2 * ROWS
     return problem.keys > fewest_keys and fill >= _LEAST_FILL and 2 * tiles >= 3 * sm_count
+
+
+def _wide_forward_pays(problem: Problem, sm_count: int) -> bool:
+    """Whether the fused kernel beats matmuls over blocks, which fill the card however few the queries are."""
+    steps = cdiv(min(sequence_keys(problem), problem.keys_in_band + ROWS), ROWS)
+    fused = cdiv(query_tiles(problem, ROWS), sm_count) * steps * _WIDE_STEP
+    rows = problem.batches * problem.heads * problem.queries
+    return fused <= _BLOCKS_START + rows / (ROWS * sm_count) * steps * _BLOCKS_STEP
 
 
 def _backward_pays(problem: Problem, sm_count: int) -> bool:
@@ -89,7 +99,9 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     listed = len(variant.masks) > padding_masks(variant)
     table: list[KernelRole] = [HopperRole.QUERY_TABLE] * has_table(HopperRole.FORWARD, variant)
     if portable.has_large_head(problem):
-        return [*table, HopperRole.WIDE_FORWARD, *(usual if problem.training else ())]
+        if not (forced or _wide_forward_pays(problem, device.sm_count)):
+            return [*usual]
+        return [*table, HopperRole.WIDE_FORWARD, *(LARGE_HEAD_BACKWARD if problem.training else ())]
     if forced or (Role.DECODE not in usual and _takes_forward(problem, device)):
         forward = [Role.KEY_LIST, HopperRole.FORWARD] if listed else [*table, HopperRole.FORWARD]
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
