@@ -17,11 +17,11 @@ from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext, P
 from ..triton.passes.forward import Forward
 from ..triton.variant import Build, Role
 from .heuristics import schedules
-from .heuristics.tile_shapes import ROWS, form_of
+from .heuristics.tile_shapes import K, ROWS, form_of
 from .kernels import tile_table
-from .kernels.backward_dq import QueryGradient
+from .kernels.backward_params import BackwardDescriptors, QueryGradient
 from .kernels.backward_pre_post import LSE_DELTA_ROWS
-from .kernels.backward_scheduler import BackwardDescriptors
+from .kernels.backward_scheduler import BackwardSchedule
 from .kernels.dq_accum import LINE, DqAccum
 from .kernels.forward_params import ForwardDescriptors, ForwardOutputs
 from .kernels.tile_scheduler import Schedule
@@ -81,6 +81,7 @@ class HopperBackward:
         self.sizes, self.build = context.sizes, kernels[HopperRole.BACKWARD].build
         self.tiles = context.query_ctas(ROWS)
         self.lse_delta_shape = (self.tiles, LSE_DELTA_ROWS.value * ROWS)
+        self.claimed = Slot("lse_delta", self.tiles * self.lse_delta_shape[1])  # the counter shares its buffer
         self.results = portable.GradientBuffers(context, kernels[Role.COMBINE_DKDV])
         self.one_key_tile = self.build.variant.one_key_tile  # then dQ needs no accumulator
         self.dq_accum = 0 if self.one_key_tile else Slot("dq_accum")
@@ -91,8 +92,8 @@ class HopperBackward:
         dq_accum = float32_buffer("dq_accum", self.tiles * ROWS * self.problem.head_size)
         d_query = self.results.query if self.one_key_tile else dq_accum
         deltas = [float32_buffer("delta", *self.problem.output_shape[:3])] * self.problem.needs.sinks
-        makes = float32_buffer("lse_delta", *self.lse_delta_shape), d_query, *self.results.keys, *deltas
-        writes = Slot("lse_delta"), Slot("delta") if deltas else 0, self.dq_accum
+        makes = float32_buffer("lse_delta", self.claimed.offset + 1), d_query, *self.results.keys, *deltas
+        writes = Slot("lse_delta"), Slot("delta") if deltas else 0, self.dq_accum, self.claimed
         arguments = *portable.saved_arguments(self.context), *writes, self.sizes
         return Step(self.kernels[HopperRole.PREPROCESS], self.tiles, arguments, makes)
 
@@ -106,8 +107,9 @@ class HopperBackward:
         name = "lse_delta" if self.one_key_tile else "dq_accum"
         descriptor = TmaSlot(name, lines, (p.head_size * ROWS, LINE.value, 1))
         target = QueryGradient(results.d_query if self.one_key_tile else NO_VIEW, DqAccum(self.dq_accum, descriptor))
-        arguments = sources, target, results.of_keys, _TABLE if self.tabling else 0, self.context.scoring, self.sizes
-        return Step(self.kernels[HopperRole.BACKWARD], count, arguments)
+        schedule = BackwardSchedule(count, self.claimed, _TABLE if self.tabling else 0)
+        arguments = sources, target, results.of_keys, schedule, self.context.scoring, self.sizes
+        return Step(self.kernels[HopperRole.BACKWARD], min(count, self.context.splits.sm_count * K('ctas', 1)), arguments)
 
     def program(self) -> Sized:
         results = self.results

@@ -14,8 +14,8 @@ from ..triton.kernels.common.spec import Head
 from ..triton.variant import Build
 from .heuristics.tile_shapes import ROWS, Widths, form_of, has_table, padding_masks
 from .kernels import backward, backward_pre_post, dq_accum, forward, forward_wide, tile_table
-from .kernels.backward_dq import QueryGradient
-from .kernels.backward_scheduler import BackwardDescriptors
+from .kernels.backward_params import BackwardDescriptors, QueryGradient
+from .kernels.backward_scheduler import BackwardSchedule
 from .kernels.forward_params import ForwardDescriptors, ForwardOutputs
 from .kernels.gluon_compat import GluonSource
 from .kernels.spec import HopperSpec, SequenceForm
@@ -59,6 +59,7 @@ def _spec(build: Build) -> HopperSpec:
         "x": os.environ.get("X", ""),
         "lse_gradient": variant.lse_gradient,
         "one_key_tile": variant.one_key_tile,
+        "dq_by_consumers": form.dq_by_consumers,
         "dq_chunk": form.dq_chunk,
         "dq_by_tma": form.dq_by_tma,
     }
@@ -85,6 +86,7 @@ def _parameters(build: Build) -> dict[str, Any]:
     rows, floats = portable.view(variant.dtype, variant.alignment), pointer(torch.float32, 4)
     shared: dict[str, Any] = portable.parameters(variant) | {
         "table": pointer(torch.int32, 4),
+        "claimed": pointer(torch.int32),
         "deltas": floats,
         "accumulator": floats,
         "scale": FLOAT,
@@ -104,6 +106,7 @@ def _parameters(build: Build) -> dict[str, Any]:
     of_accumulator = _tma_descriptor(torch.float32, dq_accum.STAGED_BOX.value, dq_accum.plain_layout(3))
     return shared | {
         "sources": BackwardDescriptors(qk, qk, v, v, of_lse_delta),
+        "schedule": BackwardSchedule(COUNT, shared["claimed"], shared["table"]),
         "target": QueryGradient(rows, dq_accum.DqAccum(floats, of_accumulator)),
     }
 

@@ -30,6 +30,7 @@ class Form(NamedTuple):
     rows_in_registers: bool
     dq_chunk: int = 0
     dq_by_tma: bool = False
+    dq_by_consumers: bool = False
 
 
 def padding_masks(variant: Variant) -> int:
@@ -98,6 +99,11 @@ def _dq_chunk(variant: Variant) -> int:
     return K('chunk', 32) if 192 < sum(qk + v) <= 256 else ROWS
 
 
+def _dq_by_consumers(variant: Variant) -> bool:
+    qk, v = _widths(variant)
+    return bool(K("cdq")) and qk == (2 * ROWS, 0) and sum(v) <= 2 * ROWS and _dq_chunk(variant) < ROWS
+
+
 def backward_tile(variant: Variant) -> Tile:
     """Backward's tile.
 
@@ -109,6 +115,8 @@ def backward_tile(variant: Variant) -> Tile:
     room = _SHARED_BYTES - _STAGING_BYTES * _adds_dq_by_tma(variant) - keys * 2 * features
     stages = min(room // (ROWS * (2 * features + 2 * keys + 16)), 4)  # rows, dS, and lse_delta
     stages = K('bstages', stages)
+    if _dq_by_consumers(variant):
+        return Tile(ROWS, keys, 12, 2 if K('tma') else 3, registers=240)
     return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if _dq_chunk(variant) == 32 else 216)
 
 
@@ -127,4 +135,4 @@ def form_of(build: Build) -> Form:
         return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     rows_in_registers = _held_registers(variant.head_size, variant.value_size) <= spare
-    return Form(qk, v, v, 2, rows_in_registers, _dq_chunk(variant), _adds_dq_by_tma(variant))
+    return Form(qk, v, v, 2, rows_in_registers, _dq_chunk(variant), _adds_dq_by_tma(variant), _dq_by_consumers(variant))

@@ -16,12 +16,16 @@ from ...triton.kernels.backward_dkdv import KeyGradients
 from ...triton.kernels.common.pdl import launch_dependents, wait_for_earlier_kernels
 from ...triton.kernels.common.scores import Scoring
 from ...triton.kernels.common.seqlen import Sizes
-from . import backward_dkdv, backward_dq, dq_accum, tile_ops
-from .backward_dq import QueryGradient
+from . import dq_accum, tile_ops
+from .backward_dkdv import dkdv_consumer
+from .backward_params import BackwardDescriptors, BackwardParams, BackwardStorage, QueryGradient
 from .backward_pre_post import LSE_DELTA_ROWS
-from .backward_scheduler import BackwardDescriptors, BackwardStorage, work_tile_of_cta
-from .pipeline import new_mbarriers, new_pipeline
-from .spec import ROWS, HopperSpec, knob
+from .backward_producer import producer
+from .backward_scheduler import BackwardSchedule
+from .pipeline import EXCHANGE_BARRIERS, new_pipeline
+from .spec import ROWS, HopperSpec
+
+_MAILBOX = gl.constexpr(8)  # int32s: a power of two that holds a `KeyTilePlace`
 
 
 @gluon.jit
@@ -29,7 +33,7 @@ def hopper_backward(
     sources: BackwardDescriptors,
     target: QueryGradient,
     results: KeyGradients,
-    table: gl.tensor,
+    schedule: BackwardSchedule,
     scoring: Scoring,
     sizes: Sizes,
     spec: HopperSpec,
@@ -42,33 +46,24 @@ def hopper_backward(
         tile_ops.allocate(spec.stages, ROWS, spec.v, spec),
         gl.allocate_shared_memory(gl.float32, [spec.stages, 1, LSE_DELTA_ROWS * ROWS], dq_accum.plain_layout(2)),
     )
-    d_scores = gl.allocate_shared_memory(
-        spec.dtype, [spec.stages * key_slabs, ROWS, ROWS], tile_ops.shared_layout(ROWS, 2)
+    buffers: gl.constexpr = 2 if spec.dq_by_consumers else spec.stages
+    storage = BackwardStorage(
+        smem,
+        gl.allocate_shared_memory(spec.dtype, [buffers * key_slabs, ROWS, ROWS], tile_ops.shared_layout(ROWS, 2)),
+        dq_accum.allocate_staging(spec),
+        tile_ops.allocate_vectors(gl.int32, 1, _MAILBOX).index(0),
+        new_pipeline(spec.stages, EXCHANGE_BARRIERS, spec),
+        new_pipeline(1, EXCHANGE_BARRIERS + spec.stages, spec),
     )
-    storage = BackwardStorage(smem, d_scores, new_pipeline(spec.stages, 0, spec), new_mbarriers(1))
-    staging = dq_accum.allocate_staging(spec)
     fence_async_shared()
     wait_for_earlier_kernels()
     launch_dependents()
-    work = work_tile_of_cta(table, results.splits, scoring, sizes, spec)
-    producer = backward_dq.ProducerParams(sources, target, scoring.scale, storage, work, sizes)
-    consumer = backward_dkdv.ConsumerParams(results, scoring, storage, work, sizes)
-    if knob(spec.x, "cdq"):
-        gl.warp_specialize(
+    params = BackwardParams(storage, target, results, schedule, scoring, sizes)
+    gl.warp_specialize(
         [
-            (backward_dq.dq_producer, (producer, staging, spec)),
-            (backward_dkdv.full_consumer, (consumer, producer, 0, spec)),
-            (backward_dkdv.full_consumer, (consumer, producer, 1, spec)),
-        ],
-        [4, 4],
-        [knob(spec.x, "r", 240), knob(spec.x, "r", 240)],
-    )
-    else:
-      gl.warp_specialize(
-        [
-            (backward_dq.dq_producer, (producer, staging, spec)),
-            (backward_dkdv.dkdv_consumer, (consumer, 0, spec)),
-            (backward_dkdv.dkdv_consumer, (consumer, 1, spec)),
+            (producer, (sources, params, spec)),
+            (dkdv_consumer, (params, 0, spec)),
+            (dkdv_consumer, (params, 1, spec)),
         ],
         [4, 4],
         [spec.registers - (0 if key_slabs > 1 else 40), spec.registers],  # dV alone needs no registers for dP

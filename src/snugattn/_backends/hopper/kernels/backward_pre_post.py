@@ -47,6 +47,7 @@ def hopper_backward_preprocess(
     lse_delta: tl.tensor,
     deltas: tl.tensor,
     accumulator: tl.tensor,
+    claimed: tl.tensor,
     sizes: Sizes,
     spec: HopperSpec,
 ) -> None:
@@ -68,6 +69,7 @@ def hopper_backward_preprocess(
     tl.store(lse_delta + DELTA * ROWS, delta)
     tl.store(lse_delta + SHIFT * ROWS, shift)
     tl.store(lse_delta + LARGEST_SHIFT * ROWS, tl.max(tl.abs(shift), 0))
+    tl.store(claimed, 0, mask=tl.program_id(0) == 0)
     if spec.sinks:
         tl.store(deltas + head_offset + queries, delta, mask=exists)
     if not spec.one_key_tile:

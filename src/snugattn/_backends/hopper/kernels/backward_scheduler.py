@@ -1,4 +1,8 @@
-"""The work tile of one backward CTA, the order of its steps, and the shared memory of its warpgroups."""
+"""Backward's persistent tile scheduler, and the order of a work tile's steps.
+
+Each CTA stays on its SM, and its producer claims one work tile after another from a counter. So the next tile's loads
+start while the consumers still store the last one's dK and dV.
+"""
 
 from typing import NamedTuple
 
@@ -6,46 +10,40 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...triton.kernels.common.scores import Scoring
-from ...triton.kernels.common.seqlen import KEYS, Range, SeqlenInfo, Sizes, sequence_at, tile_slots
+from ...triton.kernels.common.seqlen import KEYS, QUERIES, Range, SeqlenInfo, Sizes, sequence_at, tile_slots
 from ...triton.kernels.common.tile_scheduler import unravel_swizzled
 from . import tile_ops
 from .block_range import queries_seeing
 from .key_rows import load_key_row
-from .pipeline import Pipeline
 from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_table import load_record
 
 
-class BackwardDescriptors(NamedTuple):
-    """TMA descriptors, one for each piece of a head and one for `lse_delta`; or their tiles in shared memory."""
-
-    query: gl.tuple
-    key: gl.tuple
-    value: gl.tuple
-    d_output: gl.tuple
-    lse_delta: gl.tensor
+class BackwardSchedule(NamedTuple):
+    work_tiles: gl.tensor  # the number of work tiles
+    claimed: gl.tensor  # points to the count of those that CTAs have claimed after their first. Preprocessing clears it
+    table: gl.tensor  # with `spec.tabled`; see tile_table.py
 
 
-class BackwardStorage(NamedTuple):
-    """The CTA's shared memory, and the barriers that guard it."""
+class KeyTilePlace(NamedTuple):
+    """What the producer works out for a work tile, as the int32s that it hands to the consumers."""
 
-    smem: BackwardDescriptors
-    d_scores: gl.shared_memory_descriptor  # dS as (keys, queries), for each stage and each slab of 64 keys
-    pipeline: Pipeline  # its stages hold Q, dO, lse_delta and dS
-    keys_full: gl.shared_memory_descriptor  # the mbarrier of K and V, which are loaded once
+    batch: gl.tensor  # negative once the CTA has no more work
+    key_head: gl.tensor
+    slot: gl.tensor  # the index of the tile of keys, or its rank in the table
+    split: gl.tensor  # which share of the queries it has
+    has_holes: gl.tensor  # 1 if the key row hides any of its keys
+    last_tile: gl.tensor  # the index of the split's last tile of queries, within the sequence
+    steps: gl.tensor  # its tiles of queries, times the heads in a GQA group
 
 
 class BackwardWorkTile(NamedTuple):
-    """The keys that a CTA owns, and its split of the queries that see them."""
+    """The keys that a CTA owns for a time, and its split of the queries that see them."""
 
-    split: gl.tensor
+    place: KeyTilePlace
     sequence: SeqlenInfo
-    key_head: gl.tensor
     first_key: gl.tensor
-    has_holes: gl.tensor  # whether the key row hides any of its keys
     first_slot: gl.tensor  # of the sequence's tiles of queries, in `lse_delta` and dQ's accumulator
-    last_tile: gl.tensor  # the index of the split's last tile of queries, within the sequence
-    steps: gl.tensor  # its tiles of queries, times the heads in a GQA group
 
 
 class QueryCursor(NamedTuple):
@@ -70,44 +68,67 @@ def _count_shown(
 
 
 @gluon.jit
-def work_tile_of_cta(
-    table: gl.tensor, splits: gl.tensor, scoring: Scoring, sizes: Sizes, spec: HopperSpec
+def work_tile_at(place: KeyTilePlace, schedule: BackwardSchedule, sizes: Sizes, spec: HopperSpec) -> BackwardWorkTile:
+    if spec.tabled:
+        slots = tile_slots(sizes, KEYS, spec.block_k, spec.sequences)
+        sequence, index, first_key, _has_holes = load_record(schedule.table, place.batch, slots, place.slot)
+        work = BackwardWorkTile(place, sequence, first_key, sequence.queries.first // ROWS + index)
+    else:
+        sequence = sequence_at(sizes, place.batch, 0, spec.sequences)
+        work = BackwardWorkTile(place, sequence, place.slot * spec.block_k, gl.to_tensor(0))
+    return work
+
+
+@gluon.jit
+def _tiles_of(queries: Range, sequence: SeqlenInfo) -> Range:
+    """The sequence's tiles that hold these queries."""
+    first = (queries.first - sequence.queries.first) // ROWS
+    return Range(first, gl.where(queries.first < queries.stop, gl.cdiv(queries.stop - sequence.queries.first, ROWS), first))
+
+
+@gluon.jit
+def work_tile_of(
+    index: gl.tensor, splits: gl.tensor, schedule: BackwardSchedule, scoring: Scoring, sizes: Sizes, spec: HopperSpec
 ) -> BackwardWorkTile:
-    slots = tile_slots(sizes, KEYS, spec.block_k, spec.sequences)
     swizzle = sizes.swizzle if spec.causal or spec.tabled else 1  # the longest loops first, across several heads
-    flat_head, slot = unravel_swizzled(gl.program_id(0), slots, swizzle)
+    flat_head, slot = unravel_swizzled(index, tile_slots(sizes, KEYS, spec.block_k, spec.sequences), swizzle)
     key_heads = sizes.heads // sizes.group
     key_head = flat_head % key_heads
     split = flat_head // key_heads // sizes.batches
     batch = flat_head // key_heads % sizes.batches
-    if spec.tabled:
-        sequence, index, first_key, _has_holes = load_record(table, batch, slots, slot)
-        first_slot = sequence.queries.first // ROWS + index
-    else:
-        sequence = sequence_at(sizes, batch, 0, spec.sequences)
-        first_key = slot * spec.block_k
-        first_slot = gl.to_tensor(0)
+    has_holes = gl.to_tensor(0)
+    place = KeyTilePlace(batch, key_head, slot, split, has_holes, has_holes, has_holes)
+    _place, sequence, first_key, first_slot = work_tile_at(place, schedule, sizes, spec)
     keys = Range(first_key, gl.minimum(first_key + spec.block_k, sequence.keys.stop))
-    has_holes = gl.to_tensor(False)
     if spec.bias or spec.padding_masks > 0:
         shown = _count_shown(sequence, key_head * sizes.group, first_key, scoring, sizes, spec)
-        has_holes = shown < keys.stop - keys.first
+        has_holes = (shown < keys.stop - keys.first).to(gl.int32)
         keys = Range(first_key, gl.where(shown > 0, keys.stop, first_key))
     # With one tile of keys it must write dQ for the queries that see no key, too.
-    queries = sequence.queries if spec.one_key_tile else queries_seeing(sequence, keys, spec)
-    first = (queries.first - sequence.queries.first) // ROWS
-    stop = gl.where(queries.first < queries.stop, gl.cdiv(queries.stop - sequence.queries.first, ROWS), first)
+    first, stop = _tiles_of(sequence.queries if spec.one_key_tile else queries_seeing(sequence, keys, spec), sequence)
     per_split = gl.cdiv(stop - first, splits)
     first = gl.minimum(first + split * per_split, stop)
     tiles = gl.minimum(per_split, stop - first)
-    return BackwardWorkTile(
-        split, sequence, key_head, first_key, has_holes, first_slot, first + tiles - 1, tiles * sizes.group
-    )
+    place = KeyTilePlace(batch, key_head, slot, split, has_holes, first + tiles - 1, tiles * sizes.group)
+    return BackwardWorkTile(place, sequence, first_key, first_slot)
+
+
+@gluon.jit
+def steps_seeing(work: BackwardWorkTile, first_key: gl.tensor, sizes: Sizes, spec: HopperSpec) -> Range:
+    """The work tile's steps in which the band may show a query one of the 64 keys from `first_key` on."""
+    tiles = _tiles_of(queries_seeing(work.sequence, Range(first_key, first_key + ROWS), spec), work.sequence)
+    first = gl.to_tensor(0)
+    stop = work.place.steps
+    if spec.left:
+        first = gl.minimum(gl.maximum(work.place.last_tile + 1 - tiles.stop, 0) * sizes.group, stop)
+    if spec.causal:
+        stop = gl.minimum(gl.maximum((work.place.last_tile + 1 - tiles.first) * sizes.group, first), stop)
+    return Range(first, stop)
 
 
 @gluon.jit
 def first_cursor(work: BackwardWorkTile) -> QueryCursor:
-    return QueryCursor(gl.to_tensor(0), work.last_tile)
+    return QueryCursor(gl.to_tensor(0), work.place.last_tile)
 
 
 @gluon.jit
@@ -120,3 +141,15 @@ def next_cursor(cursor: QueryCursor, sizes: Sizes) -> QueryCursor:
 def query_start_at(cursor: QueryCursor, work: BackwardWorkTile, spec: HopperSpec) -> gl.tensor:
     """The row from which the cursor's tile of queries is loaded."""
     return query_tile_start(work.sequence.queries, work.sequence.queries.first + cursor.tile * ROWS, spec)
+
+
+@gluon.jit
+def head_at(cursor: QueryCursor, work: BackwardWorkTile, sizes: Sizes) -> gl.tensor:
+    return work.place.key_head * sizes.group + cursor.head_in_group
+
+
+@gluon.jit
+def flat_tile_at(cursor: QueryCursor, work: BackwardWorkTile, sizes: Sizes, spec: HopperSpec) -> gl.tensor:
+    """The index of the cursor's tile among the query tiles of all batches and heads."""
+    flat_head = work.place.batch * sizes.heads + head_at(cursor, work, sizes)
+    return flat_head * tile_slots(sizes, QUERIES, ROWS, spec.sequences) + work.first_slot + cursor.tile

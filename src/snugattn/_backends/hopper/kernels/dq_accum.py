@@ -74,9 +74,9 @@ def allocate_staging(spec: HopperSpec) -> gl.tuple:
 
 
 @gluon.jit
-def add_staged(accumulator: DqAccum, tile: gl.tensor, d_q: gl.tensor, column: gl.constexpr, smem: gl.shared_memory_descriptor) -> None:
+def add_staged(accumulator: DqAccum, tile: gl.tensor, d_q: gl.tensor, column: gl.constexpr, smem: gl.shared_memory_descriptor, n: gl.constexpr) -> None:
     """Adds dQ's first 64 features through shared memory and a TMA reduction, which frees the registers sooner."""
-    tma.store_wait(1)
+    tma.store_wait(n)
     warpgroup_sync()
     ordered = gl.permute(gl.reshape(d_q, [4, 2, 8, ROWS // 8, 4, 2]), (3, 0, 2, 4, 1, 5))
     flattened(smem, ROWS * ROWS).store(gl.reshape(ordered, [ROWS * ROWS]))

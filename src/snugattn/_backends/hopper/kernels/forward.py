@@ -22,7 +22,6 @@ from .forward_params import (
     ForwardOutputs,
     ForwardStorage,
     KernelParams,
-    acquire_queries,
     end_work,
     key_coords,
     key_tile_start,
@@ -44,6 +43,7 @@ from .pipeline import (
     pingpong_signal,
     pingpong_wait,
     producer_acquire,
+    producer_send,
     producer_tail,
     producer_wait,
     stage_of,
@@ -126,7 +126,7 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
             if tile < work.steps:
                 _load_keys(sources.key, work, tile, step + tile, first_single, params, spec)
             if tile == 0:  # the first keys need not wait for the last work tile to release its queries
-                barrier = acquire_queries(storage, wave, place, q_bytes)
+                barrier = producer_send(storage.query, wave, q_bytes, storage.mailbox, place)
                 for warpgroup in gl.static_range(spec.warpgroups):
                     start = query_tile_start(work.sequence.queries, _own_queries(work, warpgroup).first, spec)
                     coords = tile_ops.tma_coords(work.sequence.batch, work.head, work.sequence.queries, start, spec)

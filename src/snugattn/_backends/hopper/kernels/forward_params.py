@@ -10,8 +10,7 @@ from ...triton.kernels.common.scores import Scoring
 from ...triton.kernels.common.seqlen import Sizes
 from ...triton.kernels.common.tile_ops import View
 from . import tile_ops
-from .gluon_compat import warpgroup_sync
-from .pipeline import NEVER, Pipeline, consumer_wait, expect_bytes, producer_wait, state_at
+from .pipeline import Pipeline, consumer_receive, producer_send
 from .spec import HopperSpec, tile_start
 from .tile_scheduler import ForwardWorkTile, Schedule, TilePlace, first_key_of
 
@@ -41,7 +40,7 @@ class ForwardStorage(NamedTuple):
     query: Pipeline
     key: Pipeline
     value: Pipeline
-    place: gl.shared_memory_descriptor  # the `TilePlace` of the queries
+    mailbox: gl.shared_memory_descriptor  # holds the `TilePlace` of the queries
     key_rows: gl.shared_memory_descriptor  # for each stage of the keys; see key_rows.py
 
 
@@ -61,7 +60,7 @@ def new_storage(
 ) -> ForwardStorage:
     has_rows: gl.constexpr = spec.bias or spec.padding_masks > 0
     key_rows = tile_ops.allocate_vectors(gl.float32, spec.stages, spec.block_k if has_rows else 1)
-    return ForwardStorage(smem, query, key, value, tile_ops.allocate_vectors(gl.int32, 1, _PLACE_FIELDS), key_rows)
+    return ForwardStorage(smem, query, key, value, tile_ops.allocate_vectors(gl.int32, 1, _PLACE_FIELDS).index(0), key_rows)
 
 
 @gluon.jit
@@ -77,32 +76,13 @@ def key_coords(work: ForwardWorkTile, index: gl.tensor, sizes: Sizes, spec: Hopp
 
 
 @gluon.jit
-def acquire_queries(
-    storage: ForwardStorage, wave: gl.tensor, place: TilePlace, size: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """`producer_acquire` for a wave's queries. Their barrier also hands the work tile's place to the consumers."""
-    producer_wait(storage.query, wave, NEVER)
-    fields = gl.arange(0, _PLACE_FIELDS, tile_ops.vector_layout())
-    values = gl.zeros_like(fields)
-    for field in gl.static_range(_PLACE_FIELDS):
-        values = gl.where(fields == field, place[field], values)
-    storage.place.index(0).store(values)
-    warpgroup_sync()
-    return expect_bytes(storage.query, wave, size)
-
-
-@gluon.jit
 def end_work(storage: ForwardStorage, waves: gl.tensor) -> None:
     """Waits for the last queries to be released, and tells the consumers that there are no more."""
-    nowhere = gl.to_tensor(-1)
-    acquire_queries(storage, waves, TilePlace(nowhere, nowhere, nowhere, nowhere), 0)
+    producer_send(storage.query, waves, 0, storage.mailbox, (gl.to_tensor(-1),))
 
 
 @gluon.jit
 def receive_place(storage: ForwardStorage, wave: gl.tensor) -> TilePlace:
     """Waits for a wave's queries, and returns the place of their work tile."""
-    consumer_wait(storage.query, state_at(storage.query, wave))
-    fields = ()
-    for field in gl.static_range(_PLACE_FIELDS):
-        fields = fields + (tile_ops.load_scalar(storage.place.index(0).slice(field, 1)),)
-    return TilePlace(fields[0], fields[1], fields[2], fields[3])
+    batch, head, position, split = consumer_receive(storage.query, wave, storage.mailbox)
+    return TilePlace(batch, head, position, split)

@@ -26,7 +26,6 @@ from .forward_params import (
     ForwardOutputs,
     ForwardStorage,
     KernelParams,
-    acquire_queries,
     end_work,
     key_coords,
     new_storage,
@@ -43,6 +42,7 @@ from .pipeline import (
     pingpong_signal,
     pingpong_wait,
     producer_acquire,
+    producer_send,
     producer_tail,
     state_at,
 )
@@ -81,7 +81,7 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
     while index < params.schedule.work_tiles:
         place = place_of(wave, index, params.schedule, params.sizes, spec)
         work = work_tile_at(place, params.schedule, params.sizes, spec)
-        barrier = acquire_queries(storage, wave, place, spec.stages * ROWS * 2 * CHUNK)
+        barrier = producer_send(storage.query, wave, spec.stages * ROWS * 2 * CHUNK, storage.mailbox, place)
         start = query_tile_start(work.sequence.queries, work.queries.first, spec)
         query_coords = tile_ops.tma_coords(work.sequence.batch, work.head, work.sequence.queries, start, spec)
         for chunk in gl.static_range(spec.stages):

@@ -11,10 +11,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from .gluon_compat import warpgroup_sync
 from .spec import HopperSpec
+from .tile_ops import load_scalar, vector_layout
 
 _WARPGROUP_THREADS = gl.constexpr(128)
 _BARRIERS = gl.constexpr(16)  # Triton takes the lowest numbers: two of its own, and one for each consumer
+EXCHANGE_BARRIERS = gl.constexpr(4)
 NEVER = gl.constexpr((1 << 31) - 1)  # a step that is never reached
 
 
@@ -49,6 +52,23 @@ def pingpong_wait(warpgroup: gl.constexpr) -> None:
 def pingpong_signal(warpgroup: gl.constexpr, spec: HopperSpec) -> None:
     """Passes the turn to the next consumer."""
     _arrive(_BARRIERS - 1 - (warpgroup + 1) % spec.warpgroups, 2 * _WARPGROUP_THREADS)
+
+
+@gluon.jit
+def _exchange_barrier(warpgroup: gl.constexpr, step: gl.tensor) -> gl.tensor:
+    return _BARRIERS - 1 - 2 * warpgroup - (step & 1)
+
+
+@gluon.jit
+def exchange_signal(warpgroup: gl.constexpr, step: gl.tensor) -> None:
+    """Tells the other of two consumers that this one has written a step's data. It may be up to two steps ahead."""
+    _arrive(_exchange_barrier(1 - warpgroup, step), 2 * _WARPGROUP_THREADS)
+
+
+@gluon.jit
+def exchange_wait(warpgroup: gl.constexpr, step: gl.tensor) -> None:
+    """Waits until both consumers have written a step's data. A kernel has this or the ping-pong, not both."""
+    _wait(_exchange_barrier(warpgroup, step), 2 * _WARPGROUP_THREADS)
 
 
 @gluon.jit
@@ -129,6 +149,32 @@ def producer_acquire(
     """`producer_wait`, and then `expect_bytes`."""
     producer_wait(pipeline, step, first_single)
     return expect_bytes(pipeline, step, size)
+
+
+@gluon.jit
+def producer_send(
+    pipeline: Pipeline, wave: gl.tensor, size: gl.constexpr, mailbox: gl.shared_memory_descriptor, message: gl.tuple
+) -> gl.shared_memory_descriptor:
+    """`producer_acquire` for a pipeline of one stage, whose barrier also delivers some int32s to the consumers."""
+    producer_wait(pipeline, wave, NEVER)
+    places = gl.arange(0, mailbox.shape[0], vector_layout())
+    values = gl.zeros_like(places)
+    for index in gl.static_range(len(message)):
+        values = gl.where(places == index, message[index], values)
+    mailbox.store(values)
+    warpgroup_sync()
+    return expect_bytes(pipeline, wave, size)
+
+
+@gluon.jit
+def consumer_receive(pipeline: Pipeline, wave: gl.tensor, mailbox: gl.shared_memory_descriptor) -> gl.tuple:
+    """Waits until the stage is full, and returns all of the mailbox's int32s."""
+    consumer_wait(pipeline, state_at(pipeline, wave))
+    message = ()
+    count: gl.constexpr = mailbox.shape[0]
+    for index in gl.static_range(count):
+        message = message + (load_scalar(mailbox.slice(index, 1)),)
+    return message
 
 
 @gluon.jit
