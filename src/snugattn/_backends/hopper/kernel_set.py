@@ -62,7 +62,7 @@ class HopperKernels(PortableKernels):
 
     def _splits(self, problem: Problem, device: Device, kernels: Kernels) -> Splits:
         splits, own = super()._splits(problem, device, kernels), kernels.get(HopperRole.BACKWARD)
-        return splits if own is None else schedules.backward_splits(splits, problem, device, own.build.tile)
+        return splits if own is None else schedules.backward_splits(splits, problem, device, own.build)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         for role in kernels.keys() & FORWARDS:

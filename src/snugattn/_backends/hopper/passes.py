@@ -17,7 +17,7 @@ from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext, P
 from ..triton.passes.forward import Forward
 from ..triton.variant import Build, Role
 from .heuristics import schedules
-from .heuristics.tile_shapes import K, ROWS, form_of
+from .heuristics.tile_shapes import ROWS, form_of
 from .kernels import tile_table
 from .kernels.backward_params import BackwardDescriptors, QueryGradient
 from .kernels.backward_pre_post import LSE_DELTA_ROWS
@@ -99,7 +99,9 @@ class HopperBackward:
 
     def _mainloop(self) -> Step:
         p, results = self.problem, self.results
-        count = results.of_keys.splits * p.batches * p.key_heads * self.context.slots(p.keys, self.build.tile.keys)
+        splits = results.of_keys.splits
+        whole_heads = results.whole_heads if splits > 1 else p.batches * p.key_heads
+        count = (whole_heads + splits * (p.batches * p.key_heads - whole_heads)) * self.context.slots(p.keys, self.build.tile.keys)
         lse_delta = TmaSlot("lse_delta", self.lse_delta_shape, (self.lse_delta_shape[1], 1))
         sources = BackwardDescriptors._make((*_descriptors(p, self.build, (*OPERANDS, "d_output")), lse_delta))
         # A kernel that never uses this descriptor still needs one.
@@ -107,9 +109,9 @@ class HopperBackward:
         name = "lse_delta" if self.one_key_tile else "dq_accum"
         descriptor = TmaSlot(name, lines, (p.head_size * ROWS, LINE.value, 1))
         target = QueryGradient(results.d_query if self.one_key_tile else NO_VIEW, DqAccum(self.dq_accum, descriptor))
-        schedule = BackwardSchedule(count, self.claimed, _TABLE if self.tabling else 0)
+        schedule = BackwardSchedule(count, whole_heads, self.claimed, _TABLE if self.tabling else 0)
         arguments = sources, target, results.of_keys, schedule, self.context.scoring, self.sizes
-        return Step(self.kernels[HopperRole.BACKWARD], min(count, self.context.splits.sm_count * K('ctas', 1)), arguments)
+        return Step(self.kernels[HopperRole.BACKWARD], min(count, self.context.splits.sm_count), arguments)
 
     def program(self) -> Sized:
         results = self.results

@@ -106,7 +106,7 @@ def _parameters(build: Build) -> dict[str, Any]:
     of_accumulator = _tma_descriptor(torch.float32, dq_accum.STAGED_BOX.value, dq_accum.plain_layout(3))
     return shared | {
         "sources": BackwardDescriptors(qk, qk, v, v, of_lse_delta),
-        "schedule": BackwardSchedule(COUNT, shared["claimed"], shared["table"]),
+        "schedule": BackwardSchedule(COUNT, COUNT, shared["claimed"], shared["table"]),
         "target": QueryGradient(rows, dq_accum.DqAccum(floats, of_accumulator)),
     }
 

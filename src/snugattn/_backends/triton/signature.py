@@ -93,7 +93,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "operands": Operands(rows, rows, rows, rows, lse_delta),
         "tangents": Tangents(rows, rows, rows, _table(variant.bias_tangent)),
         "results": KeyGradients(rows, rows, COUNT, sums, sums),
-        **dict.fromkeys(("dkdv_ctas", "keep_statistics", "writes_weights", "writes_d_scores"), COUNT),
+        **dict.fromkeys(("dkdv_ctas", "whole_heads", "keep_statistics", "writes_weights", "writes_d_scores"), COUNT),
         "d_bias": BiasGradient(pointer(variant.d_bias_dtype or torch.float32, 8), COUNT, COUNT, COUNT, COUNT),
         "split_kv": SplitKV(COUNT, COUNT, pointer(torch.float32, variant.alignment), pointer(torch.float32)),
         "lists": lists,

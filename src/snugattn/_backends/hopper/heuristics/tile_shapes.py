@@ -58,7 +58,7 @@ def _held_registers(*sizes: int) -> int:
 
 def _adds_dq_by_tma(variant: Variant) -> bool:
     """Whether dQ is added through shared memory by TMA: where its additions are the limit, and there is room."""
-    narrow = 48 < variant.head_size <= 96 + 32 * K('tma') and variant.value_size <= 96 + 32 * K('tma')
+    narrow = 48 < variant.head_size <= 96 and variant.value_size <= 96
     return narrow and not variant.one_key_tile
 
 
@@ -68,8 +68,8 @@ def forward_tile(variant: Variant, most_warpgroups: int = 3) -> Tile:
     warpgroups = most_warpgroups if variant.head_size <= 96 and variant.value_size <= ROWS else 2
     room = _SHARED_BYTES - warpgroups * ROWS * 2 * sum(qk)
     keys = 128 if warpgroups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
-    stages = warpgroups if variant.splits_keys else K('stages', 2)
-    return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else K('regs', 240))
+    stages = warpgroups if variant.splits_keys else 2
+    return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else 240)
 
 
 def wide_forward_tile(variant: Variant) -> Tile:
@@ -96,12 +96,12 @@ def can_split_keys(variant: Variant) -> bool:
 def _dq_chunk(variant: Variant) -> int:
     """The features of dQ that are computed at a time: few where the dK/dV warpgroups need every spare register."""
     qk, v = _widths(variant)
-    return K('chunk', 32) if 192 < sum(qk + v) <= 256 else ROWS
+    return 32 if 192 < sum(qk + v) <= 256 else ROWS
 
 
 def _dq_by_consumers(variant: Variant) -> bool:
     qk, v = _widths(variant)
-    return bool(K("cdq")) and qk == (2 * ROWS, 0) and sum(v) <= 2 * ROWS and _dq_chunk(variant) < ROWS
+    return qk == (2 * ROWS, 0) and sum(v) <= 2 * ROWS and _dq_chunk(variant) < ROWS
 
 
 def backward_tile(variant: Variant) -> Tile:
@@ -114,9 +114,8 @@ def backward_tile(variant: Variant) -> Tile:
     keys = ROWS if features > 256 else 2 * ROWS
     room = _SHARED_BYTES - _STAGING_BYTES * _adds_dq_by_tma(variant) - keys * 2 * features
     stages = min(room // (ROWS * (2 * features + 2 * keys + 16)), 4)  # rows, dS, and lse_delta
-    stages = K('bstages', stages)
     if _dq_by_consumers(variant):
-        return Tile(ROWS, keys, 12, 2 if K('tma') else 3, registers=240)
+        return Tile(ROWS, keys, 12, 3, registers=240)
     return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if _dq_chunk(variant) == 32 else 216)
 
 
@@ -131,7 +130,6 @@ def form_of(build: Build) -> Form:
         v = pieces(variant.value_size)  # which leaves a head of 40 room for its queries
         output = (v[0], 8) if v[0] + 8 == variant.value_size else v
         spare -= 3 * tile.keys // 4 + sum(output) // 2  # scores, weights and the output
-        spare -= K('nohold') * 99
         return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     rows_in_registers = _held_registers(variant.head_size, variant.value_size) <= spare

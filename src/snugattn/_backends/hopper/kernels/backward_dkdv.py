@@ -49,10 +49,10 @@ class Progress(NamedTuple):
 
 
 @gluon.jit
-def _store_into(target: View, batch: gl.tensor, tile: gl.tuple, own: ConsumerWork, head: Head, spec: HopperSpec) -> None:
-    keys, owned, key_head = own.work.sequence.keys, own.work.sequence.owned_keys, own.work.place.key_head
+def _store_into(target: View, batch: gl.tensor, key_head: gl.tensor, tile: gl.tuple, own: ConsumerWork, head: Head, spec: HopperSpec) -> None:
+    keys, owned = own.work.sequence.keys, own.work.sequence.owned_keys
     start = tile_start(keys, own.first_key, ROWS)
-    tile_ops.store_tile(target, (batch, key_head, start), tile, (own.first_key, keys.stop), head, knob(spec.x, "run", 4))
+    tile_ops.store_tile(target, (batch, key_head, start), tile, (own.first_key, keys.stop), head, knob(spec.x, "run", 8))
     if spec.sequences.lengths or spec.sequences.packed:  # noqa: SIM102 - only this is known at compile time
         if keys.stop < owned.stop:
             unused = (keys.stop, owned.stop)
@@ -64,10 +64,10 @@ def _store(
     whole: View, partial: View, tile: gl.tuple, own: ConsumerWork, params: BackwardParams, head: Head, spec: HopperSpec
 ) -> None:
     place = own.work.place
-    if params.results.splits == 1:
-        _store_into(whole, place.batch, tile, own, head, spec)
+    if place.partial < 0:
+        _store_into(whole, place.batch, place.key_head, tile, own, head, spec)
     else:
-        _store_into(partial, place.split * params.sizes.batches + place.batch, tile, own, head, spec)
+        _store_into(partial, gl.to_tensor(0), place.partial, tile, own, head, spec)
 
 
 @gluon.jit
@@ -130,9 +130,8 @@ def _mainloop(
     slab: gl.constexpr = warpgroup % key_slabs
     does_dv: gl.constexpr = key_slabs > 1 or warpgroup == 0
     does_dk: gl.constexpr = key_slabs > 1 or warpgroup == 1
-    latedp: gl.constexpr = knob(spec.x, "latedp") and not spec.softcap
-    dqfirst: gl.constexpr = spec.dq_by_consumers and knob(spec.x, "dqfirst")
-    dqlast: gl.constexpr = spec.dq_by_consumers and not knob(spec.x, "dqfirst")
+    # dP waits for the exponentials where it takes the registers of dQ, which the atomic additions may still be reading.
+    late_dp: gl.constexpr = spec.dq_by_consumers and not spec.softcap
     storage = params.storage
     key_row = own_key_row(own.work, own.first_key, params, spec)
     k, v = _own_keys_values(storage, slab, spec)
@@ -147,11 +146,11 @@ def _mainloop(
         d_out = tile_ops.tile_at(storage.smem.d_output, stage)
         lse_delta = dq_accum.flattened(storage.smem.lse_delta.index(stage), LSE_DELTA_ROWS * ROWS)
         pending_scores = tile_ops.start_matmul_nt(k, q, spec.qk)
-        if does_dk and not latedp:
+        if does_dk and not late_dp:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         has_shifts = any_shift(lse_delta)
         base = load_row(lse_delta, MINUS_BASE)
-        logits = warpgroup_mma_wait(len(v) if does_dk and not latedp else 0, deps=[pending_scores])
+        logits = warpgroup_mma_wait(len(v) if does_dk and not late_dp else 0, deps=[pending_scores])
         if spec.softcap:
             logits = approximate_tanh(logits * params.scoring.scale_over_cap)
             if does_dk:  # the cap's slope is used up at once, since there are no registers to keep it in
@@ -159,7 +158,7 @@ def _mainloop(
                 factors = (d_weights - load_row(lse_delta, DELTA)) * (1.0 - logits * logits)
         first_query = query_start_at(progress.cursor, own.work, spec)
         weights = recompute_weights(logits, key_row, lse_delta, base, has_shifts, first_query, own.first_key, own.work, params, spec)
-        if latedp:
+        if late_dp:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         if does_dv:
             pending_d_v = tile_ops.start_matmul(d_v, weights.to(spec.dtype), d_out)
@@ -168,27 +167,21 @@ def _mainloop(
                 d_weights = warpgroup_mma_wait(len(d_v) if does_dv else 0, deps=[pending_d_weights])
                 factors = d_weights - load_row(lse_delta, DELTA)
             d_scores = (weights * factors).to(spec.dtype)
-            if dqfirst:
+            if spec.dq_by_consumers:
                 pending_d_q = _start_earlier_dq(step, params, warpgroup, spec)
             pending_d_k = tile_ops.start_matmul(d_k, d_scores, q)
-            if dqlast:
-                pending_d_q = _start_earlier_dq(step, params, warpgroup, spec)
             _store_d_scores(d_scores, step, stage, storage, slab, spec)
-            if dqfirst and not spec.dq_by_tma:
+            if spec.dq_by_consumers:
                 d_q = warpgroup_mma_wait(len(d_k), deps=[pending_d_q])
                 _write_earlier_dq(d_q, step, progress, own, params, warpgroup, spec)
             d_k = tile_ops.wait_matmul(pending_d_k, 0)
         if does_dv:
             d_v = tile_ops.wait_matmul(pending_d_v, 0)
-        if dqlast:
-            d_q = warpgroup_mma_wait(0, deps=[pending_d_q])
         if does_dk:
             fence_async_shared()  # not earlier: with a wgmma in flight, it crashes CUDA 12.8's ptxas
         if spec.dq_by_consumers:
             exchange_signal(warpgroup, step)
         consumer_release(storage.queries, state)
-        if dqlast:
-            _write_earlier_dq(d_q, step, progress, own, params, warpgroup, spec)
         progress = Progress(next_cursor(progress.cursor, params.sizes), progress.cursor)
     return d_k, d_v, progress
 
@@ -196,8 +189,8 @@ def _mainloop(
 @gluon.jit
 def _receive_place(storage: BackwardStorage, wave: gl.tensor) -> KeyTilePlace:
     """Waits for a wave's keys and values, and returns the place of their work tile."""
-    batch, key_head, slot, split, has_holes, last_tile, steps, _unused = consumer_receive(storage.keys, wave, storage.mailbox)
-    return KeyTilePlace(batch, key_head, slot, split, has_holes, last_tile, steps)
+    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = consumer_receive(storage.keys, wave, storage.mailbox)
+    return KeyTilePlace(batch, key_head, slot, partial, has_holes, last_tile, steps)
 
 
 @gluon.jit
@@ -210,15 +203,14 @@ def dkdv_consumer(params: BackwardParams, warpgroup: gl.constexpr, spec: HopperS
     while place.batch >= 0:
         work = work_tile_at(place, params.schedule, params.sizes, spec)
         own = ConsumerWork(work, work.first_key + (warpgroup * ROWS if two_slabs else 0), step)
-        skips: gl.constexpr = two_slabs and not knob(spec.x, "noskip")
-        steps = steps_seeing(work, own.first_key, params.sizes, spec) if skips else Range(gl.to_tensor(0), place.steps)
+        steps = steps_seeing(work, own.first_key, params.sizes, spec) if two_slabs else Range(gl.to_tensor(0), place.steps)
         progress = Progress(first_cursor(work), first_cursor(work))
         if spec.dq_by_consumers:
             exchange_signal(warpgroup, step - 1)
-        if skips and spec.left:
+        if two_slabs and spec.left:
             progress = _skip_steps(Range(gl.to_tensor(0), steps.first), progress, own, params, warpgroup, spec)
         d_k, d_v, progress = _mainloop(steps, progress, own, params, warpgroup, spec)
-        if skips and spec.causal:
+        if two_slabs and spec.causal:
             progress = _skip_steps(Range(steps.stop, place.steps), progress, own, params, warpgroup, spec)
         step += place.steps
         if spec.dq_by_consumers:
@@ -234,5 +226,3 @@ def dkdv_consumer(params: BackwardParams, warpgroup: gl.constexpr, spec: HopperS
             _store(results.d_value, results.partial_d_value, d_v, own, params, spec.v, spec)
         wave += 1
         place = _receive_place(storage, wave)
-    if spec.dq_by_tma and spec.dq_by_consumers:
-        dq_accum.wait_staged()

@@ -44,11 +44,8 @@ def write_dq(
         tile_ops.store_columns(
             params.target.result, coords, d_q * params.scoring.scale, column, work.sequence.queries, spec.qk
         )
-    elif spec.dq_by_tma and spec.dq_by_consumers:
-        staging = params.storage.staging[0].index(column // ROWS)
-        dq_accum.add_staged(params.target.accumulator, flat_tile_at(cursor, work, params.sizes, spec), d_q, column, staging, 0)
     elif spec.dq_by_tma and column == 0:
         staging = params.storage.staging[0].index(step % 2)
-        dq_accum.add_staged(params.target.accumulator, flat_tile_at(cursor, work, params.sizes, spec), d_q, 0, staging, 1)
+        dq_accum.add_staged(params.target.accumulator, flat_tile_at(cursor, work, params.sizes, spec), d_q, staging)
     else:
         dq_accum.add(params.target.accumulator, flat_tile_at(cursor, work, params.sizes, spec), d_q, column, spec)

@@ -21,6 +21,7 @@ from .tile_table import load_record
 
 class BackwardSchedule(NamedTuple):
     work_tiles: gl.tensor  # the number of work tiles
+    whole_heads: gl.tensor  # how many of all batches' key heads, from the first, do not have their queries split
     claimed: gl.tensor  # points to the count of those that CTAs have claimed after their first. Preprocessing clears it
     table: gl.tensor  # with `spec.tabled`; see tile_table.py
 
@@ -31,7 +32,7 @@ class KeyTilePlace(NamedTuple):
     batch: gl.tensor  # negative once the CTA has no more work
     key_head: gl.tensor
     slot: gl.tensor  # the index of the tile of keys, or its rank in the table
-    split: gl.tensor  # which share of the queries it has
+    partial: gl.tensor  # if it has only a split of the queries, the head of the partial sums that it writes; else -1
     has_holes: gl.tensor  # 1 if the key row hides any of its keys
     last_tile: gl.tensor  # the index of the split's last tile of queries, within the sequence
     steps: gl.tensor  # its tiles of queries, times the heads in a GQA group
@@ -93,11 +94,16 @@ def work_tile_of(
     swizzle = sizes.swizzle if spec.causal or spec.tabled else 1  # the longest loops first, across several heads
     flat_head, slot = unravel_swizzled(index, tile_slots(sizes, KEYS, spec.block_k, spec.sequences), swizzle)
     key_heads = sizes.heads // sizes.group
+    partial = gl.maximum(flat_head - schedule.whole_heads, -1)
+    split = gl.to_tensor(0)
+    if partial >= 0:
+        split_heads = sizes.batches * key_heads - schedule.whole_heads
+        split = partial // split_heads
+        flat_head -= split * split_heads
     key_head = flat_head % key_heads
-    split = flat_head // key_heads // sizes.batches
-    batch = flat_head // key_heads % sizes.batches
+    batch = flat_head // key_heads
     has_holes = gl.to_tensor(0)
-    place = KeyTilePlace(batch, key_head, slot, split, has_holes, has_holes, has_holes)
+    place = KeyTilePlace(batch, key_head, slot, partial, has_holes, has_holes, has_holes)
     _place, sequence, first_key, first_slot = work_tile_at(place, schedule, sizes, spec)
     keys = Range(first_key, gl.minimum(first_key + spec.block_k, sequence.keys.stop))
     if spec.bias or spec.padding_masks > 0:
@@ -106,11 +112,22 @@ def work_tile_of(
         keys = Range(first_key, gl.where(shown > 0, keys.stop, first_key))
     # With one tile of keys it must write dQ for the queries that see no key, too.
     first, stop = _tiles_of(sequence.queries if spec.one_key_tile else queries_seeing(sequence, keys, spec), sequence)
-    per_split = gl.cdiv(stop - first, splits)
+    per_split = stop - first
+    if partial >= 0:
+        per_split = gl.cdiv(per_split, splits)
     first = gl.minimum(first + split * per_split, stop)
     tiles = gl.minimum(per_split, stop - first)
-    place = KeyTilePlace(batch, key_head, slot, split, has_holes, first + tiles - 1, tiles * sizes.group)
+    place = KeyTilePlace(batch, key_head, slot, partial, has_holes, first + tiles - 1, tiles * sizes.group)
     return BackwardWorkTile(place, sequence, first_key, first_slot)
+
+
+@gluon.jit
+def claim_index(schedule: BackwardSchedule) -> gl.tensor:
+    """The index of the CTA's next work tile, after the first. It may lie beyond the last."""
+    index = schedule.work_tiles
+    if index > gl.num_programs(0):
+        index = gl.num_programs(0) + gl.atomic_add(schedule.claimed, 1, sem="relaxed")
+    return index
 
 
 @gluon.jit

@@ -74,15 +74,15 @@ def allocate_staging(spec: HopperSpec) -> gl.tuple:
 
 
 @gluon.jit
-def add_staged(accumulator: DqAccum, tile: gl.tensor, d_q: gl.tensor, column: gl.constexpr, smem: gl.shared_memory_descriptor, n: gl.constexpr) -> None:
+def add_staged(accumulator: DqAccum, tile: gl.tensor, d_q: gl.tensor, smem: gl.shared_memory_descriptor) -> None:
     """Adds dQ's first 64 features through shared memory and a TMA reduction, which frees the registers sooner."""
-    tma.store_wait(n)
+    tma.store_wait(1)
     warpgroup_sync()
     ordered = gl.permute(gl.reshape(d_q, [4, 2, 8, ROWS // 8, 4, 2]), (3, 0, 2, 4, 1, 5))
     flattened(smem, ROWS * ROWS).store(gl.reshape(ordered, [ROWS * ROWS]))
     fence_async_shared()
     warpgroup_sync()
-    tma_reduce_add(accumulator.descriptor, [tile, column * ROWS // LINE, 0], smem)
+    tma_reduce_add(accumulator.descriptor, [tile, 0, 0], smem)
 
 
 @gluon.jit

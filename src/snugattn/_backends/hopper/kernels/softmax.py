@@ -25,7 +25,7 @@ from triton.experimental.gluon import language as gl
 from ...triton.kernels.common.scores import LOG2_E, gain_for, is_huge
 from ...triton.kernels.common.softmax import finalize_folded, finite, reciprocal
 from . import tile_ops
-from .spec import ROWS, HopperSpec
+from .spec import ROWS, HopperSpec, knob
 
 LANES = gl.constexpr(4)  # the threads that share a row of a wgmma's result
 _MAX_LANE_SUM = gl.constexpr(512.0)  # far below float16's largest, and far above what equal scores give
@@ -169,8 +169,8 @@ def softmax_step(stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, gain: gl
     """
     weights, sums = _exponentiate(scores, stats.row_max, gain, spec)
     rescale = gl.full_like(stats.row_max, 1.0)
-    if any_above(sums, _by_lane(stats.limit)):
-        if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
+    if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM) if knob(spec.x, 'nolimit') else _by_lane(stats.limit)):
+        if knob(spec.x, 'nolimit') or any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
             stats, weights, rescale = rescaling_step(stats, scores, gain, spec)
             acc = tile_ops.scale_rows(acc, rescale)
         else:

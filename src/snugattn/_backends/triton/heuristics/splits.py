@@ -25,6 +25,7 @@ class Splits(NamedTuple):
     packed_heads: int = 1  # the query heads of a group that share a decode tile
     keys: int = 1  # the splits of decoding's keys (split-KV)
     queries: int = 1  # the splits of the dK/dV pass's queries, or of a group's heads
+    whole_heads: int = 0  # of all batches' key heads, the first ones, which Hopper's backward does not split
     swizzle: int = 1  # the key heads whose CTAs alternate in the grid (L2 swizzle)
     sm_count: int = 3  # for a persistent kernel. The default gives each CTA several tiles in the first-use check
     unlisted: tuple[Role, ...] = ()  # the block lists that are made only for constant masks, which share them
@@ -73,7 +74,7 @@ def splits_of(problem: Problem, device: Device, builds: Mapping[KernelRole, Buil
         ctas = key_tiles(problem, builds[role].tile.of_dkdv().keys)
         query_splits = max(_query_splits(problem, room_for_splits(problem, device, ctas)), 1)
     swizzle, unlisted = _swizzle(problem, device), _unlisted(problem, device, builds)
-    splits = Splits(packed_heads, key_splits, query_splits, swizzle, device.sm_count, unlisted)
+    splits = Splits(packed_heads, key_splits, query_splits, 0, swizzle, device.sm_count, unlisted)
     if Role.D_PRODUCTS in builds:
         return splits._replace(block=score_blocks.block_shape(problem, builds[Role.D_PRODUCTS].tile, device.sm_count))
     return splits

@@ -52,12 +52,15 @@ class GradientBuffers:
             Buffer(name, x.shape, operands.writable_strides(x, x.shape, context.alignment), p.dtype)
             for name, x in (("d_query", p.query), ("d_key", p.key), ("d_value", p.value))
         )
-        partial = [float32_buffer(f"{x.name}_sums", splits * p.batches, *x.shape[1:]) for x in whole if splits > 1]
+        self.whole_heads = context.splits.whole_heads
+        split_heads = p.batches * p.key_heads - self.whole_heads
+        outer = (splits, split_heads) if self.whole_heads else (splits * p.batches, p.key_heads)
+        partial = [float32_buffer(f"{x.name}_sums", *outer, *x.shape[2:]) for x in whole if splits > 1]
         self.keys, self.spent = (*whole, *partial), tuple(buffer.name for buffer in partial)
         self.d_query, *views = (view(buffer.name, buffer.strides) for buffer in (self.query, *self.keys))
         self.of_keys = KeyGradients._make((*views[:2], splits, *(views[2:] or (NO_VIEW, NO_VIEW))))
-        count = 2 * p.batches * p.key_heads * cdiv(p.keys, combiner.build.tile.keys)
-        self.combining = [Step(combiner, count, (self.of_keys, context.sizes))] if partial else []
+        count = 2 * split_heads * cdiv(p.keys, combiner.build.tile.keys)
+        self.combining = [Step(combiner, count, (self.of_keys, self.whole_heads, context.sizes))] if partial else []
 
 
 class Backward:
