@@ -1,4 +1,4 @@
-"""Our Gluon kernels for sm_90, for the plain half-precision calls that take most of a model's attention time."""
+"""Our Gluon kernels for sm_90, for the half-precision calls that take most of a model's attention time."""
 
 import torch
 

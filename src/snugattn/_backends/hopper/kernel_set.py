@@ -92,7 +92,9 @@ class HopperKernels(PortableKernels):
     def trials(self, problem: Problem, device: Device, kernels: Kernels) -> Iterator[Trial[KernelRole]]:
         if problem.training:  # forward also gets a sample of its own, since backward's lacks high scores or many keys
             forward: Kernels = {
-                role: kernel for role, kernel in kernels.items() if role in (*FORWARD_PASS, HopperRole.QUERY_TABLE, *FORWARDS)
+                role: kernel
+                for role, kernel in kernels.items()
+                if role in (*FORWARD_PASS, HopperRole.QUERY_TABLE, *FORWARDS)
             }
             yield from super().trials(problem._replace(needs=Needs()), device, forward)
         yield from super().trials(problem, device, kernels)

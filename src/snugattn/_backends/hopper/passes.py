@@ -64,10 +64,20 @@ class HopperForward(Forward):
 
     def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
         p, context, build = self.problem, self.context, self.kernel.build
-        most_ctas = schedules.most_forward_ctas(p, build, context.splits.sm_count)
+        most_ctas = schedules.most_ctas(p, schedules.forward_tiles(p, build), context.splits.sm_count)
         schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists, _TABLE if self.tabling else 0)
-        sources, results = ForwardDescriptors(*_descriptors(p, build, OPERANDS)), ForwardOutputs(self.output, *statistics)
-        return min(schedule.work_tiles, most_ctas), (sources, results, context.sinks, context.scoring, schedule, context.sizes)
+        sources, results = (
+            ForwardDescriptors(*_descriptors(p, build, OPERANDS)),
+            ForwardOutputs(self.output, *statistics),
+        )
+        return min(schedule.work_tiles, most_ctas), (
+            sources,
+            results,
+            context.sinks,
+            context.scoring,
+            schedule,
+            context.sizes,
+        )
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
         return self.tabling + super()._steps(keep_statistics)
@@ -101,7 +111,9 @@ class HopperBackward:
         p, results = self.problem, self.results
         splits = results.of_keys.splits
         whole_heads = results.whole_heads if splits > 1 else p.batches * p.key_heads
-        count = (whole_heads + splits * (p.batches * p.key_heads - whole_heads)) * self.context.slots(p.keys, self.build.tile.keys)
+        count = (whole_heads + splits * (p.batches * p.key_heads - whole_heads)) * self.context.slots(
+            p.keys, self.build.tile.keys
+        )
         lse_delta = TmaSlot("lse_delta", self.lse_delta_shape, (self.lse_delta_shape[1], 1))
         sources = BackwardDescriptors._make((*_descriptors(p, self.build, (*OPERANDS, "d_output")), lse_delta))
         # A kernel that never uses this descriptor still needs one.
@@ -111,7 +123,8 @@ class HopperBackward:
         target = QueryGradient(results.d_query if self.one_key_tile else NO_VIEW, DqAccum(self.dq_accum, descriptor))
         schedule = BackwardSchedule(count, whole_heads, self.claimed, _TABLE if self.tabling else 0)
         arguments = sources, target, results.of_keys, schedule, self.context.scoring, self.sizes
-        return Step(self.kernels[HopperRole.BACKWARD], min(count, self.context.splits.sm_count), arguments)
+        ctas = min(count, schedules.most_ctas(p, count, self.context.splits.sm_count))
+        return Step(self.kernels[HopperRole.BACKWARD], ctas, arguments)
 
     def program(self) -> Sized:
         results = self.results

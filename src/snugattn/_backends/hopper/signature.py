@@ -1,6 +1,5 @@
 """The Gluon kernels' signatures: each role's function, its constexprs, its parameters' types and its options."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..runtime.kernel_set import KernelRole
 from ..triton import signature as portable
 from ..triton.kernels.common.spec import Head
 from ..triton.variant import Build
-from .heuristics.tile_shapes import ROWS, Widths, form_of, has_table, padding_masks
+from .heuristics.tile_shapes import ROWS, Widths, form_of, has_layout, has_table, padding_masks
 from .kernels import backward, backward_pre_post, dq_accum, forward, forward_wide, tile_table
 from .kernels.backward_params import BackwardDescriptors, QueryGradient
 from .kernels.backward_scheduler import BackwardSchedule
@@ -50,15 +49,15 @@ def _spec(build: Build) -> HopperSpec:
         "splits_keys": variant.splits_keys,
         "causal": variant.right,
         "left": variant.left,
-        "listed": len(variant.masks) > padding_masks(variant),
+        "listed": has_layout(variant),
         "tabled": has_table(role, variant),
         "padding_masks": padding_masks(variant),
         "bias": variant.bias is not None,
         "softcap": variant.softcap,
         "sinks": variant.sinks,
-        "x": os.environ.get("X", ""),
         "lse_gradient": variant.lse_gradient,
         "one_key_tile": variant.one_key_tile,
+        "loads_base_early": form.loads_base_early,
         "dq_by_consumers": form.dq_by_consumers,
         "dq_chunk": form.dq_chunk,
         "dq_by_tma": form.dq_by_tma,

@@ -5,11 +5,12 @@ from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ...triton.heuristics import costs
 from ...triton.heuristics import kernel_choice as portable
-from ...triton.heuristics.sizes import cdiv, key_tiles, query_tiles, sequence_keys
+from ...triton.heuristics.sizes import cdiv, key_tiles, keys_per_query, query_tiles
 from ...triton.variant import FORWARD_PASS, LARGE_HEAD_BACKWARD, Role, variant_of
 from ..roles import HopperRole
+from . import sparse_choice
 from .tile_choice import bare_variant, has_one_key_tile, is_short
-from .tile_shapes import ROWS, backward_tile, forward_tile, has_table, padding_masks, short_forward_tile
+from .tile_shapes import ROWS, backward_tile, forward_tile, has_layout, has_table, short_forward_tile
 
 # A tile takes about 2 microseconds longer to start than a portable one, which short main loops do not repay (H200).
 _FEWEST_KEY_FEATURES = 96 * 1024  # forward pays from this many keys * (head size + value size), each at least 64
@@ -22,13 +23,18 @@ _SHORTEST_CAUSAL = {False: 768, True: 512}  # by whether the card is crowded
 _LARGEST_QUICK_PORTABLE_HEAD = 160  # above it the portable backward is slow, so this one pays sooner
 # What each pass saves in a small call, as a share of the portable forward's time (H100).
 _FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
-# Microseconds at head size 512 (H200): for a wave of 64 x 64 scores, fused and by blocks, and for the latter's launches.
+# Microseconds at head size 512 (H200): for a wave of 64 x 64 scores, fused and by blocks, and to start the latter.
 _WIDE_STEP, _BLOCKS_STEP, _BLOCKS_START = 1.5, 3.2, 30
 
 
 def takes_layout(problem: Problem) -> bool:
     """Whether forward takes the block-sparse layout: it alone must hide keys, and no tile may cross its blocks."""
-    return variant_of(problem).by_length and not problem.lengths and problem.bias is None and problem.options.blocks[0] % (2 * ROWS) == 0
+    return (
+        variant_of(problem).by_length
+        and not problem.lengths
+        and problem.bias is None
+        and problem.options.blocks[0] % (2 * ROWS) == 0
+    )
 
 
 def _backward_can(problem: Problem) -> bool:
@@ -54,7 +60,7 @@ def _forward_pays(problem: Problem, sm_count: int) -> bool:
 
 def _wide_forward_pays(problem: Problem, sm_count: int) -> bool:
     """Whether the fused kernel beats matmuls over blocks, which fill the card however few the queries are."""
-    steps = cdiv(min(sequence_keys(problem), problem.keys_in_band + ROWS), ROWS)
+    steps = cdiv(keys_per_query(problem), ROWS)
     fused = cdiv(query_tiles(problem, ROWS), sm_count) * steps * _WIDE_STEP
     rows = problem.batches * problem.heads * problem.queries
     return fused <= _BLOCKS_START + rows / (ROWS * sm_count) * steps * _BLOCKS_STEP
@@ -77,11 +83,15 @@ def _backward_pays(problem: Problem, sm_count: int) -> bool:
 
 
 def _takes_forward(problem: Problem, device: Device) -> bool:
+    if sparse_choice.is_sparse(problem):
+        return sparse_choice.takes_forward(problem, device.sm_count)
     saved = _FORWARD_SAVES * costs.forward_microseconds(problem, device)
     return _forward_pays(problem, device.sm_count) and costs.repays(saved, launches=0, tensor_maps=3)
 
 
 def _takes_backward(problem: Problem, device: Device) -> bool:
+    if sparse_choice.is_sparse(problem):
+        return sparse_choice.takes_backward(problem, device.sm_count)
     if not _backward_pays(problem, device.sm_count):
         return False
     # With one tile of keys it makes no further launch, and beside the slow portable kernel it soon repays one.
@@ -96,14 +106,13 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     forward: list[KernelRole] = [role for role in usual if role in FORWARD_PASS]
     backward: list[KernelRole] = [role for role in usual if role not in FORWARD_PASS]
     variant = variant_of(problem)
-    listed = len(variant.masks) > padding_masks(variant)
     table: list[KernelRole] = [HopperRole.QUERY_TABLE] * has_table(HopperRole.FORWARD, variant)
     if portable.has_large_head(problem):
         if not (forced or _wide_forward_pays(problem, device.sm_count)):
             return [*usual]
         return [*table, HopperRole.WIDE_FORWARD, *(LARGE_HEAD_BACKWARD if problem.training else ())]
     if forced or (Role.DECODE not in usual and _takes_forward(problem, device)):
-        forward = [Role.KEY_LIST, HopperRole.FORWARD] if listed else [*table, HopperRole.FORWARD]
+        forward = [Role.KEY_LIST, HopperRole.FORWARD] if has_layout(variant) else [*table, HopperRole.FORWARD]
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (has_one_key_tile(problem) or not problem.deterministic)
     if one_pass and _backward_can(problem) and (forced or _takes_backward(problem, device)):

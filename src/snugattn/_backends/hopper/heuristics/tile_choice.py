@@ -8,15 +8,25 @@ place of 128. Four warpgroups are no faster there, and nor is leaving out the pi
 import torch
 
 from ...._core.problem import Problem
-from ...triton.heuristics.sizes import cdiv, query_tiles
+from ...triton.heuristics.sizes import cdiv, keys_per_query, query_tiles
 from ...triton.variant import Build, Tile, Variant, variant_of
 from ..roles import HopperRole
-from .tile_shapes import K, ROWS, backward_tile, can_split_keys, forward_tile, short_forward_tile, wide_forward_tile
+from .tile_shapes import (
+    ROWS,
+    backward_tile,
+    can_split_keys,
+    forward_tile,
+    has_layout,
+    short_forward_tile,
+    wide_forward_tile,
+)
 
 _SHORT_KEYS = {False: 320, True: 512}  # the most for forward's short tile, by whether it is causal
 _STEPS_TO_START = 3  # starting and finishing a work tile takes about as long as this many tiles of keys
 _COSTS = {2: (1.0, 1.3), 3: (1.12, 3.0)}  # by warpgroups: of a tile of keys, and of starting and finishing (H100)
-_SCORE_OPTIONS = ("left", "right", "lengths", "packed", "masks", "bias", "softcap")
+# The fields of `Variant` that bound a main loop, and all those that forward and backward are both compiled for.
+_BOUNDS = ("left", "right", "lengths", "packed")
+_SCORE_OPTIONS = (*_BOUNDS, "masks", "bias", "softcap")
 
 
 def bare_variant(problem: Problem) -> Variant:
@@ -31,8 +41,8 @@ def has_one_key_tile(problem: Problem) -> bool:
 
 def is_short(problem: Problem, sm_count: int) -> bool:
     """Whether forward's CTAs go from one short main loop to the next."""
-    few_keys = problem.keys <= _SHORT_KEYS[problem.options.band.has_right]
-    return few_keys and query_tiles(problem, 2 * ROWS) > sm_count and not problem.masks
+    few_keys = keys_per_query(problem) <= _SHORT_KEYS[problem.options.band.has_right]
+    return few_keys and query_tiles(problem, 2 * ROWS) > sm_count and max(problem.options.blocks, default=1) == 1
 
 
 def _splitting_pays(problem: Problem, tile: Tile, sm_count: int) -> bool:
@@ -45,23 +55,23 @@ def _splitting_pays(problem: Problem, tile: Tile, sm_count: int) -> bool:
 def _forward_cost(problem: Problem, build: Build, sm_count: int) -> float:
     """Forward's time, in units of what two warpgroups take for a tile of keys."""
     _, variant, tile = build
-    warpgroups, steps = tile.queries // ROWS, cdiv(problem.keys, tile.keys)
+    keys = keys_per_query(problem)
+    warpgroups, steps = tile.queries // ROWS, cdiv(keys + tile.queries * variant.left, tile.keys)
     step, start = _COSTS[warpgroups]
     waves, rest = divmod(query_tiles(problem, tile.queries), sm_count)
     if variant.splits_keys:
         last = cdiv(rest * warpgroups, sm_count) * (cdiv(steps, warpgroups) * step + start)
         return waves * (steps * step + start) + last
-    hidden = min(problem.queries, problem.keys) / tile.keys / 2 - warpgroups / 4 if variant.right else 0
+    triangular = variant.right and not variant.left
+    hidden = min(problem.queries, keys) / tile.keys / 2 - warpgroups / 4 if triangular else 0
     return (waves + (rest > 0)) * ((steps - hidden) * step + start)
 
 
 def _forward_build(problem: Problem, variant: Variant, sm_count: int) -> Build:
-    if K('wg'):
-        return Build(HopperRole.FORWARD, variant, forward_tile(variant, K('wg')))
-    if K('short') or is_short(problem, sm_count):
+    if is_short(problem, sm_count):
         return Build(HopperRole.FORWARD, variant, short_forward_tile(variant))
     pair = Build(HopperRole.FORWARD, variant, forward_tile(variant, 2))
-    if variant.masks:
+    if has_layout(variant):
         return pair
     # Being able to split the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
     thin = not problem.shares_card and _splitting_pays(problem, forward_tile(variant), sm_count)
@@ -92,5 +102,5 @@ def table_build(role: HopperRole, reader: Build) -> Build:
     """The build of the kernel that makes a table of work tiles, which follows from that of the table's reader."""
     _, variant, tile = reader
     masks = variant.masks if role is HopperRole.QUERY_TABLE else ()
-    hiding = {"left": variant.left, "right": variant.right, "lengths": variant.lengths, "packed": variant.packed}
+    hiding = {name: getattr(variant, name) for name in _BOUNDS}
     return Build(role, Variant(torch.float16, ROWS, ROWS, masks=masks, **hiding), Tile(tile.queries, tile.keys, 8, 1))

@@ -1,6 +1,5 @@
 """The tiles that a head allows, from what a CTA's registers and shared memory hold. Timed on Hopper with Triton 3.6."""
 
-import os
 from typing import NamedTuple
 
 from ...runtime.kernel_set import KernelRole
@@ -10,12 +9,10 @@ from ..roles import FORWARDS, HopperRole
 ROWS = 64  # that a warpgroup owns
 _SHARED_BYTES = 227 * 1024 - 1024  # less the barriers and what Triton adds
 _SPARE_REGISTERS = 26  # of a thread, beside its tiles
+_OPTION_REGISTERS = 8  # that a window or a key row takes in backward
 _STAGING_BYTES = 2 * ROWS * ROWS * 4
 _WIDE_CHUNK = 128  # features in each stage of a wide head's keys
 _FOLLOWER_COLUMNS = 256  # of a wide head's output
-
-def K(name, default=0):
-    return int(dict(i.split('=') for i in os.environ.get('X', '').split()).get(name, default))
 
 Widths = tuple[int, int]  # of a head's pieces
 
@@ -31,11 +28,16 @@ class Form(NamedTuple):
     dq_chunk: int = 0
     dq_by_tma: bool = False
     dq_by_consumers: bool = False
+    loads_base_early: bool = False
 
 
 def padding_masks(variant: Variant) -> int:
     """The number of masks that are no block-sparse layout. The Gluon kernels take them only if each has one row."""
     return sum(kind.block == 1 for kind in variant.masks)
+
+
+def has_layout(variant: Variant) -> bool:
+    return len(variant.masks) > padding_masks(variant)
 
 
 def has_table(role: KernelRole, variant: Variant) -> bool:
@@ -90,7 +92,10 @@ def can_split_keys(variant: Variant) -> bool:
     """Whether there is room to combine the warpgroups' results. A causal mask has short tiles to end with instead."""
     (qk, v), tile = _widths(variant), forward_tile(variant._replace(splits_keys=True))
     tiles = 2 * (tile.queries * sum(qk) + tile.stages * tile.keys * sum(qk + v))
-    return not (variant.right or variant.left or variant.packed or variant.masks) and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
+    return (
+        not (variant.right or variant.left or variant.packed or variant.masks)
+        and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
+    )
 
 
 def _dq_chunk(variant: Variant) -> int:
@@ -100,6 +105,7 @@ def _dq_chunk(variant: Variant) -> int:
 
 
 def _dq_by_consumers(variant: Variant) -> bool:
+    """Whether the consumers compute dQ. The producer's small chunks of it would saturate shared memory."""
     qk, v = _widths(variant)
     return qk == (2 * ROWS, 0) and sum(v) <= 2 * ROWS and _dq_chunk(variant) < ROWS
 
@@ -107,7 +113,8 @@ def _dq_by_consumers(variant: Variant) -> bool:
 def backward_tile(variant: Variant) -> Tile:
     """Backward's tile.
 
-    Its three warpgroups share 504 registers a thread. The one for dQ needs 56 for chunks of 32 features, and 72 for 64.
+    Its three warpgroups share 504 registers a thread. The producer needs 24 only to load, 56 for dQ in chunks
+    of 32 features, and 72 for 64.
     """
     qk, v = _widths(variant)
     features = sum(qk + v)
@@ -132,5 +139,8 @@ def form_of(build: Build) -> Form:
         spare -= 3 * tile.keys // 4 + sum(output) // 2  # scores, weights and the output
         return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
-    rows_in_registers = _held_registers(variant.head_size, variant.value_size) <= spare
-    return Form(qk, v, v, 2, rows_in_registers, _dq_chunk(variant), _adds_dq_by_tma(variant), _dq_by_consumers(variant))
+    spare -= _OPTION_REGISTERS * (variant.left + bool(variant.masks or variant.bias))
+    held, by_consumers = _held_registers(variant.head_size, variant.value_size), _dq_by_consumers(variant)
+    holds = held <= spare
+    early = by_consumers or spare - held * holds >= ROWS // 4
+    return Form(qk, v, v, 2, holds, _dq_chunk(variant), _adds_dq_by_tma(variant), by_consumers, early)

@@ -1,8 +1,11 @@
-"""dQ, dK and dV in one pass of five matmuls. A CTA owns a tile of keys and loops over the queries, 64 at a time.
+"""dQ, dK and dV in one pass of five matmuls. A CTA takes a tile of keys and loops over the queries, 64 at a time.
 
 Two consumers own a slab of 64 keys each, keep their dK and dV in registers, and leave dS in shared memory. The producer
 loads the tiles, multiplies dS with the keys, and adds that share of dQ to an accumulator in global memory. The CTAs add
 in no fixed order, so dQ is not deterministic: its last bit may differ between runs.
+
+At heads of about 128 the producer has registers for only 32 features of dQ at a time, and such narrow matmuls read dS
+so often that shared memory is the limit. There each consumer computes half of dQ's features instead, one step late.
 
 A large head's dK and dV would not fit one warpgroup's registers. Its tile is 64 keys, and the two consumers take one
 gradient each. With `spec.one_key_tile` a CTA has all the keys, and writes dQ itself.

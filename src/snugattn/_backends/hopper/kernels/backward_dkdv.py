@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
-from ...triton.kernels.common.scores import approximate_tanh
+from ...triton.kernels.common.scores import LOG2_E, approximate_tanh
 from ...triton.kernels.common.seqlen import Range
 from ...triton.kernels.common.spec import Head
 from ...triton.kernels.common.tile_ops import View, scaled
@@ -27,10 +27,10 @@ from .backward_scheduler import (
     steps_seeing,
     work_tile_at,
 )
-from .backward_scores import any_shift, load_row, own_key_row, recompute_weights
+from .backward_scores import any_shift, load_row, own_key_row, scores_of
 from .compiler_fences import depends_on, opaque
 from .pipeline import consumer_receive, consumer_release, consumer_wait, exchange_signal, exchange_wait, state_at
-from .spec import ROWS, HopperSpec, knob, tile_start
+from .spec import ROWS, HopperSpec, tile_start
 
 
 class ConsumerWork(NamedTuple):
@@ -49,14 +49,16 @@ class Progress(NamedTuple):
 
 
 @gluon.jit
-def _store_into(target: View, batch: gl.tensor, key_head: gl.tensor, tile: gl.tuple, own: ConsumerWork, head: Head, spec: HopperSpec) -> None:
+def _store_into(
+    target: View, batch: gl.tensor, key_head: gl.tensor, tile: gl.tuple, own: ConsumerWork, head: Head, spec: HopperSpec
+) -> None:
     keys, owned = own.work.sequence.keys, own.work.sequence.owned_keys
     start = tile_start(keys, own.first_key, ROWS)
-    tile_ops.store_tile(target, (batch, key_head, start), tile, (own.first_key, keys.stop), head, knob(spec.x, "run", 8))
+    tile_ops.store_tile(target, (batch, key_head, start), tile, (own.first_key, keys.stop), head)
     if spec.sequences.lengths or spec.sequences.packed:  # noqa: SIM102 - only this is known at compile time
         if keys.stop < owned.stop:
             unused = (keys.stop, owned.stop)
-            tile_ops.store_tile(target, (batch, key_head, own.first_key), tile_ops.zeros(head), unused, head, 4)
+            tile_ops.store_tile(target, (batch, key_head, own.first_key), tile_ops.zeros(head), unused, head)
 
 
 @gluon.jit
@@ -85,7 +87,13 @@ def _start_earlier_dq(step: gl.tensor, params: BackwardParams, warpgroup: gl.con
 
 @gluon.jit
 def _write_earlier_dq(
-    d_q: gl.tensor, step: gl.tensor, progress: Progress, own: ConsumerWork, params: BackwardParams, warpgroup: gl.constexpr, spec: HopperSpec
+    d_q: gl.tensor,
+    step: gl.tensor,
+    progress: Progress,
+    own: ConsumerWork,
+    params: BackwardParams,
+    warpgroup: gl.constexpr,
+    spec: HopperSpec,
 ) -> None:
     """The first step has none before it. Computing a dQ there all the same keeps branches out of the wgmmas' way."""
     if step > own.first_step:
@@ -94,7 +102,12 @@ def _write_earlier_dq(
 
 @gluon.jit
 def _store_d_scores(
-    d_scores: gl.tensor, step: gl.tensor, stage: gl.tensor, storage: BackwardStorage, slab: gl.constexpr, spec: HopperSpec
+    d_scores: gl.tensor,
+    step: gl.tensor,
+    stage: gl.tensor,
+    storage: BackwardStorage,
+    slab: gl.constexpr,
+    spec: HopperSpec,
 ) -> None:
     buffer = step & 1 if spec.dq_by_consumers else stage
     storage.d_scores.index(buffer * (spec.block_k // ROWS) + slab).store(d_scores)
@@ -102,7 +115,12 @@ def _store_d_scores(
 
 @gluon.jit
 def _skip_steps(
-    steps: Range, progress: Progress, own: ConsumerWork, params: BackwardParams, warpgroup: gl.constexpr, spec: HopperSpec
+    steps: Range,
+    progress: Progress,
+    own: ConsumerWork,
+    params: BackwardParams,
+    warpgroup: gl.constexpr,
+    spec: HopperSpec,
 ) -> Progress:
     """Takes the steps whose queries see only the other consumer's keys. This one's dS is 0 there."""
     storage = params.storage
@@ -123,7 +141,12 @@ def _skip_steps(
 
 @gluon.jit
 def _mainloop(
-    steps: Range, progress: Progress, own: ConsumerWork, params: BackwardParams, warpgroup: gl.constexpr, spec: HopperSpec
+    steps: Range,
+    progress: Progress,
+    own: ConsumerWork,
+    params: BackwardParams,
+    warpgroup: gl.constexpr,
+    spec: HopperSpec,
 ) -> gl.tuple:
     """Returns (dK, dV, the progress after these steps)."""
     key_slabs: gl.constexpr = spec.block_k // ROWS
@@ -149,7 +172,8 @@ def _mainloop(
         if does_dk and not late_dp:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         has_shifts = any_shift(lse_delta)
-        base = load_row(lse_delta, MINUS_BASE)
+        if spec.loads_base_early:
+            minus_base = load_row(lse_delta, MINUS_BASE)
         logits = warpgroup_mma_wait(len(v) if does_dk and not late_dp else 0, deps=[pending_scores])
         if spec.softcap:
             logits = approximate_tanh(logits * params.scoring.scale_over_cap)
@@ -157,7 +181,10 @@ def _mainloop(
                 d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
                 factors = (d_weights - load_row(lse_delta, DELTA)) * (1.0 - logits * logits)
         first_query = query_start_at(progress.cursor, own.work, spec)
-        weights = recompute_weights(logits, key_row, lse_delta, base, has_shifts, first_query, own.first_key, own.work, params, spec)
+        scores = scores_of(logits, key_row, lse_delta, has_shifts, first_query, own.first_key, own.work, params, spec)
+        if not spec.loads_base_early:
+            minus_base = load_row(lse_delta, MINUS_BASE)
+        weights = gl.exp2(gl.fma(scores, LOG2_E if spec.bias else params.scoring.gain * LOG2_E, minus_base))
         if late_dp:
             pending_d_weights = tile_ops.start_matmul_nt(v, d_out, spec.v)
         if does_dv:
@@ -189,7 +216,9 @@ def _mainloop(
 @gluon.jit
 def _receive_place(storage: BackwardStorage, wave: gl.tensor) -> KeyTilePlace:
     """Waits for a wave's keys and values, and returns the place of their work tile."""
-    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = consumer_receive(storage.keys, wave, storage.mailbox)
+    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = consumer_receive(
+        storage.keys, wave, storage.mailbox
+    )
     return KeyTilePlace(batch, key_head, slot, partial, has_holes, last_tile, steps)
 
 
@@ -203,7 +232,9 @@ def dkdv_consumer(params: BackwardParams, warpgroup: gl.constexpr, spec: HopperS
     while place.batch >= 0:
         work = work_tile_at(place, params.schedule, params.sizes, spec)
         own = ConsumerWork(work, work.first_key + (warpgroup * ROWS if two_slabs else 0), step)
-        steps = steps_seeing(work, own.first_key, params.sizes, spec) if two_slabs else Range(gl.to_tensor(0), place.steps)
+        steps = (
+            steps_seeing(work, own.first_key, params.sizes, spec) if two_slabs else Range(gl.to_tensor(0), place.steps)
+        )
         progress = Progress(first_cursor(work), first_cursor(work))
         if spec.dq_by_consumers:
             exchange_signal(warpgroup, step - 1)

@@ -12,7 +12,16 @@ import triton.language as tl
 
 from ...triton.kernels.common.lse_delta import compute_lse_delta
 from ...triton.kernels.common.pdl import launch_dependents, wait_for_earlier_kernels
-from ...triton.kernels.common.seqlen import QUERIES, Range, SeqlenInfo, Sizes, flat_head_index, inside, tile_at_slot, tile_slots
+from ...triton.kernels.common.seqlen import (
+    QUERIES,
+    Range,
+    SeqlenInfo,
+    Sizes,
+    flat_head_index,
+    inside,
+    tile_at_slot,
+    tile_slots,
+)
 from ...triton.kernels.common.softmax import statistics_at
 from ...triton.kernels.common.tile_ops import View, head_matrix, load_tile, store_tile
 from .dq_accum import clear_tile, load_accumulated
@@ -33,7 +42,9 @@ class _OwnTile(NamedTuple):
 def _own_tile(sizes: Sizes, spec: HopperSpec) -> _OwnTile:
     slots = tile_slots(sizes, QUERIES, ROWS, spec.sequences)
     flat_head = tl.program_id(0) // slots
-    sequence, first = tile_at_slot(sizes, flat_head // sizes.heads, QUERIES, tl.program_id(0) % slots, ROWS, spec.sequences)
+    sequence, first = tile_at_slot(
+        sizes, flat_head // sizes.heads, QUERIES, tl.program_id(0) % slots, ROWS, spec.sequences
+    )
     queries = Range(first, tl.maximum(sequence.queries.stop, first))
     return _OwnTile(sequence, flat_head % sizes.heads, query_tile_start(sequence.queries, first, spec), queries)
 

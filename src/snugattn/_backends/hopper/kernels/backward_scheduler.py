@@ -84,7 +84,9 @@ def work_tile_at(place: KeyTilePlace, schedule: BackwardSchedule, sizes: Sizes, 
 def _tiles_of(queries: Range, sequence: SeqlenInfo) -> Range:
     """The sequence's tiles that hold these queries."""
     first = (queries.first - sequence.queries.first) // ROWS
-    return Range(first, gl.where(queries.first < queries.stop, gl.cdiv(queries.stop - sequence.queries.first, ROWS), first))
+    return Range(
+        first, gl.where(queries.first < queries.stop, gl.cdiv(queries.stop - sequence.queries.first, ROWS), first)
+    )
 
 
 @gluon.jit

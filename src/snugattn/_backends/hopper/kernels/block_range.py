@@ -1,4 +1,4 @@
-"""The rows that a tile's main loop must cover, given its sequence and the band. Gluon and plain Triton both call these."""
+"""The rows that a tile's main loop must cover, given its sequence and the band."""
 
 import triton
 import triton.language as tl

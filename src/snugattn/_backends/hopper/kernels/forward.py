@@ -16,7 +16,7 @@ from ...triton.kernels.common.seqlen import Range, Sizes
 from . import tile_ops
 from .combine import combine_warpgroups, new_combine_buffers
 from .compiler_fences import scheduling_fence
-from .forward_epilogue import finish_rows, store_output
+from .forward_epilogue import output_scale, save_statistics, store_output
 from .forward_params import (
     ForwardDescriptors,
     ForwardOutputs,
@@ -49,7 +49,7 @@ from .pipeline import (
     stage_of,
     state_at,
 )
-from .softmax import rescaling_step, softmax_init, softmax_step
+from .softmax import lane_limit, rescaling_step, softmax_init, softmax_step
 from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_scheduler import (
     ForwardWorkTile,
@@ -205,13 +205,16 @@ def _mainloop(
         pending_acc = tile_ops.start_matmul(acc, tile_ops.unpack_pairs(weights, spec), values)
         pending_scores = tile_ops.start_matmul_nt(own.q, keys, spec.qk)
         pingpong_signal(warpgroup, spec)
+        limit = lane_limit(stats)
         acc = tile_ops.wait_matmul(pending_acc, len(own.q))
         consumer_release(value_pipeline, previous)
         scores = _take_scores(pending_scores, own, state, params, spec)
         if spec.splits_keys:
             # Without it the release sinks below the exponentials, and a consumer waits for its own stage.
             scheduling_fence(step)
-        stats, acc, weights, _rescaled = softmax_step(stats, acc, _masked(scores, own, step, False, spec), gain, spec)
+        stats, acc, weights, _rescaled = softmax_step(
+            stats, acc, _masked(scores, own, step, False, spec), limit, gain, spec
+        )
         previous = state
     if not spec.rows_in_registers:
         _release_queries(storage, wave, spec)
@@ -222,9 +225,7 @@ def _mainloop(
 
 
 @gluon.jit
-def _skip_tiles(
-    steps: Range, storage: ForwardStorage, warpgroup: gl.constexpr, spec: HopperSpec
-) -> None:
+def _skip_tiles(steps: Range, storage: ForwardStorage, warpgroup: gl.constexpr, spec: HopperSpec) -> None:
     """Keeps the pipelines and the ping-pong going over tiles of keys that only the other consumers need."""
     for step in range(steps.first, steps.stop):
         state = state_at(storage.key, step)
@@ -269,8 +270,9 @@ def _consumer(
                 gain = params.scoring.gain * LOG2_E
                 stats, acc = combine_warpgroups(stats, acc, combine_buffers[0], gain, warpgroup, spec)
         if (warpgroup == 0) | ~work.split:
-            output_scale = finish_rows(results, work, queries, stats, params, spec)
-            store_output(results, work, queries, tile_ops.scale_rows(acc, output_scale), 0, spec)
+            out = tile_ops.scale_rows(acc, output_scale(work, stats, params, spec))
+            store_output(results, work, queries, out, 0, spec)
+            save_statistics(results, work, queries, stats, params, spec)
         step = stop
         wave += 1
         place = receive_place(storage, wave)

@@ -8,30 +8,46 @@ from ...triton.kernels.common.seqlen import Range
 from ...triton.kernels.common.softmax import statistics_at, store_statistics, with_sink
 from . import tile_ops
 from .forward_params import ForwardOutputs, KernelParams
-from .softmax import SoftmaxState, softmax_finalize
+from .softmax import SoftmaxState, output_scale_of, statistics_of
 from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_scheduler import ForwardWorkTile
 
 
 @gluon.jit
-def finish_rows(
+def _finalize(work: ForwardWorkTile, stats: SoftmaxState, params: KernelParams, spec: HopperSpec) -> gl.tuple:
+    """Returns (the row max to save, the row sum to save, the factor that turns the accumulator into the output)."""
+    row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
+    found = (row_max, row_sum, output_scale_of(stats, params.scoring.gain, spec))
+    if spec.sinks:
+        found = with_sink(
+            found[0], found[1], found[2], gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
+        )
+    return found
+
+
+@gluon.jit
+def output_scale(work: ForwardWorkTile, stats: SoftmaxState, params: KernelParams, spec: HopperSpec) -> gl.tensor:
+    """The factor that turns the accumulator into the output."""
+    return _finalize(work, stats, params, spec)[2] if spec.sinks else output_scale_of(stats, params.scoring.gain, spec)
+
+
+@gluon.jit
+def save_statistics(
     results: ForwardOutputs,
     work: ForwardWorkTile,
     own: Range,
     stats: SoftmaxState,
     params: KernelParams,
     spec: HopperSpec,
-) -> gl.tensor:
-    """Stores the `own` queries' statistics, and returns the factor that turns their accumulator into the output."""
-    row_max, row_sum, output_scale = softmax_finalize(stats, params.scoring.gain, spec)
-    if spec.sinks:
-        sink = gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
-        row_max, row_sum, output_scale = with_sink(row_max, row_sum, output_scale, sink)
+) -> None:
+    """Stores the `own` queries' statistics, if they are wanted."""
     if results.keep_statistics != 0:
+        row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
+        if spec.sinks:
+            row_max, row_sum, _scale = _finalize(work, stats, params, spec)
         queries = query_tile_start(work.sequence.queries, own.first, spec) + gl.arange(0, ROWS, row_sum.type.layout)
         saved = statistics_at(results.statistics, params.sizes, work.sequence, work.head)
         store_statistics(saved, queries, (queries >= own.first) & (queries < own.stop), row_max, row_sum)
-    return output_scale
 
 
 @gluon.jit
@@ -41,4 +57,6 @@ def store_output(
     """Stores the `own` queries' output, from `column` on."""
     coords = (work.sequence.batch, work.head, query_tile_start(work.sequence.queries, own.first, spec))
     for piece in gl.static_range(len(out)):
-        tile_ops.store_columns(results.output, coords, out[piece], column + piece * out[0].shape[1], own, spec.output, 8)
+        tile_ops.store_columns(
+            results.output, coords, out[piece], column + piece * out[0].shape[1], own, spec.output, 8
+        )

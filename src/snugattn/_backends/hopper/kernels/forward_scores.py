@@ -25,7 +25,7 @@ def scores_of(
     if spec.bias or spec.padding_masks > 0:  # noqa: SIM102 - only this is known at compile time
         if has_key_row(work, spec):
             row = params.storage.key_rows.index(stage).load(gl.SliceLayout(0, qk.type.layout))[None, :]
-            scores = gl.fma(scores, params.scoring.gain, row) if spec.bias else scores + row
+            scores = gl.fma(scores, params.scoring.gain, row) if spec.bias else gl.where(row < 0.0, row, scores)
     return scores
 
 

@@ -20,7 +20,7 @@ from ...triton.kernels.common.scores import LOG2_E, Scoring
 from ...triton.kernels.common.seqlen import Sizes
 from . import tile_ops
 from .compiler_fences import depends_on, opaque
-from .forward_epilogue import finish_rows, store_output
+from .forward_epilogue import output_scale, save_statistics, store_output
 from .forward_params import (
     ForwardDescriptors,
     ForwardOutputs,
@@ -46,8 +46,8 @@ from .pipeline import (
     producer_tail,
     state_at,
 )
-from .softmax import any_above, rescaling_step, softmax_init, softmax_step
-from .spec import ROWS, HopperSpec, knob, query_tile_start
+from .softmax import any_above, lane_limit, rescaling_step, softmax_init, softmax_step
+from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_scheduler import ForwardWorkTile, Schedule, claim_index, dealt_index, first_key_of, place_of, work_tile_at
 
 CHUNK = gl.constexpr(128)  # features of the queries and keys
@@ -63,7 +63,12 @@ class Handover(NamedTuple):
 
 @gluon.jit
 def _load_values(
-    sources: ForwardDescriptors, coords: gl.tuple, step: gl.tensor, consumer: gl.constexpr, storage: ForwardStorage, spec: HopperSpec
+    sources: ForwardDescriptors,
+    coords: gl.tuple,
+    step: gl.tensor,
+    consumer: gl.constexpr,
+    storage: ForwardStorage,
+    spec: HopperSpec,
 ) -> None:
     piece: gl.constexpr = 1 - consumer
     smem = storage.smem.value[piece]
@@ -73,7 +78,7 @@ def _load_values(
 
 @gluon.jit
 def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpec) -> None:
-    """Loads in the order in which the stages come free: a tile's keys, between the two parts of the last one's values."""
+    """Loads in the order in which the stages come free: a tile's keys between two parts of the last values."""
     storage = params.storage
     wave = gl.to_tensor(0)
     step = gl.to_tensor(0)
@@ -88,14 +93,20 @@ def _producer(sources: ForwardDescriptors, params: KernelParams, spec: HopperSpe
             tile_ops.tma_load_tile(sources.query, query_coords, storage.smem.query, chunk, barrier, chunk * CHUNK)
         for tile in range(work.steps + 1):
             if tile > 0:
-                _load_values(sources, key_coords(work, tile - 1, params.sizes, spec), step + tile - 1, _LEAD, storage, spec)
+                _load_values(
+                    sources, key_coords(work, tile - 1, params.sizes, spec), step + tile - 1, _LEAD, storage, spec
+                )
             if tile < work.steps:
                 coords = key_coords(work, tile, params.sizes, spec)
                 for chunk in gl.static_range(spec.stages):
-                    full = producer_acquire(storage.key, (step + tile) * spec.stages + chunk, spec.block_k * 2 * CHUNK, NEVER)
+                    full = producer_acquire(
+                        storage.key, (step + tile) * spec.stages + chunk, spec.block_k * 2 * CHUNK, NEVER
+                    )
                     tile_ops.tma_load_tile(sources.key, coords, storage.smem.key, chunk, full, chunk * CHUNK)
             if tile > 0:
-                _load_values(sources, key_coords(work, tile - 1, params.sizes, spec), step + tile - 1, _FOLLOWER, storage, spec)
+                _load_values(
+                    sources, key_coords(work, tile - 1, params.sizes, spec), step + tile - 1, _FOLLOWER, storage, spec
+                )
         step += work.steps
         wave += 1
         index = claim_index(wave, params.schedule, spec)
@@ -131,13 +142,11 @@ def _finish_scores(
 ) -> gl.tensor:
     """Q @ K.T, whose first chunk is in flight. The follower gets its turn in time to keep the tensor cores busy."""
     for chunk in gl.static_range(1, spec.stages):
-        if hands_over and chunk == spec.stages - knob(spec.x, "early", 1):
+        if hands_over and chunk == spec.stages - 1:
             pingpong_signal(_LEAD, spec)
         pending = _start_chunk(pending, step, chunk, storage, spec)
         tile_ops.wait_for_matmuls(1)
         consumer_release(storage.key, PipelineState(chunk - 1, 0))
-    if hands_over and knob(spec.x, "early", 1) == 0:
-        pingpong_signal(_LEAD, spec)
     qk = warpgroup_mma_wait(0, deps=[pending])
     consumer_release(storage.key, PipelineState(spec.stages - 1, 0))
     return qk
@@ -152,7 +161,12 @@ def _hand_over(handover: Handover, weights: gl.tensor, factors: gl.tensor) -> No
 
 @gluon.jit
 def _scores(
-    qk: gl.tensor, work: ForwardWorkTile, tile: gl.tensor, may_be_ragged: gl.constexpr, params: KernelParams, spec: HopperSpec
+    qk: gl.tensor,
+    work: ForwardWorkTile,
+    tile: gl.tensor,
+    may_be_ragged: gl.constexpr,
+    params: KernelParams,
+    spec: HopperSpec,
 ) -> gl.tensor:
     first_query = query_tile_start(work.sequence.queries, work.queries.first, spec)
     first_key = first_key_of(work, work.steps - 1 - tile, spec)
@@ -161,7 +175,13 @@ def _scores(
 
 @gluon.jit
 def _lead_mainloop(
-    acc: gl.tuple, work: ForwardWorkTile, wave: gl.tensor, step: gl.tensor, handover: Handover, params: KernelParams, spec: HopperSpec
+    acc: gl.tuple,
+    work: ForwardWorkTile,
+    wave: gl.tensor,
+    step: gl.tensor,
+    handover: Handover,
+    params: KernelParams,
+    spec: HopperSpec,
 ) -> gl.tuple:
     """Returns (the softmax state, the accumulator of the lead's columns)."""
     storage = params.storage
@@ -174,10 +194,13 @@ def _lead_mainloop(
         pending_acc = _start_output(acc, weights, step + tile - 1, _LEAD, storage)
         _hand_over(handover, weights, rescale)
         pending_scores = _start_chunk(unset, step + tile, 0, storage, spec)
+        limit = lane_limit(stats)
         acc = tile_ops.wait_matmul(pending_acc, 1)
         consumer_release(storage.value, PipelineState(_LEAD, 0))
         qk = _finish_scores(pending_scores, step + tile, True, storage, spec)
-        stats, acc, pairs, rescale = softmax_step(stats, acc, _scores(qk, work, tile, False, params, spec), gain, spec)
+        stats, acc, pairs, rescale = softmax_step(
+            stats, acc, _scores(qk, work, tile, False, params, spec), limit, gain, spec
+        )
     consumer_release(storage.query, state_at(storage.query, wave))
     weights = tile_ops.unpack_pairs(pairs, spec)
     pending_acc = _start_output(acc, weights, step + work.steps - 1, _LEAD, storage)
@@ -202,11 +225,12 @@ def _lead(results: ForwardOutputs, handover: Handover, params: KernelParams, spe
             stats, acc = _lead_mainloop(acc, work, wave, step, handover, params, spec)
         else:
             consumer_release(storage.query, state_at(storage.query, wave))
-        output_scale = finish_rows(results, work, work.queries, stats, params, spec)
+        factors = output_scale(work, stats, params, spec)
         pingpong_wait(_LEAD)
-        handover.factors.index(0).store(output_scale)
+        handover.factors.index(0).store(factors)
         pingpong_signal(_LEAD, spec)
-        store_output(results, work, work.queries, tile_ops.scale_rows(acc, output_scale), spec.v.main, spec)
+        store_output(results, work, work.queries, tile_ops.scale_rows(acc, factors), spec.v.main, spec)
+        save_statistics(results, work, work.queries, stats, params, spec)
         step += work.steps
         wave += 1
         place = receive_place(storage, wave)
@@ -235,9 +259,9 @@ def _follower(results: ForwardOutputs, handover: Handover, params: KernelParams,
             acc = tile_ops.wait_matmul(_start_output(acc, weights, step, _FOLLOWER, storage), 0)
             consumer_release(storage.value, PipelineState(_FOLLOWER, 0))
         pingpong_wait(_FOLLOWER)
-        output_scale = handover.factors.index(0).load(rows)
+        factors = handover.factors.index(0).load(rows)
         pingpong_signal(_FOLLOWER, spec)
-        store_output(results, work, work.queries, tile_ops.scale_rows(acc, output_scale), 0, spec)
+        store_output(results, work, work.queries, tile_ops.scale_rows(acc, factors), 0, spec)
         first_step += work.steps
         wave += 1
         place = receive_place(storage, wave)

@@ -23,18 +23,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...triton.kernels.common.scores import LOG2_E, gain_for, is_huge
-from ...triton.kernels.common.softmax import finalize_folded, finite, reciprocal
+from ...triton.kernels.common.softmax import finite, folded_top_weight
 from . import tile_ops
-from .spec import ROWS, HopperSpec, knob
+from .spec import ROWS, HopperSpec
 
 LANES = gl.constexpr(4)  # the threads that share a row of a wgmma's result
-_MAX_LANE_SUM = gl.constexpr(512.0)  # far below float16's largest, and far above what equal scores give
+_MAX_LANE_SUM = gl.constexpr(16384.0)  # a quarter of float16's largest
 
 
 class SoftmaxState(NamedTuple):
     max_score: gl.tensor  # the score that last set the row max, or -inf until the row has seen a key
     row_max: gl.tensor  # what the exponent subtracts: max_score, times the base-2 gain if that is folded
-    limit: gl.tensor  # a tile's lane sum up to this needs no second look: a past row sum, or `_MAX_LANE_SUM`
     row_sum: gl.tensor  # (queries, LANES): of the unnormalised weights, before they are rounded
     rounding: gl.tensor  # (queries, LANES): what rounding has added to the dominant weights
 
@@ -50,7 +49,7 @@ def lane_layout() -> gl.DistributedLinearLayout:
 def softmax_init(spec: HopperSpec) -> SoftmaxState:
     lowest = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, tile_ops.mma_layout(spec.block_k)))
     zeros = gl.full([ROWS, LANES], 0.0, gl.float32, lane_layout())
-    return SoftmaxState(lowest, lowest, lowest, zeros, zeros)
+    return SoftmaxState(lowest, lowest, zeros, zeros)
 
 
 @gluon.jit
@@ -94,12 +93,13 @@ def _lane_values(tile: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _reduce_by_lane(tile: gl.tensor, takes_max: gl.constexpr) -> gl.tensor:
-    """Each thread's sum or max of each row, value by value. From Triton 3.8 `gl.sum` and `gl.max` use a tree, and spill."""
+    """Each thread's sum or max of each row, in two chains. From Triton 3.8 Gluon's own use a tree, and spill."""
     values = _lane_values(tile)
-    result = values[0]
-    for index in gl.static_range(1, len(values)):
-        result = gl.maximum(result, values[index]) if takes_max else result + values[index]
-    return result
+    even, odd = values[0], values[1]
+    for index in gl.static_range(2, len(values), 2):
+        even = gl.maximum(even, values[index]) if takes_max else even + values[index]
+        odd = gl.maximum(odd, values[index + 1]) if takes_max else odd + values[index + 1]
+    return gl.maximum(even, odd) if takes_max else even + odd
 
 
 @gluon.jit
@@ -127,12 +127,6 @@ def rescale_factor(max_score: gl.tensor, new_max_score: gl.tensor, gain: gl.tens
 
 
 @gluon.jit
-def _with_limit(stats: SoftmaxState) -> SoftmaxState:
-    limit = gl.minimum(_by_row(gl.sum(stats.row_sum, 1), stats), _MAX_LANE_SUM)
-    return SoftmaxState(stats.max_score, stats.row_max, limit, stats.row_sum, stats.rounding)
-
-
-@gluon.jit
 def rescaling_step(stats: SoftmaxState, scores: gl.tensor, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
     """The usual online softmax step. Returns (the new state, the weights, the factor that rescales the accumulator)."""
     max_score = gl.maximum(stats.max_score, _by_row(gl.max(_reduce_by_lane(scores, True), 1), stats))
@@ -142,8 +136,7 @@ def rescaling_step(stats: SoftmaxState, scores: gl.tensor, gain: gl.tensor, spec
     if not spec.bias:
         row_max = gl.where(is_huge(max_score, gain), float("nan"), row_max)
     row_sum = stats.row_sum * _by_lane(rescale) + sums
-    stats = SoftmaxState(max_score, row_max, stats.limit, row_sum, stats.rounding * _by_lane(rescale))
-    return _with_limit(stats), weights, rescale
+    return SoftmaxState(max_score, row_max, row_sum, stats.rounding * _by_lane(rescale)), weights, rescale
 
 
 @gluon.jit
@@ -162,37 +155,68 @@ def any_above(values: gl.tensor, limits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def softmax_step(stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
+def lane_limit(stats: SoftmaxState) -> gl.tensor:
+    """The lane sum up to which the next tile needs no second look. Take it while that tile's matmul runs."""
+    return gl.minimum(gl.sum(stats.row_sum, 1), _MAX_LANE_SUM)[:, None]
+
+
+@gluon.jit
+def _rounding_of(scores: gl.tensor, stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tensor:
+    """What rounding adds to each lane's largest weight of a tile."""
+    top = _weights_of(_reduce_by_lane(scores, True), _by_lane(stats.row_max), gain, spec)
+    return top.to(spec.dtype).to(gl.float32) - top
+
+
+@gluon.jit
+def softmax_step(
+    stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, limit: gl.tensor, gain: gl.tensor, spec: HopperSpec
+) -> gl.tuple:
     """Takes in a tile. Returns (the new state, the accumulator, the weights, the factor that has rescaled that).
 
     Warps may take different branches. Against a row max of -inf the sums are NaN, which has the tile done again.
     """
     weights, sums = _exponentiate(scores, stats.row_max, gain, spec)
     rescale = gl.full_like(stats.row_max, 1.0)
-    if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM) if knob(spec.x, 'nolimit') else _by_lane(stats.limit)):
-        if knob(spec.x, 'nolimit') or any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
+    if any_above(sums, limit):
+        if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
             stats, weights, rescale = rescaling_step(stats, scores, gain, spec)
             acc = tile_ops.scale_rows(acc, rescale)
         else:
-            top = _weights_of(_reduce_by_lane(scores, True), _by_lane(stats.row_max), gain, spec)
-            rounding = stats.rounding + (top.to(spec.dtype).to(gl.float32) - top)
-            stats = _with_limit(SoftmaxState(stats.max_score, stats.row_max, stats.limit, stats.row_sum + sums, rounding))
+            rounding = stats.rounding
+            if any_above(2.0 * sums, limit + gl.sum(sums, 1)[:, None]):  # a lane outweighs the rest of its row
+                rounding += _rounding_of(scores, stats, gain, spec)
+            stats = SoftmaxState(stats.max_score, stats.row_max, stats.row_sum + sums, rounding)
     else:
-        stats = SoftmaxState(stats.max_score, stats.row_max, stats.limit, stats.row_sum + sums, stats.rounding)
+        stats = SoftmaxState(stats.max_score, stats.row_max, stats.row_sum + sums, stats.rounding)
     return stats, acc, weights, rescale
 
 
 @gluon.jit
-def softmax_finalize(stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
-    """Returns (the row max to save, the row sum to save, the factor that turns the accumulator into the output).
+def _top_weight(stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tensor:
+    return gl.full_like(stats.max_score, 1.0) if spec.bias else folded_top_weight(stats.max_score, gain)
 
-    The gain is in natural units.
-    """
+
+@gluon.jit
+def _quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    """1 / x for a normal number, and 1 for 0. A division takes eight instructions, which a short main loop shows."""
+    x = gl.where(x == 0.0, 1.0, x)
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def output_scale_of(stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tensor:
+    """The factor that turns the accumulator into the output, as in `finalize_folded`. The gain is in natural units."""
+    top = _top_weight(stats, gain, spec)
+    rounded_sum = _by_row(gl.sum(stats.row_sum + stats.rounding, 1), stats)
+    return top * _quick_reciprocal(rounded_sum * top.to(spec.dtype).to(gl.float32))
+
+
+@gluon.jit
+def statistics_of(stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
+    """Returns (the row max to save, the row sum to save). The gain is in natural units."""
     row_sum = _by_row(gl.sum(stats.row_sum, 1), stats)
-    rounded_sum = row_sum + _by_row(gl.sum(stats.rounding, 1), stats)
     if spec.bias:
-        found = (stats.max_score, row_sum, reciprocal(rounded_sum))
+        found = (stats.max_score, row_sum)
     else:
-        row_max, saved_sum, _scale = finalize_folded(stats.max_score, row_sum, gain, spec.dtype)
-        found = (row_max, saved_sum, finalize_folded(stats.max_score, rounded_sum, gain, spec.dtype)[2])
+        found = (gl.fma(stats.max_score, gain, 0.0), row_sum * _quick_reciprocal(_top_weight(stats, gain, spec)))
     return found

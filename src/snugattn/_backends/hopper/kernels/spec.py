@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...triton.kernels.common.seqlen import Range
@@ -47,15 +46,12 @@ class HopperSpec(NamedTuple):
     sinks: gl.constexpr  # each head has an attention sink in its softmax denominator
     lse_gradient: gl.constexpr  # the log-sum-exp has a gradient too
     one_key_tile: gl.constexpr  # one backward CTA has all of a head's keys, so it writes dQ with no accumulator
+    loads_base_early: (
+        gl.constexpr
+    )  # backward loads a step's bases while its first matmul runs, which takes 16 registers
     dq_by_consumers: gl.constexpr  # backward's consumers compute dQ, half of its features each, and not the producer
     dq_chunk: gl.constexpr  # features of dQ that backward computes at a time
     dq_by_tma: gl.constexpr  # dQ's first 64 features reach the accumulator by TMA, through shared memory
-    x: gl.constexpr
-
-
-@gluon.constexpr_function
-def knob(x, name, default=0):
-    return int(dict(i.split("=") for i in x.split()).get(name, default))
 
 
 @triton.jit

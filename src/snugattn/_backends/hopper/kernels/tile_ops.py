@@ -286,6 +286,6 @@ def store_columns(
 
 
 @gluon.jit
-def store_tile(target: View, coords: gl.tuple, tile: gl.tuple, row_range: gl.tuple, head: Head, run: gl.constexpr) -> None:
+def store_tile(target: View, coords: gl.tuple, tile: gl.tuple, row_range: gl.tuple, head: Head) -> None:
     for piece in gl.static_range(len(tile)):
-        store_columns(target, coords, tile[piece], piece * head.main, row_range, head, run)
+        store_columns(target, coords, tile[piece], piece * head.main, row_range, head)

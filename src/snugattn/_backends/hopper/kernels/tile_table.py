@@ -11,7 +11,16 @@ import triton.language as tl
 
 from ...triton.kernels.common.pdl import launch_dependents, wait_for_earlier_kernels
 from ...triton.kernels.common.scores import Scoring
-from ...triton.kernels.common.seqlen import KEYS, QUERIES, Range, SeqlenInfo, Sizes, sequence_offset, tile_in_sequence, tile_slots
+from ...triton.kernels.common.seqlen import (
+    KEYS,
+    QUERIES,
+    Range,
+    SeqlenInfo,
+    Sizes,
+    sequence_offset,
+    tile_in_sequence,
+    tile_slots,
+)
 from .block_range import keys_seen, queries_seeing
 from .key_rows import is_shown
 from .spec import ROWS, HopperSpec
@@ -40,7 +49,7 @@ def load_record(table: tl.tensor, batch: tl.tensor, slots: tl.tensor, rank: tl.t
     fields = ()
     for field in tl.static_range(RECORD):
         fields = fields + (tl.load(pointer + field),)
-    first_query, stop_query, first_key, stop_key, stop_owned, low, high, index, first_row, has_holes = fields
+    first_query, stop_query, first_key, stop_key, stop_owned, low, high, index, first_row, has_holes = fields  # type: ignore[misc]
     queries, keys, owned = Range(first_query, stop_query), Range(first_key, stop_key), Range(first_key, stop_owned)
     return TileRecord(SeqlenInfo(batch, batch, queries, keys, owned, low, high), index, first_row, has_holes != 0)
 

@@ -25,6 +25,11 @@ def sequence_keys(problem: Problem) -> int:
     return problem.keys if problem.cache else problem.keys // max(problem.packed - 2, 1)
 
 
+def keys_per_query(problem: Problem) -> int:
+    """The most keys that the band shows to a query of an average sequence."""
+    return min(problem.keys_in_band, sequence_keys(problem))
+
+
 def row_bytes(problem: Problem) -> int:
     """The size of one key or one value, whichever is larger."""
     return problem.widest_head * problem.dtype.itemsize

@@ -9,7 +9,7 @@ from ...runtime.kernel_set import KernelRole
 from ..variant import BACKWARDS, Build, Role
 from . import costs, decode, score_blocks
 from .score_blocks import BlockShape
-from .sizes import cdiv, key_tiles, largest_divisor, sequence_keys
+from .sizes import cdiv, key_tiles, keys_per_query, largest_divisor
 
 _QUERIES_WORTH_A_SPLIT = 512  # fewer do not repay the kernel that combines the splits (H200)
 _QUERIES_WORTH_A_SPLIT_BY_HEAD = 64
@@ -37,7 +37,7 @@ def _swizzle(problem: Problem, device: Device) -> int:
 
     Tiles of unequal length end best if the short ones of all heads come last, but only so many heads' keys stay in L2.
     """
-    keys = max(min(problem.keys_in_band, sequence_keys(problem)), _TILE_ROWS)
+    keys = max(keys_per_query(problem), _TILE_ROWS)
     head_bytes = problem.group * keys * (problem.head_size + problem.value_size) * problem.dtype.itemsize
     return largest_divisor(problem.batches * problem.key_heads, device.cache_bytes // 3 // head_bytes)
 

@@ -100,6 +100,14 @@ def reciprocal(row_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def folded_top_weight(max_score: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """The weight of the score that set a folded row max. The gain is in natural units."""
+    finite_max = finite(max_score)
+    row_gain = gain_for(finite_max, gain * LOG2_E)
+    return tl.exp2(tl.fma(finite_max, row_gain, -tl.fma(finite_max, row_gain, 0.0)))
+
+
+@triton.jit
 def finalize_folded(max_score: tl.tensor, row_sum: tl.tensor, gain: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """`softmax_finalize` for a folded kernel, without sinks. The gain is in natural units.
 
@@ -107,9 +115,7 @@ def finalize_folded(max_score: tl.tensor, row_sum: tl.tensor, gain: tl.tensor, d
     it were. Such a row is all top weight, and undoing that weight's rounding to `dtype` makes it return its value
     exactly.
     """
-    finite_max = finite(max_score)
-    row_gain = gain_for(finite_max, gain * LOG2_E)
-    top_weight = tl.exp2(tl.fma(finite_max, row_gain, -tl.fma(finite_max, row_gain, 0.0)))
+    top_weight = folded_top_weight(max_score, gain)
     output_scale = reciprocal(row_sum) * (top_weight / top_weight.to(dtype).to(tl.float32))
     return tl.fma(max_score, gain, 0.0), row_sum / top_weight, output_scale
 
