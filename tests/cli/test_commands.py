@@ -317,5 +317,5 @@ def test_jvp_and_double_backward_rows_are_timed_against_the_math_kernel(device, 
     for mode in modes:
         assert row[mode]["fastest_peer"] == "math"
         assert all(0 < found["error"] < 1e-5 for found in row[mode]["contestants"].values())
-    tables = report.bench_tables({"rows": [row], "summary": measure.summary([row])})
+    tables = report.bench_tables({"machine": {}, "rows": [row], "summary": measure.summary([row])})
     assert [table.row_count for table in tables.renderables[:3]] == [len(modes) - 1, 1, 1]

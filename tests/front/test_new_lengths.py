@@ -82,7 +82,7 @@ def test_a_replayed_plan_launches_what_a_new_one_does(monkeypatch, card, name):
         assert found[0] == found[1]
         replays += traces == sum(len(family.traces) for family in _dispatch.families.values())
     assert replays >= 5
-    assert bool(calls["hopper"]) == (card == "H100" and name in ("plain", "causal", "lengths"))
+    assert bool(calls["hopper"]) == (card == "H100" and name in ("plain", "causal", "window", "lengths", "packed"))
 
 
 @needs_gluon

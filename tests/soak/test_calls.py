@@ -41,7 +41,11 @@ def pytest_generate_tests(metafunc):
 
 
 def heads_for(kind, backend):
+    wide = backend == "hopper" and sometimes(kind, 6)
+
     def size():
+        if wide:
+            return kind.randrange(264, 513, 8)
         if backend == "hopper":
             return kind.randrange(40, kind.choice([65, 257]), 8)  # only narrow ones can have three groups
         return kind.choice(
@@ -52,6 +56,19 @@ def heads_for(kind, backend):
     return first, size() if sometimes(kind, 3) else first
 
 
+def options_of_one_row(draws, scores, dtype, packs):
+    """Any options but ALiBi, dropout and layouts, with masks and a bias that are the same for every query."""
+    options, pattern = random_options(draws, scores, dtype, 3), random_pattern(draws, scores, DEVICE, packs)
+
+    def row(table):
+        return table[:, :, :1].expand(-1, -1, -1, scores[3]).clone(memory_format=torch.contiguous_format)
+
+    pattern.layouts, pattern.tensors = [], [*map(row, pattern.tensors)]
+    if "bias" in options:
+        options |= {"bias": row(options["bias"]), "needs": ["query", "key", "value", "sinks"]}
+    return {name: value for name, value in options.items() if name not in ("alibi", "dropout")} | {"mask": pattern}
+
+
 def options_for(draws, scores, dtype, backend, packs):
     """Mostly those that the back end takes. Any that it declines go to default dispatch."""
     (kind, call), (batches, _, queries, keys) = draws, scores
@@ -59,6 +76,8 @@ def options_for(draws, scores, dtype, backend, packs):
         options = random_options(draws, scores, dtype, kind.choice([3, 6]))
         options["mask"] = random_pattern(draws, scores, DEVICE, packs) if not sometimes(kind, 4) else None
         return options | (random_derivatives(kind, options) if sometimes(kind, 6) else {})
+    if backend == "hopper" and not sometimes(kind, 3):
+        return options_of_one_row(draws, scores, dtype, packs)
     pattern, own = Pattern(home=call.choice([None, DEVICE])), backend != "torch"
     if own and sometimes(kind, 5):
         pattern.layouts = [random_layout(queries, keys, kind.choice([128, 256]), *scores[call.randint(0, 2) : 2])]

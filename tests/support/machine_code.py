@@ -70,6 +70,15 @@ def instructions_of(built):
     return [one["name"] for one in code], [slice(start, end) for start, end in jumps if start < end]
 
 
+def spills_in_wgmma_loops(built):
+    """The number of instructions that spill or reload a register, in the innermost loops that have a wgmma."""
+    names, loops = instructions_of(built)
+    # A wait for an mbarrier retries from the kernel's end, and its jump back is no loop.
+    loops = [loop for loop in loops if any("GMMA" in name for name in names[loop]) and "EXIT" not in names[loop]]
+    inner = [a for a in loops if not any(a.start <= b.start and b.stop <= a.stop and a != b for b in loops)]
+    return sum(name.startswith(("LDL", "STL")) for loop in inner for name in names[loop])
+
+
 def matrix_instructions(built):
     """The names of the tensor-core instructions in a kernel's machine code, without their shapes and types."""
     if "amdgcn" in built._kernel.asm:
@@ -96,7 +105,9 @@ def _absent(variant):
         "sinks.pointer": variant.sinks,
         "d_lse": variant.lse_gradient,
         **dict.fromkeys(("lists.pointer", "query_lists.pointer", "schedule.lists.pointer"), variant.masks),
-        **dict.fromkeys(("sizes.table", "sizes.lengths"), variant.lengths or variant.packed),
+        "sizes.table": variant.lengths or variant.packed,
+        "schedule.table": variant.packed or variant.masks,
+        "deltas": variant.sinks,
         "sizes.table.pages": variant.cache and variant.cache.pages,
         "sizes.table.offsets": variant.cache and variant.cache.offsets,
     }

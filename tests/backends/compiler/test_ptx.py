@@ -1,9 +1,9 @@
-"""Values narrower than the keys, whose tiles CUDA 12.8's assembler sent out of Hopper's shared memory."""
+"""The rewrites of PTX: for narrow values, whose tiles CUDA 12.8's assembler misplaced, and for Triton 3.9's copies."""
 
 import pytest
 import torch
 
-from snugattn._backends.compiler.ptx import with_split_descriptors
+from snugattn._backends.compiler.ptx import with_split_descriptors, without_operand_copies
 
 from support.children import run_code
 from support.sites import Site, operands
@@ -24,6 +24,15 @@ def test_only_an_address_with_two_layouts_is_rewritten():
     assert lines[4:6] == SUMS.splitlines()[4:]
     assert lines[3].endswith(f"low, %rd1; add.u32 low, low, {0x20002}; mov.b64 %rd3, {{low, {0x40000040}}}; }}")
     assert lines[6].endswith(f"low, %rd1; add.u32 low, low, {0x20}; mov.b64 %rd6, {{low, {0xC0000010 - 2**32}}}; }}")
+
+
+def test_only_copies_that_serve_nothing_but_the_wgmmas_after_them_are_dropped():
+    copies = "".join(f"\t// begin inline asm\n\tmov.b32 %r{n}, %r{n + 10};\n\n\t// end inline asm\n" for n in (1, 2))
+    wgmmas = "\twgmma.fence.sync.aligned;\n\twgmma.mma_async {%r21}, {%r1,%r2}, %rd1;\n\twgmma.commit_group;\n"
+    assert without_operand_copies(copies + wgmmas) == wgmmas.replace("{%r1,%r2}", "{%r11,%r12}")
+    read_later = copies + wgmmas + "\tst.shared.b32 [%r3], %r2;\n"
+    overwritten = copies + wgmmas.replace("aligned;\n", "aligned;\n\tmov.b32 %r11, 0;\n")
+    assert [*map(without_operand_copies, (read_later, overwritten))] == [read_later, overwritten]
 
 
 @pytest.mark.fit

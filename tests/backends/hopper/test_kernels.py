@@ -8,40 +8,20 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import snugattn
 from snugattn import masks
+from snugattn._backends.hopper.heuristics import schedules
 from snugattn._backends.hopper.roles import HopperRole
 from snugattn._backends.triton.variant import Role
 
+from support.caches import forget_plans
+from support.hopper import HOPPER, ON_HOPPER_ALONE, kernels
 from support.memory import peak_bytes
 from support.patterns import Pattern, random_layout
-from support.sites import Site, leaves, needs_hopper, operands, served
-from support.warpgroups import prefer_warpgroups
+from support.sites import leaves, operands
 
-pytestmark = [pytest.mark.gpu, needs_hopper]
+pytestmark = ON_HOPPER_ALONE
 
 HALF, BRAIN = torch.float16, torch.bfloat16
-HOPPER = Site("cuda", "hopper")
-
-
-@pytest.fixture(autouse=True)
-def served_here():
-    with torch.device("cuda"), served() as calls:
-        yield
-    assert calls.keys() == {"hopper"}
-
-
-@pytest.fixture
-def warpgroups(request, monkeypatch):
-    prefer_warpgroups(monkeypatch, request.param)
-
-
 with_two_warpgroups_and_three = pytest.mark.parametrize("warpgroups", [2, 3], indirect=True)
-
-
-def kernels(*inputs, **options):
-    roles = {role.value: role for role in (*Role, *HopperRole)}
-    return {roles[kernel.name] for kernel in snugattn.explain(*leaves(*inputs), backend="hopper", **options).kernels}
-
-
 HEADS = [*((n, n) for n in range(40, 257, 8)), (192, 128), (96, 64), (40, 256), (192, 56)]
 
 
@@ -72,6 +52,14 @@ def test_few_ctas_split_the_queries(size, keys):
     inputs = operands(1, 2, 2100, keys, size, HALF)
     assert (HopperRole.POSTPROCESS in kernels(*inputs)) == (keys > 128)
     HOPPER.check(*inputs)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_only_the_last_heads_split_their_queries(monkeypatch, size):
+    """They start in one batch and end in the next, and some of their splits are empty."""
+    monkeypatch.setattr(schedules, "_last_wave_splits", lambda *_: 4)
+    forget_plans(monkeypatch)
+    HOPPER.check(*operands(25, 4, 330, 301, size, HALF, key_heads=2))
 
 
 @pytest.mark.parametrize(("size", "warpgroups"), [(64, 3), (64, 2), (128, 2)], indirect=["warpgroups"])
@@ -108,7 +96,7 @@ def test_a_band_that_reaches_right(warpgroups, reach):
 
 @with_two_warpgroups_and_three
 @pytest.mark.parametrize("dtype", [HALF, BRAIN])
-@pytest.mark.parametrize("slope", [-1.0, -0.04, -0.01, 0.04], ids=str)
+@pytest.mark.parametrize("slope", [-1.0, -0.08, -0.03, -0.01, 0.04], ids=str)
 @pytest.mark.parametrize(("heads", "keys"), [(70, 300), (2, 1000)])
 def test_scores_that_rise_from_tile_to_tile(warpgroups, dtype, slope, heads, keys):
     """The main loop goes backwards. Weights overflow, or pass the limit in every tile, or in some, or never."""
@@ -116,6 +104,27 @@ def test_scores_that_rise_from_tile_to_tile(warpgroups, dtype, slope, heads, key
     query[..., 0], key[..., 0] = 8, torch.arange(keys) * slope
     query[:, :, 70:90, 0] = 0  # so that one group's warps differ
     HOPPER.check(query, key, value)
+
+
+@with_two_warpgroups_and_three
+@pytest.mark.parametrize("dtype", [HALF, BRAIN])
+@pytest.mark.parametrize("keys", [1000, 3000], ids=["whole", "split"])
+def test_a_dominant_key_in_a_later_tile_returns_its_value_exactly(warpgroups, dtype, keys):
+    """Its weight is far above 1, but too low to raise the row max, and each query rounds it differently."""
+    query, key, value = (torch.zeros_like(x) for x in operands(1, 1, 128, keys, 64, dtype))
+    query[..., 0], query[..., 1] = 8, torch.linspace(8, 9, 128)
+    key[..., 0], key[:, :, -384::128, 0], key[:, :, 100, 0], key[:, :, 100, 1] = -30, 0, 0, 8
+    value[:, :, 100] = torch.randn(64)
+    value[:, :, -384::128] = value[:, :, 100:101]
+    assert torch.equal(HOPPER.attention(query, key, value), value[:, :, 100:101].expand_as(query))
+
+
+def test_peaked_rows_have_no_larger_errors_than_with_an_exact_row_max():
+    inputs = [3 * x for x in operands(4, 16, 1024, 1024, 128, BRAIN)]
+    right = scaled_dot_product_attention(*(x.double() for x in inputs), is_causal=True)
+    ours, peer = HOPPER.attention(*inputs, mask=masks.Causal()), scaled_dot_product_attention(*inputs, is_causal=True)
+    assert (ours - right).abs().max() <= 1.25 * (peer - right).abs().max()
+    assert (ours - right).norm() <= 1.03 * (peer - right).norm()
 
 
 @with_two_warpgroups_and_three
@@ -190,13 +199,17 @@ def test_memory_is_the_results_and_one_float32_copy_of_dq():
 @with_two_warpgroups_and_three
 def test_ten_thousand_mixed_calls_repeat_their_bits(warpgroups):
     """On two streams, with backward passes in between. A race would show as other bits, or as a hang."""
-    draw, cases = random.Random(0), []
+    draw, cases, causal = random.Random(0), [], masks.Causal()
+    kinds = [(40, None), (64, causal), (80, None), (128, causal), (128, None), (256, None), (512, causal)]
+    kinds += [(128, masks.Window(200, 0)), (128, "packed")]
     for index in range(120):
-        size, causal = [(40, False), (64, True), (80, False), (128, True), (128, False), (256, False)][index % 6]
+        size, mask = kinds[index % len(kinds)]
         shape = draw.randint(1, 4), 2 * draw.randint(1, 12), draw.randint(1, 1500), draw.randint(130, 1500)
+        if isinstance(mask, str):
+            shape, mask = (1, *shape[1:3], shape[2]), masks.Packed([0, shape[2] // 3, shape[2]]) & causal
         inputs = leaves(*operands(*shape, size, HALF, key_heads=draw.choice([2, None])))
         inputs[1].data[:, :, draw.randrange(shape[3])] *= 6  # some warps raise their peaks
-        options = {"mask": masks.Causal() if causal else None, "backend": "hopper"}
+        options = {"mask": mask, "backend": "hopper"}
         cases.append((inputs, options, snugattn.attention(*inputs, **options).detach()))
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()

@@ -9,6 +9,7 @@ from snugattn import _dispatch, masks
 from snugattn._backends import hopper
 from snugattn._backends.hopper.heuristics import kernel_choice, schedules, tile_choice, tile_shapes
 from snugattn._backends.hopper.roles import HopperRole
+from snugattn._backends.triton.heuristics.splits import Splits
 from snugattn._backends.triton.variant import Role, Variant
 from snugattn._core import features
 from snugattn._core.problem import Needs, Problem
@@ -22,7 +23,10 @@ from support.warpgroups import prefer_warpgroups
 H100 = devices.named("H100")._replace(sm_count=132)
 
 
-NO_SUCH_LAYOUT = "it takes no layout with other masks, or with blocks that are no multiple of 128"
+NO_SUCH_LAYOUT = "it takes no layout with a bias or other masks, or with blocks that are no multiple of 128"
+NO_SUCH_HEAD = "it takes heads of 40 to 256, or of 264 to 512, in steps of 8, not"
+NO_SUCH_TABLE = "it takes no bool mask or bias but one contiguous row for all queries"
+ROW, SQUARE = torch.ones(4096, device="meta"), torch.ones(4096, 4096, device="meta")
 
 
 def layout(block):
@@ -38,17 +42,23 @@ def problem(queries=4096, keys=4096, size=64, dtype=torch.float16, needs=(True, 
     ("options", "cause"),
     [
         ({"dtype": torch.float32}, "it takes float16 and bfloat16, not float32"),
-        ({"size": 32}, "it takes heads of 40 to 256 in steps of 8, not 32"),
-        ({"size": 68}, "it takes heads of 40 to 256 in steps of 8, not 68"),
-        ({"mask": masks.Window(9, 0), "dropout": 0.1}, "it takes no dropout, window"),
-        ({"mask": masks.Packed([0, 9])}, "it takes no packed sequences"),
-        ({"mask": torch.ones(4096, dtype=torch.bool, device="meta")}, "it takes no bool mask"),
+        *(({"size": size}, f"{NO_SUCH_HEAD} {size}") for size in (32, 68, 520)),
+        ({"mask": masks.Window(9, 0), "dropout": 0.1}, "it takes no dropout"),
+        ({"mask": SQUARE > 0}, NO_SUCH_TABLE),
+        ({"bias": SQUARE}, NO_SUCH_TABLE),
+        ({"bias": SQUARE[:, 0]}, NO_SUCH_TABLE),
+        ({"size": 512, "bias": ROW, "needs": ()}, "it takes no bool mask, layout or bias at a head above 256"),
+        (
+            {"size": 512, "softcap": 9.0},
+            "it takes no call to train at a head above 256 but a plain, causal or windowed one",
+        ),
+        ({"mask": layout(128), "bias": ROW}, NO_SUCH_LAYOUT),
         ({"mask": layout(64)}, NO_SUCH_LAYOUT),
         ({"mask": layout(128) & masks.Causal()}, NO_SUCH_LAYOUT),
         ({"mask": layout(128) & masks.KeyLengths([9])}, NO_SUCH_LAYOUT),
-        ({"bias": torch.ones(4096, device="meta"), "softcap": 9.0}, "it takes no bias, softcap"),
-        ({"alibi": torch.ones(8, device="meta"), "sinks": torch.ones(8, device="meta")}, "it takes no alibi, sinks"),
+        ({"alibi": torch.ones(8, device="meta"), "sinks": torch.ones(8, device="meta")}, "it takes no alibi"),
         ({"scale": -1.0}, "it needs a positive scale between 2^-60 and 2^60, not -1.0"),
+        ({"queries": 1, "size": 512}, "triton is as fast at these sizes"),
         ({"queries": 1}, "triton is as fast at these sizes"),
     ],
 )
@@ -80,6 +90,32 @@ def test_each_pass_goes_to_the_faster_kernels():
     assert [own(problem(512, 512, heads=heads, mask=masks.Causal()))[1] for heads in (64, 1000)] == [False, True]
     assert [own(problem(100, keys, heads=160))[1] for keys in (300, 1500)] == [False, True]
     assert [own(problem(keys=77, size=size, heads=16))[0] for size in (80, 128)] == [False, True]
+
+
+def test_sparse_calls_need_longer_main_loops_the_smaller_the_head_is():
+    def own(size, mask, length=8192, heads=32):
+        roles = kernel_choice.roles(problem(length, length, size, heads=heads, mask=mask), H100, False)
+        return [role in roles for role in (HopperRole.FORWARD, HopperRole.BACKWARD)]
+
+    def documents(length):
+        return masks.Packed([*range(0, 8193, length)]) & masks.Causal()
+
+    padding = torch.ones(8192, dtype=torch.bool, device="meta")
+    assert [own(64, masks.Window(keys - 1, 0)) for keys in (128, 1024, 4096)] == [
+        [False, False], [False, True], [True, True],
+    ]  # fmt: skip
+    assert own(128, masks.Window(127, 0)) == own(128, documents(1024)) == own(128, padding) == [True, True]
+    assert [own(128, documents(length)) for length in (8, 128)] == [[False, False], [True, False]]
+    assert own(128, masks.Window(255, 0), 2048, 4) == [False, False]
+
+
+def test_backward_splits_the_last_heads_where_that_shortens_a_thin_last_wave():
+    def splits(heads, length=4608, **options):
+        found = problem(length, length, 128, heads=heads, **options)
+        chosen = schedules.backward_splits(Splits(), found, H100, tile_choice.build_of(HopperRole.BACKWARD, found, 132))
+        return chosen.queries, chosen.whole_heads
+
+    assert [splits(24), splits(22), splits(24, mask=masks.Causal()), splits(70, 256)] == [(3, 22), *[(1, 0)] * 3]
 
 
 def test_a_small_call_takes_neither_descriptors_nor_launches_that_it_cannot_repay():
@@ -142,7 +178,7 @@ def test_a_thin_last_wave_is_split():
             *api.normalise(*[torch.empty(1, heads, n, 64, device="meta").half() for n in (192, keys, keys)]), Needs()
         )
         build = tile_choice.build_of(HopperRole.FORWARD, found, 132)
-        count, whole, _ = schedules.forward_schedule(found, build, 132)
+        count, whole, *_ = schedules.forward_schedule(found, build, 132)
         assert build.variant.splits_keys == (whole < count)
         return count, whole
 
@@ -156,20 +192,29 @@ EXPLAIN = """
     from snugattn import masks
     from snugattn._hardware import devices
     from snugattn._backends.compiler import compile
+    from snugattn._backends.hopper.roles import HopperRole
 
     card = devices.named("H100")._replace(sm_count=100)  # on which these calls' last waves are thin
     devices.named = lambda name: card
 
+    CAUSAL, LAYOUT = {"mask": masks.Causal()}, {"mask": masks.BlockSparse(torch.eye(32) > 0, 128)}
+    ROW = torch.ones(4096, device="meta")
+    EVERYTHING = {"mask": masks.Window(999, 0) & masks.Packed([0, 999, 4096]) & (ROW > 0), "bias": ROW, "softcap": 9.0}
+    EVERYTHING["sinks"] = torch.ones(16, device="meta", requires_grad=True)
+
     def explain(size, keys=4096, **options):
-        query, key = (torch.empty(2, 8, n, size, device="meta").half().requires_grad_() for n in (4096, keys))
+        batches = 1 if "sinks" in options else 2
+        shapes = [(batches, 16 // batches, length, size) for length in (4096, keys)]
+        query, key = (torch.empty(shape, device="meta").half().requires_grad_() for shape in shapes)
         return snugattn.explain(query, key, key, gpu="H100", **options)
 """
 
 COMPILE = """
-    backends = [explain(*case[:2], mask=case[2]).backend for case in CASES]
+    from support.machine_code import absent_arguments_in_use, spills_in_wgmma_loops
+    backends = [explain(*case[:2], **case[2]).backend for case in CASES]
     found = []
     for (build, _), kernel in compile._compiled.items():
-        if "Hopper" not in build.role.value and "one pass" not in build.role.value:
+        if type(build.role) is not HopperRole:
             continue
         code = kernel._kernel.asm["ptx"]
         with tempfile.TemporaryDirectory() as folder:
@@ -177,8 +222,7 @@ COMPILE = """
             command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "k.ptx"]
             remarks = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         declared = re.findall(r"[.]param [.](\\w+)", code.partition(".entry")[2].partition(")")[0])
-        found.append((declared, kernel._recipe.types(), remarks, kernel.shared_bytes))
-    from support.machine_code import absent_arguments_in_use
+        found.append((declared, kernel._recipe.types(), remarks, kernel.shared_bytes, spills_in_wgmma_loops(kernel)))
     assert not absent_arguments_in_use(), absent_arguments_in_use()
     assert any(build.variant.splits_keys for build, _ in compile._compiled)
     print(json.dumps([backends, found]))
@@ -199,19 +243,21 @@ def declared_for(kind):
 @pytest.mark.parametrize(
     "cases",
     [
-        "[(40, 4096, None), (256, 4096, masks.Causal()), (64, 4096, masks.BlockSparse(torch.eye(32) > 0, 128))]",
-        "[(80, 77, None), (72, 4096, None), (128, 4096, masks.Causal() & masks.KeyLengths([9, 99]))]",
+        "[(40, 4096, {}), (256, 4096, CAUSAL), (64, 4096, LAYOUT), (512, 4096, CAUSAL)]",
+        "[(80, 77, {}), (72, 4096, {}), (128, 4096, dict(mask=masks.Causal() & masks.KeyLengths([9, 99])))]",
+        "[(64, 4096, {}), (128, 4096, EVERYTHING)]",
     ],
-    ids=["40 and 256", "72 to 128"],
+    ids=["40, 256 and 512", "72 to 128", "64, and every option"],
 )
 def test_the_kernels_compile_with_their_wgmmas_in_flight(cases):
     backends, found = json.loads(run_code(EXPLAIN + COMPILE.replace("CASES", cases)))
     assert set(backends) == {"hopper"}
     assert len(found) >= 6
-    for declared, types, remarks, shared_bytes in found:
+    for declared, types, remarks, shared_bytes, spills in found:
         assert declared == [*(part for kind in types for part in declared_for(kind)), "u64", "u64"]
         assert "Performance Loss" not in remarks
         assert shared_bytes <= 227 * 1024
+        assert spills == 0
 
 
 @needs_gluon

@@ -34,7 +34,7 @@ def _refusals(problem: Problem, has_the_features: bool) -> dict[str, bool]:
             kind.access is not Access.ONE_ROW for kind in tables
         ),
         "it takes no bool mask, layout or bias at a head above 256": wide and bool(variant.masks or variant.bias),
-        "it takes no lengths, packing or softcap in training at a head above 256": (
+        "it takes no call to train at a head above 256 but a plain, causal or windowed one": (
             wide and half and problem.training and not suits_large_head_backward(problem)
         ),
         "it takes no layout with a bias or other masks, or with blocks that are no multiple of 128": (
