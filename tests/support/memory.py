@@ -13,10 +13,11 @@ def peak_bytes(call, device):
         nothing = torch.zeros(0, device=device, requires_grad=True)
         with torch.enable_grad():
             torch.autograd.grad(-nothing, nothing, nothing)
-        before = torch.cuda.memory_allocated()
+        # As it was requested: the allocator hands out a larger block if that leaves too little of one to be of use.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

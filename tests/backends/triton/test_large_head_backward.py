@@ -8,7 +8,6 @@ import torch
 
 import snugattn
 from snugattn import _dispatch, masks
-from snugattn._backends import tiled
 from snugattn._backends.base import Saved
 from snugattn._backends.compiler.built_kernels import Interpreted
 from snugattn._backends.runtime import self_check
@@ -138,10 +137,11 @@ def test_after_a_forward_whose_row_max_is_low(site, head, size):
     query, key, value = operands(1, 1, 70, 90, head, HALF)
     inputs, d_output = Inputs(query + size, key + size, value), torch.randn_like(query)
     problem, device = Problem.of(inputs, Options(head**-0.5), ALL), devices.describe(query.device)
-    output, (row_max, row_sum) = tiled.plan(problem, CPU, True, True).forward(inputs, True)
-    low = row_max - 6
+    plan = PORTABLE.selected_plan(problem, device, True)
+    output, (row_max, row_sum) = plan.forward(inputs, True)
+    low = row_max - 10  # as far as `hopper`'s may be
     statistics = torch.stack([low, row_sum * (row_max - low).exp()])
-    found = PORTABLE.selected_plan(problem, device, True).backward(Saved(inputs, output, statistics, d_output, None))
+    found = plan.backward(Saved(inputs, output, statistics, d_output, None))
     assert_accurate(Definition(*inputs[:3], d_output), dict(zip(("query", "key", "value"), found, strict=False)))
 
 

@@ -51,9 +51,13 @@ def _table_steps(context: LaunchContext, kernel: PortableKernel | None) -> list[
     if kernel is None:
         return []
     p, (role, _, tile) = context.problem, kernel.build
-    slots = context.slots(*((p.queries, tile.queries) if role is HopperRole.QUERY_TABLE else (p.keys, tile.keys)))
+    arguments: tuple[Any, ...]
+    if role is HopperRole.QUERY_TABLE:
+        slots, arguments = context.slots(p.queries, tile.queries), (_TABLE, context.scoring, context.sizes)
+    else:
+        slots, arguments = context.slots(p.keys, tile.keys), (_TABLE, context.sizes)
     size = tile_table.HEADER.value + p.batches * slots * tile_table.RECORD.value
-    count, arguments = p.batches * cdiv(slots, tile_table.SORTED_SLOTS.value), (_TABLE, context.scoring, context.sizes)
+    count = p.batches * cdiv(slots, tile_table.SORTED_SLOTS.value)
     return [Step(kernel, count, arguments, (Buffer(_TABLE.name, (size,), (1,), torch.int32),))]
 
 

@@ -131,5 +131,5 @@ def hopper_list_query_tiles(table: tl.tensor, scoring: Scoring, sizes: Sizes, sp
 
 
 @triton.jit
-def hopper_list_key_tiles(table: tl.tensor, scoring: Scoring, sizes: Sizes, spec: HopperSpec) -> None:
-    _list_tiles(table, scoring, sizes, KEYS, spec)
+def hopper_list_key_tiles(table: tl.tensor, sizes: Sizes, spec: HopperSpec) -> None:
+    _list_tiles(table, None, sizes, KEYS, spec)
