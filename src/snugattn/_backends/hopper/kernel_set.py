@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from ..._core.problem import Needs, Problem
+from ..._core.problem import Inputs, Needs, Problem
 from ..._hardware.devices import Device
 from ..compiler.recipe import Recipe
 from ..runtime.kernel_set import KernelRole
@@ -65,9 +65,8 @@ class HopperKernels(PortableKernels):
         return splits if own is None else schedules.backward_splits(splits, problem, device, own.build)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
-        for role in kernels.keys() & FORWARDS:
-            return HopperForward(context, kernels[role], kernels)
-        return super()._forward(context, kernels)
+        own = next((kernels[role] for role in FORWARDS if role in kernels), None)
+        return super()._forward(context, kernels) if own is None else HopperForward(context, own, kernels)
 
     def _backward(self, context: LaunchContext, kernels: Kernels) -> Sized:
         if HopperRole.BACKWARD in kernels:
@@ -82,6 +81,9 @@ class HopperKernels(PortableKernels):
         if backward is not None and backward.variant.one_key_tile:
             keys = backward.tile.keys - 21
         sample = samples.sample_of(problem, queries, keys)
+        assert isinstance(sample.inputs, Inputs)
+        if backward is not None and problem.group > 1 and sample.inputs.bias is not None:
+            sample.inputs.bias[:, 1:] = sample.inputs.bias[:, :1]  # a GQA group shares its key row
         if forward is not None and not problem.training:
             # In one head, the tile that forward takes last gets scores far above the rest, to raise the row max.
             query, key = sample.inputs.query, sample.inputs.key

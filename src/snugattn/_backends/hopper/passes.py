@@ -70,18 +70,10 @@ class HopperForward(Forward):
         p, context, build = self.problem, self.context, self.kernel.build
         most_ctas = schedules.most_ctas(p, schedules.forward_tiles(p, build), context.splits.sm_count)
         schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists, _TABLE if self.tabling else 0)
-        sources, results = (
-            ForwardDescriptors(*_descriptors(p, build, OPERANDS)),
-            ForwardOutputs(self.output, *statistics),
-        )
-        return min(schedule.work_tiles, most_ctas), (
-            sources,
-            results,
-            context.sinks,
-            context.scoring,
-            schedule,
-            context.sizes,
-        )
+        sources = ForwardDescriptors(*_descriptors(p, build, OPERANDS))
+        results = ForwardOutputs(self.output, *statistics)
+        arguments = sources, results, context.sinks, context.scoring, schedule, context.sizes
+        return min(schedule.work_tiles, most_ctas), arguments
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
         return self.tabling + super()._steps(keep_statistics)
@@ -113,11 +105,9 @@ class HopperBackward:
 
     def _mainloop(self) -> Step:
         p, results = self.problem, self.results
-        splits = results.of_keys.splits
-        whole_heads = results.whole_heads if splits > 1 else p.batches * p.key_heads
-        count = (whole_heads + splits * (p.batches * p.key_heads - whole_heads)) * self.context.slots(
-            p.keys, self.build.tile.keys
-        )
+        splits, key_heads = results.of_keys.splits, p.batches * p.key_heads
+        whole_heads = results.whole_heads if splits > 1 else key_heads
+        count = (whole_heads + splits * (key_heads - whole_heads)) * self.context.slots(p.keys, self.build.tile.keys)
         lse_delta = TmaSlot("lse_delta", self.lse_delta_shape, (self.lse_delta_shape[1], 1))
         sources = BackwardDescriptors._make((*_descriptors(p, self.build, (*OPERANDS, "d_output")), lse_delta))
         # A kernel that never uses this descriptor still needs one.

@@ -53,6 +53,7 @@ def _spec(build: Build) -> HopperSpec:
         "tabled": has_table(role, variant),
         "padding_masks": padding_masks(variant),
         "bias": variant.bias is not None,
+        "key_rows": variant.bias is not None or padding_masks(variant) > 0,
         "softcap": variant.softcap,
         "sinks": variant.sinks,
         "lse_gradient": variant.lse_gradient,

@@ -29,12 +29,8 @@ _WIDE_STEP, _BLOCKS_STEP, _BLOCKS_START = 1.5, 3.2, 30
 
 def takes_layout(problem: Problem) -> bool:
     """Whether forward takes the block-sparse layout: it alone must hide keys, and no tile may cross its blocks."""
-    return (
-        variant_of(problem).by_length
-        and not problem.lengths
-        and problem.bias is None
-        and problem.options.blocks[0] % (2 * ROWS) == 0
-    )
+    is_alone = variant_of(problem).by_length and not problem.lengths and problem.bias is None
+    return is_alone and problem.options.blocks[0] % (2 * ROWS) == 0
 
 
 def _backward_can(problem: Problem) -> bool:

@@ -8,6 +8,7 @@ from ..roles import FORWARDS, HopperRole
 
 ROWS = 64  # that a warpgroup owns
 _SHARED_BYTES = 227 * 1024 - 1024  # less the barriers and what Triton adds
+_FORWARD_BYTES = _SHARED_BYTES - 5 * 1024  # less the key rows, and the scratch through which the output is stored
 _SPARE_REGISTERS = 26  # of a thread, beside its tiles
 _OPTION_REGISTERS = 8  # that a window or a key row takes in backward
 _STAGING_BYTES = 2 * ROWS * ROWS * 4
@@ -68,13 +69,14 @@ def forward_tile(variant: Variant, most_warpgroups: int = 3) -> Tile:
     """Forward's tile. Three warpgroups keep the tensor cores busier than two, if each has enough registers."""
     qk, v = _widths(variant)
     warpgroups = most_warpgroups if variant.head_size <= 96 and variant.value_size <= ROWS else 2
-    room = _SHARED_BYTES - warpgroups * ROWS * 2 * sum(qk)
+    room = _FORWARD_BYTES - warpgroups * ROWS * 2 * sum(qk)
     keys = 128 if warpgroups * 128 * 2 * sum(qk + v) <= room and sum(v) <= 192 else 64
     stages = warpgroups if variant.splits_keys else 2
     return Tile(warpgroups * ROWS, keys, 4 * (warpgroups + 1), stages, registers=160 if warpgroups == 3 else 240)
 
 
 def wide_forward_tile(variant: Variant) -> Tile:
+    """The tile of kernels/forward_wide.py, whose stages are the chunks of one tile of keys."""
     return Tile(ROWS, ROWS, 12, stages=-(-variant.head_size // _WIDE_CHUNK), registers=240)
 
 
@@ -84,7 +86,7 @@ def short_forward_tile(variant: Variant) -> Tile:
     Fewer keys at each step waste less at a ragged end or a diagonal, and leave room to fetch the next work tile's.
     """
     qk, v = _widths(variant)
-    room = _SHARED_BYTES - 2 * ROWS * 2 * sum(qk)
+    room = _FORWARD_BYTES - 2 * ROWS * 2 * sum(qk)
     return forward_tile(variant, 2)._replace(keys=ROWS, stages=min(room // (ROWS * 2 * sum(qk + v)), 4))
 
 
@@ -92,10 +94,8 @@ def can_split_keys(variant: Variant) -> bool:
     """Whether there is room to combine the warpgroups' results. A causal mask has short tiles to end with instead."""
     (qk, v), tile = _widths(variant), forward_tile(variant._replace(splits_keys=True))
     tiles = 2 * (tile.queries * sum(qk) + tile.stages * tile.keys * sum(qk + v))
-    return (
-        not (variant.right or variant.left or variant.packed or variant.masks)
-        and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _SHARED_BYTES
-    )
+    is_dense = not (variant.right or variant.left or variant.packed or variant.masks)
+    return is_dense and tiles + 4 * (tile.queries - ROWS) * (sum(v) + 10) <= _FORWARD_BYTES
 
 
 def _dq_chunk(variant: Variant) -> int:
@@ -119,10 +119,10 @@ def backward_tile(variant: Variant) -> Tile:
     qk, v = _widths(variant)
     features = sum(qk + v)
     keys = ROWS if features > 256 else 2 * ROWS
+    if _dq_by_consumers(variant):
+        return Tile(ROWS, keys, 12, stages=3, registers=240)
     room = _SHARED_BYTES - _STAGING_BYTES * _adds_dq_by_tma(variant) - keys * 2 * features
     stages = min(room // (ROWS * (2 * features + 2 * keys + 16)), 4)  # rows, dS, and lse_delta
-    if _dq_by_consumers(variant):
-        return Tile(ROWS, keys, 12, 3, registers=240)
     return Tile(ROWS, keys, 12, stages, registers=232 if keys == ROWS else 224 if _dq_chunk(variant) == 32 else 216)
 
 

@@ -10,11 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...triton.kernels.common.scores import LOG2_E, approximate_tanh
-from ...triton.kernels.common.seqlen import Range
-from ...triton.kernels.common.spec import Head
-from ...triton.kernels.common.tile_ops import View, scaled
+from ...triton.kernels.common.seqlen import Range, up_to
+from ...triton.kernels.common.tile_ops import scaled
 from . import dq_accum, tile_ops
 from .backward_dq import start_dq, write_dq
+from .backward_epilogue import store_gradient
 from .backward_params import BackwardParams, BackwardStorage
 from .backward_pre_post import DELTA, LSE_DELTA_ROWS, MINUS_BASE
 from .backward_scheduler import (
@@ -30,10 +30,10 @@ from .backward_scheduler import (
 from .backward_scores import any_shift, load_row, own_key_row, scores_of
 from .compiler_fences import depends_on, opaque
 from .pipeline import consumer_receive, consumer_release, consumer_wait, exchange_signal, exchange_wait, state_at
-from .spec import ROWS, HopperSpec, tile_start
+from .spec import ROWS, HopperSpec
 
 
-class ConsumerWork(NamedTuple):
+class OwnKeys(NamedTuple):
     """One consumer's share of a work tile."""
 
     work: BackwardWorkTile
@@ -46,30 +46,6 @@ class Progress(NamedTuple):
 
     cursor: QueryCursor
     previous: QueryCursor
-
-
-@gluon.jit
-def _store_into(
-    target: View, batch: gl.tensor, key_head: gl.tensor, tile: gl.tuple, own: ConsumerWork, head: Head, spec: HopperSpec
-) -> None:
-    keys, owned = own.work.sequence.keys, own.work.sequence.owned_keys
-    start = tile_start(keys, own.first_key, ROWS)
-    tile_ops.store_tile(target, (batch, key_head, start), tile, (own.first_key, keys.stop), head)
-    if spec.sequences.lengths or spec.sequences.packed:  # noqa: SIM102 - only this is known at compile time
-        if keys.stop < owned.stop:
-            unused = (keys.stop, owned.stop)
-            tile_ops.store_tile(target, (batch, key_head, own.first_key), tile_ops.zeros(head), unused, head)
-
-
-@gluon.jit
-def _store(
-    whole: View, partial: View, tile: gl.tuple, own: ConsumerWork, params: BackwardParams, head: Head, spec: HopperSpec
-) -> None:
-    place = own.work.place
-    if place.partial < 0:
-        _store_into(whole, place.batch, place.key_head, tile, own, head, spec)
-    else:
-        _store_into(partial, gl.to_tensor(0), place.partial, tile, own, head, spec)
 
 
 @gluon.jit
@@ -90,7 +66,7 @@ def _write_earlier_dq(
     d_q: gl.tensor,
     step: gl.tensor,
     progress: Progress,
-    own: ConsumerWork,
+    own: OwnKeys,
     params: BackwardParams,
     warpgroup: gl.constexpr,
     spec: HopperSpec,
@@ -117,7 +93,7 @@ def _store_d_scores(
 def _skip_steps(
     steps: Range,
     progress: Progress,
-    own: ConsumerWork,
+    own: OwnKeys,
     params: BackwardParams,
     warpgroup: gl.constexpr,
     spec: HopperSpec,
@@ -143,7 +119,7 @@ def _skip_steps(
 def _mainloop(
     steps: Range,
     progress: Progress,
-    own: ConsumerWork,
+    own: OwnKeys,
     params: BackwardParams,
     warpgroup: gl.constexpr,
     spec: HopperSpec,
@@ -216,9 +192,8 @@ def _mainloop(
 @gluon.jit
 def _receive_place(storage: BackwardStorage, wave: gl.tensor) -> KeyTilePlace:
     """Waits for a wave's keys and values, and returns the place of their work tile."""
-    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = consumer_receive(
-        storage.keys, wave, storage.mailbox
-    )
+    message = consumer_receive(storage.keys, wave, storage.mailbox)
+    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = message
     return KeyTilePlace(batch, key_head, slot, partial, has_holes, last_tile, steps)
 
 
@@ -231,15 +206,15 @@ def dkdv_consumer(params: BackwardParams, warpgroup: gl.constexpr, spec: HopperS
     place = _receive_place(storage, wave)
     while place.batch >= 0:
         work = work_tile_at(place, params.schedule, params.sizes, spec)
-        own = ConsumerWork(work, work.first_key + (warpgroup * ROWS if two_slabs else 0), step)
-        steps = (
-            steps_seeing(work, own.first_key, params.sizes, spec) if two_slabs else Range(gl.to_tensor(0), place.steps)
-        )
+        own = OwnKeys(work, work.first_key + (warpgroup * ROWS if two_slabs else 0), step)
+        steps = up_to(place.steps)
+        if two_slabs:
+            steps = steps_seeing(work, own.first_key, params.sizes, spec)
         progress = Progress(first_cursor(work), first_cursor(work))
         if spec.dq_by_consumers:
-            exchange_signal(warpgroup, step - 1)
+            exchange_signal(warpgroup, step - 1)  # for the first step's dQ, which is thrown away
         if two_slabs and spec.left:
-            progress = _skip_steps(Range(gl.to_tensor(0), steps.first), progress, own, params, warpgroup, spec)
+            progress = _skip_steps(up_to(steps.first), progress, own, params, warpgroup, spec)
         d_k, d_v, progress = _mainloop(steps, progress, own, params, warpgroup, spec)
         if two_slabs and spec.causal:
             progress = _skip_steps(Range(steps.stop, place.steps), progress, own, params, warpgroup, spec)
@@ -252,8 +227,9 @@ def dkdv_consumer(params: BackwardParams, warpgroup: gl.constexpr, spec: HopperS
         if spec.dq_by_consumers:
             _write_earlier_dq(d_q, step, progress, own, params, warpgroup, spec)
         if two_slabs or warpgroup == 1:
-            _store(results.d_key, results.partial_d_key, scaled(d_k, params.scoring.scale), own, params, spec.qk, spec)
+            d_k = scaled(d_k, params.scoring.scale)
+            store_gradient(results.d_key, results.partial_d_key, d_k, work, own.first_key, spec.qk, spec)
         if two_slabs or warpgroup == 0:
-            _store(results.d_value, results.partial_d_value, d_v, own, params, spec.v, spec)
+            store_gradient(results.d_value, results.partial_d_value, d_v, work, own.first_key, spec.v, spec)
         wave += 1
         place = _receive_place(storage, wave)

@@ -108,7 +108,7 @@ def work_tile_of(
     place = KeyTilePlace(batch, key_head, slot, partial, has_holes, has_holes, has_holes)
     _place, sequence, first_key, first_slot = work_tile_at(place, schedule, sizes, spec)
     keys = Range(first_key, gl.minimum(first_key + spec.block_k, sequence.keys.stop))
-    if spec.bias or spec.padding_masks > 0:
+    if spec.key_rows:
         shown = _count_shown(sequence, key_head * sizes.group, first_key, scoring, sizes, spec)
         has_holes = (shown < keys.stop - keys.first).to(gl.int32)
         keys = Range(first_key, gl.where(shown > 0, keys.stop, first_key))

@@ -80,12 +80,12 @@ def scores_of(
     scores = gl.fma(logits, scoring.gain, key_row) if spec.bias else logits
     gain = 1.0 if spec.bias else scoring.gain
     unusual = _needs_mask(first_query, first_key, work.sequence, spec) | has_shifts
-    if spec.padding_masks > 0 and not spec.bias:
+    if spec.key_rows and not spec.bias:
         unusual = unusual | (work.place.has_holes != 0)
     if unusual:
         if has_shifts:
             scores = subtract_shift(scores, load_row(lse_delta, SHIFT), gain)
-        if spec.padding_masks > 0 and not spec.bias:
+        if spec.key_rows and not spec.bias:
             scores = gl.where(key_row < 0.0, key_row, scores)
         scores = _masked(scores, first_query, first_key, work.sequence, spec)
     return scores

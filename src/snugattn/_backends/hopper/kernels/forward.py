@@ -92,17 +92,15 @@ def _load_keys(
     """Starts the work tile's `tile`-th load of keys, and writes their key row if they have one."""
     storage = params.storage
     stage = stage_of(storage.key, step)
-    if spec.bias or spec.padding_masks > 0:
+    if spec.key_rows:  # the row is loaded before the wait, which hides that load's latency
+        keys = key_tile_start(work, tile, spec) + gl.arange(0, spec.block_k, tile_ops.vector_layout())
+        row = gl.zeros_like(keys).to(gl.float32)
         if has_key_row(work, spec):
-            keys = key_tile_start(work, tile, spec) + gl.arange(0, spec.block_k, tile_ops.vector_layout())
             row = load_key_row(params.scoring, params.sizes, work.sequence.batch, work.head, keys, spec)
-            producer_wait(storage.key, step, first_single)
-            storage.key_rows.index(stage).store(row)
-            warpgroup_sync()
-        else:
-            producer_wait(storage.key, step, first_single)
-    else:
-        producer_wait(storage.key, step, first_single)
+    producer_wait(storage.key, step, first_single)
+    if spec.key_rows:
+        storage.key_rows.index(stage).store(row)
+        warpgroup_sync()
     barrier = expect_bytes(storage.key, step, spec.block_k * 2 * (spec.qk.main + spec.qk.tail))
     tile_ops.tma_load_tile(source, key_coords(work, tile, params.sizes, spec), storage.smem.key, stage, barrier)
 
@@ -159,7 +157,7 @@ def _take_scores(
     """Waits for Q @ K.T, and releases the keys as soon as nothing more of their stage is needed."""
     pipeline = for_one_consumer(params.storage.key, own.work.split)
     qk = warpgroup_mma_wait(0, deps=[pending])
-    if spec.bias or spec.padding_masks > 0:
+    if spec.key_rows:
         scores = scores_of(qk, own.work, state.stage, params, spec)
         consumer_release(pipeline, state)
     else:

@@ -14,21 +14,18 @@ from .tile_scheduler import ForwardWorkTile
 
 
 @gluon.jit
-def _finalize(work: ForwardWorkTile, stats: SoftmaxState, params: KernelParams, spec: HopperSpec) -> gl.tuple:
-    """Returns (the row max to save, the row sum to save, the factor that turns the accumulator into the output)."""
-    row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
-    found = (row_max, row_sum, output_scale_of(stats, params.scoring.gain, spec))
-    if spec.sinks:
-        found = with_sink(
-            found[0], found[1], found[2], gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
-        )
-    return found
+def _sink_of(work: ForwardWorkTile, params: KernelParams) -> gl.tensor:
+    return gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
 
 
 @gluon.jit
 def output_scale(work: ForwardWorkTile, stats: SoftmaxState, params: KernelParams, spec: HopperSpec) -> gl.tensor:
     """The factor that turns the accumulator into the output."""
-    return _finalize(work, stats, params, spec)[2] if spec.sinks else output_scale_of(stats, params.scoring.gain, spec)
+    scale = output_scale_of(stats, params.scoring.gain, spec)
+    if spec.sinks:
+        row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
+        scale = with_sink(row_max, row_sum, scale, _sink_of(work, params))[2]
+    return scale
 
 
 @gluon.jit
@@ -44,7 +41,7 @@ def save_statistics(
     if results.keep_statistics != 0:
         row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
         if spec.sinks:
-            row_max, row_sum, _scale = _finalize(work, stats, params, spec)
+            row_max, row_sum, _scale = with_sink(row_max, row_sum, 1.0, _sink_of(work, params))
         queries = query_tile_start(work.sequence.queries, own.first, spec) + gl.arange(0, ROWS, row_sum.type.layout)
         saved = statistics_at(results.statistics, params.sizes, work.sequence, work.head)
         store_statistics(saved, queries, (queries >= own.first) & (queries < own.stop), row_max, row_sum)
@@ -56,7 +53,6 @@ def store_output(
 ) -> None:
     """Stores the `own` queries' output, from `column` on."""
     coords = (work.sequence.batch, work.head, query_tile_start(work.sequence.queries, own.first, spec))
+    width: gl.constexpr = out[0].shape[1]
     for piece in gl.static_range(len(out)):
-        tile_ops.store_columns(
-            results.output, coords, out[piece], column + piece * out[0].shape[1], own, spec.output, 8
-        )
+        tile_ops.store_columns(results.output, coords, out[piece], column + piece * width, own, spec.output, run=8)

@@ -58,8 +58,7 @@ class KernelParams(NamedTuple):
 def new_storage(
     smem: ForwardDescriptors, query: Pipeline, key: Pipeline, value: Pipeline, spec: HopperSpec
 ) -> ForwardStorage:
-    has_rows: gl.constexpr = spec.bias or spec.padding_masks > 0
-    key_rows = tile_ops.allocate_vectors(gl.float32, spec.stages, spec.block_k if has_rows else 1)
+    key_rows = tile_ops.allocate_vectors(gl.float32, spec.stages, spec.block_k if spec.key_rows else 1)
     return ForwardStorage(
         smem, query, key, value, tile_ops.allocate_vectors(gl.int32, 1, _PLACE_FIELDS).index(0), key_rows
     )

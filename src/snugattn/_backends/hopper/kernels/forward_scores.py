@@ -22,7 +22,7 @@ def scores_of(
 ) -> gl.tensor:
     """The logits, or with a bias the scores in natural units. Call it before the stage of keys is released."""
     scores = approximate_tanh(qk * params.scoring.scale_over_cap) if spec.softcap else qk
-    if spec.bias or spec.padding_masks > 0:  # noqa: SIM102 - only this is known at compile time
+    if spec.key_rows:  # noqa: SIM102 - only this is known at compile time
         if has_key_row(work, spec):
             row = params.storage.key_rows.index(stage).load(gl.SliceLayout(0, qk.type.layout))[None, :]
             scores = gl.fma(scores, params.scoring.gain, row) if spec.bias else gl.where(row < 0.0, row, scores)

@@ -42,6 +42,7 @@ class HopperSpec(NamedTuple):
     tabled: gl.constexpr  # the work tiles come from a table; see tile_table.py
     padding_masks: gl.constexpr  # how many bool masks there are, each with one row for all queries
     bias: gl.constexpr  # there is a bias, with one row for all queries
+    key_rows: gl.constexpr  # there is such a mask or bias; see key_rows.py
     softcap: gl.constexpr  # scores are capped by tanh
     sinks: gl.constexpr  # each head has an attention sink in its softmax denominator
     lse_gradient: gl.constexpr  # the log-sum-exp has a gradient too
