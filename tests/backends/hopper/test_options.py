@@ -48,6 +48,12 @@ def test_a_window_in_short_main_loops_of_many_waves(size):
         HOPPER.check(*operands(2, 24, 1000, 1000, size, HALF, key_heads=8), mask=Pattern([(left, right, "top_left")]))
 
 
+def test_a_wide_window_takes_its_tiles_from_a_table():
+    inputs, pattern = operands(2, 4, 2700, 2700, 128, BRAIN, key_heads=1), Pattern([(2100, 0, "top_left")])
+    assert HopperRole.QUERY_TABLE in kernels(*inputs, mask=pattern.mask())
+    HOPPER.check(*inputs, mask=pattern)
+
+
 @each_form
 @pytest.mark.parametrize(
     "band", [[], [causal("bottom_right")], [(90, 10, "top_left")]], ids=["all", "causal", "window"]

@@ -1,4 +1,4 @@
-"""The Hopper kernels, by role: forward and backward in Gluon, and the small ones around them in plain Triton."""
+"""The Hopper kernels, by role: all in Gluon, but for backward's pre- and postprocess in plain Triton."""
 
 from ..runtime.kernel_set import KernelRole
 
@@ -14,4 +14,3 @@ class HopperRole(KernelRole):
 
 
 FORWARDS = (HopperRole.FORWARD, HopperRole.WIDE_FORWARD)  # a problem has one of these at most
-IN_GLUON = (*FORWARDS, HopperRole.BACKWARD)

@@ -11,7 +11,7 @@ from ..runtime.kernel_set import KernelRole
 from ..triton import signature as portable
 from ..triton.kernels.common.spec import Head
 from ..triton.variant import Build
-from .heuristics.tile_shapes import ROWS, Widths, form_of, has_layout, has_table, padding_masks
+from .heuristics.tile_shapes import ROWS, Widths, form_of, has_layout, padding_masks
 from .kernels import backward, backward_pre_post, dq_accum, forward, forward_wide, tile_table
 from .kernels.backward_params import BackwardDescriptors, QueryGradient
 from .kernels.backward_scheduler import BackwardSchedule
@@ -20,7 +20,7 @@ from .kernels.gluon_compat import GluonSource
 from .kernels.spec import HopperSpec, SequenceForm
 from .kernels.tile_ops import shared_layout, tma_box
 from .kernels.tile_scheduler import Schedule
-from .roles import FORWARDS, IN_GLUON, HopperRole
+from .roles import FORWARDS, HopperRole
 
 _FUNCTIONS: dict[KernelRole, Any] = {
     HopperRole.FORWARD: forward.hopper_forward,
@@ -37,7 +37,7 @@ _REGISTERS = 1 << 16  # of an SM
 
 
 def _spec(build: Build) -> HopperSpec:
-    (role, variant, tile), form = build, form_of(build)
+    (_, variant, tile), form = build, form_of(build)
     constants = {
         "dtype": gl.float16 if variant.dtype == torch.float16 else gl.bfloat16,
         "warpgroups": form.warpgroups,
@@ -50,7 +50,7 @@ def _spec(build: Build) -> HopperSpec:
         "causal": variant.right,
         "left": variant.left,
         "listed": has_layout(variant),
-        "tabled": has_table(role, variant),
+        "tabled": variant.tabled,
         "padding_masks": padding_masks(variant),
         "bias": variant.bias is not None,
         "key_rows": variant.bias is not None or padding_masks(variant) > 0,
@@ -112,9 +112,10 @@ def _parameters(build: Build) -> dict[str, Any]:
 
 
 def recipe(build: Build) -> Recipe:
-    found = Recipe(_FUNCTIONS[build.role], _parameters(build), (_spec(build),), {"num_warps": 4, "launch_pdl": True})
-    if build.role not in IN_GLUON:
-        return found._replace(options={**found.options, "num_warps": build.tile.warps})
-    # Each thread starts with an even share. The producer warpgroup then gives up what the consumers are to have.
-    even_share = _REGISTERS // (32 * build.tile.warps) // 8 * 8
-    return found._replace(options={**found.options, "maxnreg": even_share}, source_type=GluonSource)
+    function, warps = _FUNCTIONS[build.role], build.tile.warps
+    options = {"num_warps": warps, "launch_pdl": True}
+    if build.tile.registers:  # it is warp-specialised, and Gluon counts only the producer's warps
+        # Each thread starts with an even share. The producer warpgroup then gives up what the consumers are to have.
+        options |= {"num_warps": 4, "maxnreg": _REGISTERS // (32 * warps) // 8 * 8}
+    found = Recipe(function, _parameters(build), (_spec(build),), options)
+    return found._replace(source_type=GluonSource) if function.is_gluon() else found

@@ -92,6 +92,7 @@ class Variant(NamedTuple):
     whole_tiles: bool = False  # the lengths are multiples of every tile
     one_key_tile: bool = False  # one tile holds all the keys
     splits_keys: bool = False  # a CTA's warpgroups can split the keys, to shorten a last wave that is thin
+    tabled: bool = False  # persistent CTAs claim their work tiles from a table, as they come free
     trims: bool = False  # decoding finds the range of keys that the masks leave, and needs no block list
     bias_by_row: bool = False  # the heads that are packed into a decode tile have different biases
     softcap: bool = False

@@ -9,8 +9,8 @@ from ...triton.heuristics.sizes import cdiv, key_tiles, keys_per_query, query_ti
 from ...triton.variant import FORWARD_PASS, LARGE_HEAD_BACKWARD, Role, variant_of
 from ..roles import HopperRole
 from . import sparse_choice
-from .tile_choice import bare_variant, has_one_key_tile, is_short
-from .tile_shapes import ROWS, backward_tile, forward_tile, has_layout, has_table, short_forward_tile
+from .tile_choice import bare_variant, forward_has_table, has_one_key_tile, is_short
+from .tile_shapes import ROWS, backward_tile, forward_tile, has_layout, short_forward_tile
 
 # A tile takes about 2 microseconds longer to start than a portable one, which short main loops do not repay (H200).
 _FEWEST_KEY_FEATURES = 96 * 1024  # forward pays from this many keys * (head size + value size), each at least 64
@@ -102,7 +102,7 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     forward: list[KernelRole] = [role for role in usual if role in FORWARD_PASS]
     backward: list[KernelRole] = [role for role in usual if role not in FORWARD_PASS]
     variant = variant_of(problem)
-    table: list[KernelRole] = [HopperRole.QUERY_TABLE] * has_table(HopperRole.FORWARD, variant)
+    table: list[KernelRole] = [HopperRole.QUERY_TABLE] * forward_has_table(problem)
     if portable.has_large_head(problem):
         if not (forced or _wide_forward_pays(problem, device.sm_count)):
             return [*usual]
@@ -112,7 +112,7 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (has_one_key_tile(problem) or not problem.deterministic)
     if one_pass and _backward_can(problem) and (forced or _takes_backward(problem, device)):
-        backward = [HopperRole.KEY_TABLE] * has_table(HopperRole.BACKWARD, variant)
+        backward = [HopperRole.KEY_TABLE] * variant.packed
         backward += [HopperRole.PREPROCESS, HopperRole.BACKWARD, Role.COMBINE_DKDV]
         backward += [] if has_one_key_tile(problem) else [HopperRole.POSTPROCESS]
     return forward + backward

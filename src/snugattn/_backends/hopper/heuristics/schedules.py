@@ -9,13 +9,13 @@ from ...triton.heuristics import costs
 from ...triton.heuristics.sizes import cdiv, largest_divisor, slots
 from ...triton.heuristics.splits import Splits, room_for_splits
 from ...triton.variant import Build, Tile
-from .tile_shapes import ROWS, has_table
+from .tile_shapes import ROWS
 
 _QUERIES_WORTH_A_SPLIT = 256
 # The last waves of a causal forward, which run longest tile first. Fewer balance worse, and more hurt L2 reuse.
 _LATE_WAVES = 3
-# The waves that the heads of one swizzle may take, for the same reasons: under a causal mask, and by a table.
-_CAUSAL_WAVES, _TABLE_WAVES = 2, 4
+# The waves that the heads of one swizzle may take, for the same reasons: under a causal mask, and under others.
+_CAUSAL_WAVES, _SPARSE_WAVES = 2, 4
 # Backward's times in microseconds (H200): of a step, for each element of a work tile's K and V; to start and end a work
 # tile; and to write and read one element of the partial sums.
 _STEP, _START, _PARTIAL_SUM = 6.7e-5, 3.0, 2e-6
@@ -54,7 +54,7 @@ def backward_splits(splits: Splits, problem: Problem, device: Device, build: Bui
     """Backward's splits and swizzle. CTAs that start together loop in step, so several heads' rows all stay in L2."""
     (_, variant, tile), sm_count = build, device.sm_count
     key_heads, tiles = problem.batches * problem.key_heads, cdiv(problem.keys, tile.keys)
-    waves = _TABLE_WAVES if problem.packed else _CAUSAL_WAVES
+    waves = _SPARSE_WAVES if variant.packed or variant.left else _CAUSAL_WAVES
     splits = splits._replace(swizzle=largest_divisor(key_heads, waves * sm_count // tiles))
     if key_heads * tiles > sm_count and not (variant.right or variant.sparse or variant.one_key_tile):
         return _with_last_wave_split(splits, problem, tile, sm_count)
@@ -78,9 +78,9 @@ def most_ctas(problem: Problem, work_tiles: int, sm_count: int) -> int:
 def forward_schedule(problem: Problem, build: Build, ctas: int) -> tuple[int, int, int, int]:
     """The four numbers of `Schedule`, in kernels/tile_scheduler.py."""
     tiles = forward_tiles(problem, build)
-    if has_table(build.role, build.variant):
+    if build.variant.tabled:
         key_heads = problem.batches * problem.key_heads
-        return tiles, tiles, 0, problem.group * largest_divisor(key_heads, _TABLE_WAVES * ctas * key_heads // tiles)
+        return tiles, tiles, 0, problem.group * largest_divisor(key_heads, _SPARSE_WAVES * ctas * key_heads // tiles)
     if build.variant.right or build.variant.masks:
         return tiles, tiles, max(tiles // ctas - _LATE_WAVES, 0) // 2 * 2, 1
     rest = tiles % ctas if build.variant.splits_keys else 0

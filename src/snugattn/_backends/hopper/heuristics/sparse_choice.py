@@ -7,6 +7,7 @@ one, and its wider tiles follow an edge less closely, which counts for more the 
 from ...._core.problem import Problem
 from ...triton.heuristics import costs
 from ...triton.heuristics.sizes import cdiv, key_tiles, keys_per_query, query_tiles, sequence_queries
+from .tile_choice import forward_has_table
 from .tile_shapes import ROWS
 
 # The fewest keys for each query, by the least head size + value size that they hold for.
@@ -39,7 +40,7 @@ def _portable_microseconds(problem: Problem, sm_count: int) -> float:
 def takes_forward(problem: Problem, sm_count: int) -> bool:
     if not _has_enough_keys(problem, _FORWARD_KEYS) or query_tiles(problem, 2 * ROWS) < _LEAST_FORWARD_WAVES * sm_count:
         return False
-    tables = int(problem.packed > 0 or bool(problem.masks))
+    tables = int(forward_has_table(problem))
     return costs.repays(_FORWARD_SAVES * _portable_microseconds(problem, sm_count), launches=tables, tensor_maps=3)
 
 

@@ -10,7 +10,7 @@ import torch
 from ...._core.problem import Problem
 from ...triton.heuristics.sizes import cdiv, keys_per_query, query_tiles
 from ...triton.variant import Build, Tile, Variant, variant_of
-from ..roles import HopperRole
+from ..roles import FORWARDS, HopperRole
 from .tile_shapes import (
     ROWS,
     backward_tile,
@@ -22,6 +22,7 @@ from .tile_shapes import (
 )
 
 _SHORT_KEYS = {False: 320, True: 512}  # the most for forward's short tile, by whether it is causal
+_WIDE_WINDOW = 2048  # the fewest keys of a window for which a table repays its launch
 _STEPS_TO_START = 3  # starting and finishing a work tile takes about as long as this many tiles of keys
 _COSTS = {2: (1.0, 1.3), 3: (1.12, 3.0)}  # by warpgroups: of a tile of keys, and of starting and finishing (H100)
 # The fields of `Variant` that bound a main loop, and all those that forward and backward are both compiled for.
@@ -37,6 +38,15 @@ def bare_variant(problem: Problem) -> Variant:
 def has_one_key_tile(problem: Problem) -> bool:
     """Whether one of backward's tiles holds all the keys, so that its CTA can write dQ itself."""
     return not problem.packed and problem.keys <= backward_tile(bare_variant(problem)).keys
+
+
+def forward_has_table(problem: Problem) -> bool:
+    """Whether forward's work tiles come from a table; see kernels/tile_table.py.
+
+    Under a wide window they could be dealt out in advance, but a long tile and a short one would not pair up evenly.
+    """
+    is_wide = problem.options.band.has_left and _WIDE_WINDOW <= problem.keys_in_band < problem.keys
+    return problem.packed > 0 or 1 in problem.options.blocks or is_wide
 
 
 def is_short(problem: Problem, sm_count: int) -> bool:
@@ -84,12 +94,12 @@ def build_of(role: HopperRole, problem: Problem, sm_count: int) -> Build:
     """The role's only candidate. If it does not fit or fails its check, the portable kernels serve."""
     whole, variant = variant_of(problem), bare_variant(problem)
     scored = variant._replace(**{name: getattr(whole, name) for name in _SCORE_OPTIONS})
-    if role is HopperRole.FORWARD:
-        return _forward_build(problem, scored._replace(sinks=whole.sinks), sm_count)
-    if role is HopperRole.WIDE_FORWARD:
-        return Build(role, scored._replace(sinks=whole.sinks), wide_forward_tile(variant))
+    if role in FORWARDS:
+        scored = scored._replace(sinks=whole.sinks, tabled=forward_has_table(problem))
+        is_wide = role is HopperRole.WIDE_FORWARD
+        return Build(role, scored, wide_forward_tile(variant)) if is_wide else _forward_build(problem, scored, sm_count)
     if role is HopperRole.BACKWARD:
-        scored = scored._replace(one_key_tile=has_one_key_tile(problem))
+        scored = scored._replace(one_key_tile=has_one_key_tile(problem), tabled=whole.packed)
         return Build(role, scored, backward_tile(scored))
     variant = variant._replace(packed=whole.packed)
     if role is HopperRole.PREPROCESS:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ...runtime.kernel_set import KernelRole
 from ...triton.variant import Build, Tile, Variant, pieces
-from ..roles import FORWARDS, HopperRole
+from ..roles import HopperRole
 
 ROWS = 64  # that a warpgroup owns
 _SHARED_BYTES = 227 * 1024 - 1024  # less the barriers and what Triton adds
@@ -39,11 +38,6 @@ def padding_masks(variant: Variant) -> int:
 
 def has_layout(variant: Variant) -> bool:
     return len(variant.masks) > padding_masks(variant)
-
-
-def has_table(role: KernelRole, variant: Variant) -> bool:
-    """Whether the kernel's work tiles come from a table; see kernels/tile_table.py."""
-    return variant.packed or (role in FORWARDS and padding_masks(variant) > 0)
 
 
 def _unpieced(size: int) -> Widths:

@@ -24,11 +24,11 @@ from .backward_dkdv import dkdv_consumer
 from .backward_params import BackwardDescriptors, BackwardParams, BackwardStorage, QueryGradient
 from .backward_pre_post import LSE_DELTA_ROWS
 from .backward_producer import producer
-from .backward_scheduler import BackwardSchedule
+from .backward_scheduler import BackwardSchedule, KeyTilePlace
 from .pipeline import EXCHANGE_BARRIERS, new_pipeline
 from .spec import ROWS, HopperSpec
 
-_MAILBOX = gl.constexpr(8)  # int32s: a power of two that holds a `KeyTilePlace`
+_PLACE_FIELDS = gl.constexpr(len(KeyTilePlace._fields))
 
 
 @gluon.jit
@@ -54,7 +54,7 @@ def hopper_backward(
         smem,
         gl.allocate_shared_memory(spec.dtype, [buffers * key_slabs, ROWS, ROWS], tile_ops.shared_layout(ROWS, 2)),
         dq_accum.allocate_staging(spec),
-        tile_ops.allocate_vectors(gl.int32, 1, _MAILBOX).index(0),
+        tile_ops.allocate_vectors(gl.int32, 1, _PLACE_FIELDS).index(0),
         new_pipeline(spec.stages, EXCHANGE_BARRIERS, spec),
         new_pipeline(1, EXCHANGE_BARRIERS + spec.stages, spec),
     )

@@ -111,7 +111,7 @@ def _skip_steps(
         if spec.dq_by_consumers:
             exchange_signal(warpgroup, step)
             _write_earlier_dq(d_q, step, progress, own, params, warpgroup, spec)
-        progress = Progress(next_cursor(progress.cursor, params.sizes), progress.cursor)
+        progress = Progress(next_cursor(progress.cursor, own.work, params.sizes, spec), progress.cursor)
     return progress
 
 
@@ -185,7 +185,7 @@ def _mainloop(
         if spec.dq_by_consumers:
             exchange_signal(warpgroup, step)
         consumer_release(storage.queries, state)
-        progress = Progress(next_cursor(progress.cursor, params.sizes), progress.cursor)
+        progress = Progress(next_cursor(progress.cursor, own.work, params.sizes, spec), progress.cursor)
     return d_k, d_v, progress
 
 
@@ -193,8 +193,8 @@ def _mainloop(
 def _receive_place(storage: BackwardStorage, wave: gl.tensor) -> KeyTilePlace:
     """Waits for a wave's keys and values, and returns the place of their work tile."""
     message = consumer_receive(storage.keys, wave, storage.mailbox)
-    batch, key_head, slot, partial, has_holes, last_tile, steps, _unused = message
-    return KeyTilePlace(batch, key_head, slot, partial, has_holes, last_tile, steps)
+    batch, key_head, slot, partial, has_holes, first_tile, last_tile, steps = message
+    return KeyTilePlace(batch, key_head, slot, partial, has_holes, first_tile, last_tile, steps)
 
 
 @gluon.jit

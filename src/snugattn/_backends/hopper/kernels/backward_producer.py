@@ -122,7 +122,7 @@ def _load_and_compute_dq(
     for step in range(first_step, gl.minimum(stop, first_step + spec.stages)):
         _load_queries(sources, step, ahead, work, params, spec)
         _load_lse_delta(sources, step, ahead, work, params, spec)
-        ahead = next_cursor(ahead, params.sizes)
+        ahead = next_cursor(ahead, work, params.sizes, spec)
     consumer_wait(params.storage.keys, state_at(params.storage.keys, wave))
     following = gl.to_tensor(-1)
     for step in range(first_step, stop):
@@ -135,8 +135,8 @@ def _load_and_compute_dq(
         warpgroup_sync()
         if step + spec.stages < stop:
             _load_lse_delta(sources, step + spec.stages, ahead, work, params, spec)
-        cursor = next_cursor(cursor, params.sizes)
-        ahead = next_cursor(ahead, params.sizes)
+        cursor = next_cursor(cursor, work, params.sizes, spec)
+        ahead = next_cursor(ahead, work, params.sizes, spec)
     if following < 0:
         following = claim_index(params.schedule)
     return following
@@ -160,7 +160,7 @@ def _load_only(
             _load_lse_delta(sources, first_step + index, cursor, work, params, spec)
         if index == 0:
             _load_keys_values(sources, wave, work, params, spec)
-        cursor = next_cursor(cursor, params.sizes)
+        cursor = next_cursor(cursor, work, params.sizes, spec)
     return claim_index(params.schedule)
 
 

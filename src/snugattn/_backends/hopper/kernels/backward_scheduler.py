@@ -34,7 +34,8 @@ class KeyTilePlace(NamedTuple):
     slot: gl.tensor  # the index of the tile of keys, or its rank in the table
     partial: gl.tensor  # if it has only a split of the queries, the head of the partial sums that it writes; else -1
     has_holes: gl.tensor  # 1 if the key row hides any of its keys
-    last_tile: gl.tensor  # the index of the split's last tile of queries, within the sequence
+    first_tile: gl.tensor  # the index of the split's first tile of queries, within the sequence
+    last_tile: gl.tensor
     steps: gl.tensor  # its tiles of queries, times the heads in a GQA group
 
 
@@ -52,6 +53,9 @@ class QueryCursor(NamedTuple):
 
     Every CTA starts with the last queries, and takes a GQA group's heads in turn. So CTAs that start together read the
     same rows at the same time, even if a causal mask ends their loops at different ones.
+
+    Under a window each starts at rows of its own, and follows its neighbour. There it takes one head after the other,
+    which keeps it so close behind that the rows are still in L2.
     """
 
     head_in_group: gl.tensor
@@ -104,10 +108,11 @@ def work_tile_of(
         flat_head -= split * split_heads
     key_head = flat_head % key_heads
     batch = flat_head // key_heads
-    has_holes = gl.to_tensor(0)
-    place = KeyTilePlace(batch, key_head, slot, partial, has_holes, has_holes, has_holes)
+    unset = gl.to_tensor(0)
+    place = KeyTilePlace(batch, key_head, slot, partial, unset, unset, unset, unset)
     _place, sequence, first_key, first_slot = work_tile_at(place, schedule, sizes, spec)
     keys = Range(first_key, gl.minimum(first_key + spec.block_k, sequence.keys.stop))
+    has_holes = unset
     if spec.key_rows:
         shown = _count_shown(sequence, key_head * sizes.group, first_key, scoring, sizes, spec)
         has_holes = (shown < keys.stop - keys.first).to(gl.int32)
@@ -119,7 +124,7 @@ def work_tile_of(
         per_split = gl.cdiv(per_split, splits)
     first = gl.minimum(first + split * per_split, stop)
     tiles = gl.minimum(per_split, stop - first)
-    place = KeyTilePlace(batch, key_head, slot, partial, has_holes, first + tiles - 1, tiles * sizes.group)
+    place = KeyTilePlace(batch, key_head, slot, partial, has_holes, first, first + tiles - 1, tiles * sizes.group)
     return BackwardWorkTile(place, sequence, first_key, first_slot)
 
 
@@ -134,14 +139,17 @@ def claim_index(schedule: BackwardSchedule) -> gl.tensor:
 
 @gluon.jit
 def steps_seeing(work: BackwardWorkTile, first_key: gl.tensor, sizes: Sizes, spec: HopperSpec) -> Range:
-    """The work tile's steps in which the band may show a query one of the 64 keys from `first_key` on."""
+    """The work tile's steps, less any at its ends in which no query sees one of the 64 keys from `first_key` on."""
     tiles = _tiles_of(queries_seeing(work.sequence, Range(first_key, first_key + ROWS), spec), work.sequence)
     first = gl.to_tensor(0)
-    stop = work.place.steps
+    place = work.place
+    count = place.last_tile + 1 - place.first_tile
+    stop = place.steps
     if spec.left:
-        first = gl.minimum(gl.maximum(work.place.last_tile + 1 - tiles.stop, 0) * sizes.group, stop)
+        first = gl.minimum(gl.maximum(place.last_tile + 1 - tiles.stop, 0), count)
     if spec.causal:
-        stop = gl.minimum(gl.maximum((work.place.last_tile + 1 - tiles.first) * sizes.group, first), stop)
+        unseen = gl.minimum(gl.maximum(tiles.first - place.first_tile, 0), count)
+        stop = gl.maximum(stop - unseen * (1 if spec.left else sizes.group), first)
     return Range(first, stop)
 
 
@@ -151,9 +159,15 @@ def first_cursor(work: BackwardWorkTile) -> QueryCursor:
 
 
 @gluon.jit
-def next_cursor(cursor: QueryCursor, sizes: Sizes) -> QueryCursor:
-    last = cursor.head_in_group + 1 == sizes.group
-    return QueryCursor(gl.where(last, 0, cursor.head_in_group + 1), cursor.tile - last.to(gl.int32))
+def next_cursor(cursor: QueryCursor, work: BackwardWorkTile, sizes: Sizes, spec: HopperSpec) -> QueryCursor:
+    head, tile = cursor
+    if spec.left:
+        wraps = tile == work.place.first_tile
+        following = QueryCursor(head + wraps.to(gl.int32), gl.where(wraps, work.place.last_tile, tile - 1))
+    else:
+        wraps = head + 1 == sizes.group
+        following = QueryCursor(gl.where(wraps, 0, head + 1), tile - wraps.to(gl.int32))
+    return following
 
 
 @gluon.jit

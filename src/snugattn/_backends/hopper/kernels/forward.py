@@ -203,13 +203,16 @@ def _mainloop(
         pending_acc = tile_ops.start_matmul(acc, tile_ops.unpack_pairs(weights, spec), values)
         pending_scores = tile_ops.start_matmul_nt(own.q, keys, spec.qk)
         pingpong_signal(warpgroup, spec)
-        limit = lane_limit(stats)
         acc = tile_ops.wait_matmul(pending_acc, len(own.q))
         consumer_release(value_pipeline, previous)
+        # The fences keep the limit's shuffles in the shadow of Q @ K.T, where they hold up nothing.
+        scheduling_fence(step)
+        limit = lane_limit(stats)
+        scheduling_fence(step + 1)
         scores = _take_scores(pending_scores, own, state, params, spec)
         if spec.splits_keys:
             # Without it the release sinks below the exponentials, and a consumer waits for its own stage.
-            scheduling_fence(step)
+            scheduling_fence(step + 2)
         stats, acc, weights, _rescaled = softmax_step(
             stats, acc, _masked(scores, own, step, False, spec), limit, gain, spec
         )
