@@ -18,6 +18,7 @@ _LEAST_FORWARD_WAVES, _LEAST_BACKWARD_WAVES = 0.9, 2
 _FORWARD_SAVES = 0.25  # as a share of the portable forward's time
 _BACKWARD_SAVES = 0.5  # as a share of the same
 _STEP = 0.5 / (2 * ROWS)  # microseconds, for each feature, in which the portable forward takes 64 x 64 scores
+_SCANNED_KEYS, _SCAN_STEP = 2048, 0.7  # the keys in a step of a mask's scan, and its microseconds: a load's latency
 
 
 def is_sparse(problem: Problem) -> bool:
@@ -37,11 +38,18 @@ def _portable_microseconds(problem: Problem, sm_count: int) -> float:
     return cdiv(query_tiles(problem, ROWS), sm_count) * (cdiv(keys, ROWS) + 1) * features * _STEP
 
 
+def _scan_microseconds(problem: Problem) -> float:
+    """The further time that the table's kernel takes to scan the masks, if each head has its own."""
+    by_head = any(mask.strides[1] for mask in problem.masks)
+    return problem.heads * cdiv(problem.keys, _SCANNED_KEYS) * _SCAN_STEP if by_head else 0
+
+
 def takes_forward(problem: Problem, sm_count: int) -> bool:
     if not _has_enough_keys(problem, _FORWARD_KEYS) or query_tiles(problem, 2 * ROWS) < _LEAST_FORWARD_WAVES * sm_count:
         return False
     tables = int(forward_has_table(problem))
-    return costs.repays(_FORWARD_SAVES * _portable_microseconds(problem, sm_count), launches=tables, tensor_maps=3)
+    saved = _FORWARD_SAVES * _portable_microseconds(problem, sm_count) - _scan_microseconds(problem)
+    return costs.repays(saved, launches=tables, tensor_maps=3)
 
 
 def takes_backward(problem: Problem, sm_count: int) -> bool:
