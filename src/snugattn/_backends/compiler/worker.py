@@ -22,6 +22,7 @@ from .cache import Request, compile_kernel
 # The modules that import torch and that the kernels import, as their packages or for a number.
 _HOST_MODULES = (
     "snugattn._backends.triton",
+    "snugattn._backends.triton.variant",
     "snugattn._backends.hopper",
     "snugattn._backends.dropout",
     "snugattn._backends.runtime.operands",

@@ -32,6 +32,7 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     HopperRole.POSTPROCESS: backward_pre_post.hopper_backward_postprocess,
 }
 fix_keys(*_FUNCTIONS.values())
+_IN_PLAIN_TRITON = (HopperRole.PREPROCESS, HopperRole.POSTPROCESS)
 
 _REGISTERS = 1 << 16  # of an SM
 
@@ -112,10 +113,10 @@ def _parameters(build: Build) -> dict[str, Any]:
 
 
 def recipe(build: Build) -> Recipe:
-    function, warps = _FUNCTIONS[build.role], build.tile.warps
+    warps = build.tile.warps
     options = {"num_warps": warps, "launch_pdl": True}
     if build.tile.registers:  # it is warp-specialised, and Gluon counts only the producer's warps
         # Each thread starts with an even share. The producer warpgroup then gives up what the consumers are to have.
         options |= {"num_warps": 4, "maxnreg": _REGISTERS // (32 * warps) // 8 * 8}
-    found = Recipe(function, _parameters(build), (_spec(build),), options)
-    return found._replace(source_type=GluonSource) if function.is_gluon() else found
+    found = Recipe(_FUNCTIONS[build.role], _parameters(build), (_spec(build),), options)
+    return found if build.role in _IN_PLAIN_TRITON else found._replace(source_type=GluonSource)
