@@ -26,6 +26,11 @@ from support import other_devices  # noqa: E402
 from support.sites import SITES  # noqa: E402
 from support.versions import HAS_KERNELS  # noqa: E402
 
+# torch lists its factory functions once, at the first use of a default device. If that were while transformers loads a
+# model, the list would hold its stand-in for `torch.linspace`, and the real one would ignore that device.
+with torch.device("cpu"):
+    torch.empty(0)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
