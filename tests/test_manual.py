@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from fnmatch import fnmatchcase
+from itertools import zip_longest
 
 import pytest
 from typer.main import get_command
@@ -201,16 +202,21 @@ def test_each_benchmark_figure_follows_a_command_that_measures_it():
 
 
 def test_the_readmes_figures_are_those_of_the_pages():
-    rows = [row for row in table_rows(PAGES["performance.md"]) if len(row) == 8 and row[0] in WORKLOADS]
-    forward, training = ({row[0]: row[column] for row in rows if row[column]} for column in (4, 6))
-    means = [
-        f"{statistics.geometric_mean(float(ratio) for name, ratio in ratios.items() if WORKLOADS[name].in_means):.2f}"
-        for ratios in (forward, training)
-    ]
-    assert "**{} forward and {} training**".format(*means) in PAGES["performance.md"]
-    assert re.findall(r"\*\*([\d.]+) times\*\*", PAGES["README.md"]) == [means[1], forward["jvp"], training["second"]]
+    rows = [row for row in table_rows(PAGES["performance.md"]) if len(row) >= 8 and row[0] in WORKLOADS]
+    dense, by_name = [row for row in rows if WORKLOADS[row[0]].in_means], {row[0]: row for row in rows}
 
-    jobs = [[row[4], row[8]] for row in table_rows(PAGES["performance.md"]) if len(row) == 9][1:]
+    def means(pairs):
+        modes = zip_longest(*pairs)
+        return [f"{statistics.geometric_mean(float(ratio) for ratio in ratios if ratio):.2f}" for ratios in modes]
+
+    of_all, of_pytorch = means((row[4], row[6]) for row in dense), means(row[8].split(" / ") for row in dense)
+    stated = re.findall(r"\*\*([\d.]+) forward and ([\d.]+) training\*\*", PAGES["performance.md"])
+    assert [*map(list, stated)] == [of_all, of_pytorch]
+    headlines = [of_pytorch[1], of_all[1], by_name["jvp"][4], by_name["second"][6]]
+    assert re.findall(r"\*\*([\d.]+) times\*\*", PAGES["README.md"]) == headlines
+
+    whole_jobs = PAGES["performance.md"].partition("## Method for single calls")[0]
+    jobs = [[row[4], row[8]] for row in table_rows(whole_jobs) if len(row) == 9][1:]
     assert [row[1:] for row in table_rows(PAGES["README.md"]) if len(row) == 3][1:] == jobs
     for *ratios, mean in zip(*jobs, strict=True):
         assert len(ratios) == len(catalog.MAIN)
