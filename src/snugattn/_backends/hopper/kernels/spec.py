@@ -47,9 +47,7 @@ class HopperSpec(NamedTuple):
     sinks: gl.constexpr  # each head has an attention sink in its softmax denominator
     lse_gradient: gl.constexpr  # the log-sum-exp has a gradient too
     one_key_tile: gl.constexpr  # one backward CTA has all of a head's keys, so it writes dQ with no accumulator
-    loads_base_early: (
-        gl.constexpr
-    )  # backward loads a step's bases while its first matmul runs, which takes 16 registers
+    loads_base_early: gl.constexpr  # backward loads `MINUS_BASE` while its first matmul runs, in 16 more registers
     dq_by_consumers: gl.constexpr  # backward's consumers compute dQ, half of its features each, and not the producer
     dq_chunk: gl.constexpr  # features of dQ that backward computes at a time
     dq_by_tma: gl.constexpr  # dQ's first 64 features reach the accumulator by TMA, through shared memory
