@@ -55,7 +55,7 @@ def _combine_one(
         other = smem[index].index(source).load(own[index].type.layout)
         sums = sums + (own[index] + tile_ops.scale_rows((other,), factor)[0],)
     row_sum, rounding = gl.split(gl.reshape(sums[0], [ROWS, LANES, 2]))  # type: ignore[misc]
-    return SoftmaxState(max_score, stats.row_max, in_lanes(row_sum), in_lanes(rounding)), sums[1:]
+    return SoftmaxState(max_score, stats.row_max, in_lanes(row_sum), in_lanes(rounding), stats.lane_limit), sums[1:]
 
 
 @gluon.jit

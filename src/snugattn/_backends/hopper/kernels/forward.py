@@ -49,7 +49,7 @@ from .pipeline import (
     stage_of,
     state_at,
 )
-from .softmax import lane_limit, rescaling_step, softmax_init, softmax_step
+from .softmax import rescaling_step, softmax_init, softmax_step
 from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_scheduler import (
     ForwardWorkTile,
@@ -205,17 +205,11 @@ def _mainloop(
         pingpong_signal(warpgroup, spec)
         acc = tile_ops.wait_matmul(pending_acc, len(own.q))
         consumer_release(value_pipeline, previous)
-        # The fences keep the limit's shuffles in the shadow of Q @ K.T, where they hold up nothing.
-        scheduling_fence(step)
-        limit = lane_limit(stats)
-        scheduling_fence(step + 1)
         scores = _take_scores(pending_scores, own, state, params, spec)
         if spec.splits_keys:
             # Without it the release sinks below the exponentials, and a consumer waits for its own stage.
-            scheduling_fence(step + 2)
-        stats, acc, weights, _rescaled = softmax_step(
-            stats, acc, _masked(scores, own, step, False, spec), limit, gain, spec
-        )
+            scheduling_fence(step)
+        stats, acc, weights, _rescaled = softmax_step(stats, acc, _masked(scores, own, step, False, spec), gain, spec)
         previous = state
     if not spec.rows_in_registers:
         _release_queries(storage, wave, spec)

@@ -46,7 +46,7 @@ from .pipeline import (
     producer_tail,
     state_at,
 )
-from .softmax import any_above, lane_limit, rescaling_step, softmax_init, softmax_step
+from .softmax import any_above, rescaling_step, softmax_init, softmax_step
 from .spec import ROWS, HopperSpec, query_tile_start
 from .tile_scheduler import ForwardWorkTile, Schedule, claim_index, dealt_index, first_key_of, place_of, work_tile_at
 
@@ -194,13 +194,10 @@ def _lead_mainloop(
         pending_acc = _start_output(acc, weights, step + tile - 1, _LEAD, storage)
         _hand_over(handover, weights, rescale)
         pending_scores = _start_chunk(unset, step + tile, 0, storage, spec)
-        limit = lane_limit(stats)
         acc = tile_ops.wait_matmul(pending_acc, 1)
         consumer_release(storage.value, PipelineState(_LEAD, 0))
         qk = _finish_scores(pending_scores, step + tile, True, storage, spec)
-        stats, acc, pairs, rescale = softmax_step(
-            stats, acc, _scores(qk, work, tile, False, params, spec), limit, gain, spec
-        )
+        stats, acc, pairs, rescale = softmax_step(stats, acc, _scores(qk, work, tile, False, params, spec), gain, spec)
     consumer_release(storage.query, state_at(storage.query, wave))
     weights = tile_ops.unpack_pairs(pairs, spec)
     pending_acc = _start_output(acc, weights, step + work.steps - 1, _LEAD, storage)

@@ -7,6 +7,7 @@ largest score, and floating-point weights are as exact above 1 as below.
 One thing is lost: the largest weight is no longer exactly 1. Its rounding to half precision reaches the output but not
 the row sum, which shows if that key dominates the row. So when a thread's weights outweigh all that the row has seen,
 the thread notes how its largest one was rounded, and the output is divided by a sum that includes this `rounding`.
+Finding all that a row has seen takes shuffles, so a tile is first compared with that sum as it was last found.
 
 Up to head size 64 the kernel's time is nearly that of the matmuls plus that of the other instructions. This leaves out
 a third of those, which gains more than any way to overlap them. With the exponentials taken out it is hardly faster,
@@ -36,6 +37,7 @@ class SoftmaxState(NamedTuple):
     row_max: gl.tensor  # what the exponent subtracts: max_score, times the base-2 gain if that is folded
     row_sum: gl.tensor  # (queries, LANES): of the unnormalised weights, before they are rounded
     rounding: gl.tensor  # (queries, LANES): what rounding has added to the dominant weights
+    lane_limit: gl.tensor  # the row's sum as it was last found, or `_MAX_LANE_SUM` if that is less
 
 
 @gluon.constexpr_function
@@ -49,7 +51,7 @@ def lane_layout() -> gl.DistributedLinearLayout:
 def softmax_init(spec: HopperSpec) -> SoftmaxState:
     lowest = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, tile_ops.mma_layout(spec.block_k)))
     zeros = gl.full([ROWS, LANES], 0.0, gl.float32, lane_layout())
-    return SoftmaxState(lowest, lowest, zeros, zeros)
+    return SoftmaxState(lowest, lowest, zeros, zeros, gl.zeros_like(lowest))
 
 
 @gluon.jit
@@ -136,7 +138,8 @@ def rescaling_step(stats: SoftmaxState, scores: gl.tensor, gain: gl.tensor, spec
     if not spec.bias:
         row_max = gl.where(is_huge(max_score, gain), float("nan"), row_max)
     row_sum = stats.row_sum * _by_lane(rescale) + sums
-    return SoftmaxState(max_score, row_max, row_sum, stats.rounding * _by_lane(rescale)), weights, rescale
+    limit = gl.minimum(_by_row(gl.sum(row_sum, 1), stats), _MAX_LANE_SUM)
+    return SoftmaxState(max_score, row_max, row_sum, stats.rounding * _by_lane(rescale), limit), weights, rescale
 
 
 @gluon.jit
@@ -155,12 +158,6 @@ def any_above(values: gl.tensor, limits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def lane_limit(stats: SoftmaxState) -> gl.tensor:
-    """The lane sum up to which the next tile needs no second look. Take it while that tile's matmul runs."""
-    return gl.minimum(gl.sum(stats.row_sum, 1), _MAX_LANE_SUM)[:, None]
-
-
-@gluon.jit
 def _rounding_of(scores: gl.tensor, stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tensor:
     """What rounding adds to each lane's largest weight of a tile."""
     top = _weights_of(_reduce_by_lane(scores, True), _by_lane(stats.row_max), gain, spec)
@@ -168,26 +165,25 @@ def _rounding_of(scores: gl.tensor, stats: SoftmaxState, gain: gl.tensor, spec: 
 
 
 @gluon.jit
-def softmax_step(
-    stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, limit: gl.tensor, gain: gl.tensor, spec: HopperSpec
-) -> gl.tuple:
+def softmax_step(stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
     """Takes in a tile. Returns (the new state, the accumulator, the weights, the factor that has rescaled that).
 
     Warps may take different branches. Against a row max of -inf the sums are NaN, which has the tile done again.
     """
     weights, sums = _exponentiate(scores, stats.row_max, gain, spec)
     rescale = gl.full_like(stats.row_max, 1.0)
-    if any_above(sums, limit):
+    if any_above(sums, _by_lane(stats.lane_limit)):
         if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
             stats, weights, rescale = rescaling_step(stats, scores, gain, spec)
             acc = tile_ops.scale_rows(acc, rescale)
         else:
-            rounding = stats.rounding
-            if any_above(2.0 * sums, limit + gl.sum(sums, 1)[:, None]):  # a lane outweighs the rest of its row
+            row_sum, rounding = stats.row_sum + sums, stats.rounding
+            total = _by_row(gl.sum(row_sum, 1), stats)
+            if any_above(2.0 * sums, _by_lane(total)):  # a lane outweighs the rest of its row
                 rounding += _rounding_of(scores, stats, gain, spec)
-            stats = SoftmaxState(stats.max_score, stats.row_max, stats.row_sum + sums, rounding)
+            stats = SoftmaxState(stats.max_score, stats.row_max, row_sum, rounding, gl.minimum(total, _MAX_LANE_SUM))
     else:
-        stats = SoftmaxState(stats.max_score, stats.row_max, stats.row_sum + sums, stats.rounding)
+        stats = SoftmaxState(stats.max_score, stats.row_max, stats.row_sum + sums, stats.rounding, stats.lane_limit)
     return stats, acc, weights, rescale
 
 
