@@ -1,9 +1,9 @@
-"""The rewrites of PTX: for narrow values, whose tiles CUDA 12.8's assembler misplaced, and for Triton 3.9's copies."""
+"""The rewrites of PTX: for narrow values, whose tiles CUDA 12.8's assembler misplaced, and for needless work."""
 
 import pytest
 import torch
 
-from snugattn._backends.compiler.ptx import with_split_descriptors, without_operand_copies
+from snugattn._backends.compiler.ptx import with_split_descriptors, without_operand_copies, without_repeated_barriers
 
 from support.children import run_code
 from support.sites import Site, operands
@@ -33,6 +33,21 @@ def test_only_copies_that_serve_nothing_but_the_wgmmas_after_them_are_dropped():
     read_later = copies + wgmmas + "\tst.shared.b32 [%r3], %r2;\n"
     overwritten = copies + wgmmas.replace("aligned;\n", "aligned;\n\tmov.b32 %r11, 0;\n")
     assert [*map(without_operand_copies, (read_later, overwritten))] == [read_later, overwritten]
+
+
+def test_a_barrier_is_dropped_only_if_nothing_happens_before_the_next():
+    first, second = "\tbar.sync \t3, 128;\n", "\t// begin inline asm\n\tbar.sync %r5, %r6;\n"
+    wait = "\t\n{\n\t.reg .pred p;\n\tgo:\n\tmbarrier.try_wait.parity.b64 p, [%r1], %r2;\n\t@!p bra.uni go;\n}\n"
+    idle = f"{wait}\n\tadd.s32 \t%r1, %r1, 8;\n{wait}"
+    assert without_repeated_barriers(first + idle + second) == idle + second
+    for other in (
+        "\tld.shared.b32 \t%r3, [%r4];\n",
+        "\tbar.arrive %r3, %r4;\n",
+        "\t@%p1 bra \t$L__BB0_2;\n",
+        "$L__BB0_2:\n",
+    ):
+        assert without_repeated_barriers(first + idle + other + second).startswith(first)
+    assert without_repeated_barriers(first + idle + "\t@%p1 bar.sync %r5, %r6;\n").startswith(first)
 
 
 @pytest.mark.fit

@@ -58,7 +58,9 @@ def _assembled(text: str, target: GPUTarget, options: dict[str, Any]) -> bytes:
 
 
 def _mended(text: str, source: ASTSource) -> str:
-    return ptx.with_split_descriptors(ptx.without_operand_copies(text) if source.fn.is_gluon() else text)
+    if source.fn.is_gluon():
+        text = ptx.without_repeated_barriers(ptx.without_operand_copies(text))
+    return ptx.with_split_descriptors(text)
 
 
 def _compile(request: Request) -> CompiledKernel:
