@@ -39,6 +39,15 @@ def test_float32_scores_are_summed_accurately_over_a_long_head(backend, size):
         Scene([1], [1], heads=8, key_heads=2, sizes=(size, size), dtype=torch.float32).check(backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [5, 64, 128])
+def test_each_decoded_float32_token_keeps_to_the_rule_alone(size):
+    """A row has few scores that count, so no average hides their errors. In 3xTF32, up to 3% of these would fail."""
+    with torch.device("cuda"):
+        held = [2, 29] * 100 + [200]
+        Scene(held, [1] * len(held), heads=1, key_heads=1, sizes=(size, size), dtype=torch.float32).check("triton")
+
+
 @pytest.mark.parametrize(("queries", "group", "keys"), [(1, 4, 40), (2, 2, 40), (2, 2, 200)])
 def test_a_group_of_few_float32_queries_is_as_accurate_as_each_alone(device, queries, group, keys):
     """At this scale the scores' rounding is most of the error."""

@@ -21,6 +21,7 @@ class Dialect(NamedTuple):
     """What the kernels do differently from one maker's cards to another's. The defaults are the interpreter's."""
 
     split_floats: bool = True  # a float32 matmul is made of three TF32 ones
+    multiplies_bfloat16: bool = False  # so that it may be made of six bfloat16 ones instead
     vector_lse_delta: bool = True  # one load reads a query's whole record
     pdl: bool = False  # programmatic dependent launch
     approximate_tanh: bool = False
@@ -73,11 +74,18 @@ def _lse_delta_load(variant: Variant, tile: Tile) -> int:
     return 4 if 2 * tile.queries < 32 * tile.warps and variant.head_size <= 128 else 2
 
 
-def _precision(variant: Variant, dialect: Dialect) -> str:
-    """The precision of matmuls. It is never Triton's default, which is TF32 whatever PyTorch's setting."""
+def _precision(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect) -> str:
+    """The precision of matmuls. It is never Triton's default, which is TF32 whatever PyTorch's setting.
+
+    A single token has too few scores for their errors to average out, so decoding takes the more exact bf16x6, which is
+    no slower there (H100). It does so only on a cache, since a backward would need scores with forward's very bits.
+    """
     if variant.dtype != torch.float32 or not dialect.split_floats:
         return "ieee"
-    return "tf32" if variant.allow_tf32 else "tf32x3"
+    if variant.allow_tf32:
+        return "tf32"
+    decodes_on_a_cache = role is Role.DECODE and tile.queries == 16 and variant.cache is not None
+    return "bf16x6" if decodes_on_a_cache and dialect.multiplies_bfloat16 else "tf32x3"
 
 
 def _transposes_values(variant: Variant, tile: Tile) -> bool:
@@ -109,7 +117,8 @@ def _heads(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loo
     # weights through shared memory. The dK/dV pass has too few registers to do otherwise.
     if dialect.halves_heads and tile.queries == _HALVED // 2 and not loops_over_queries:
         return [_halved(qk), _halved(v)]
-    return [_halved(qk) if _precision(variant, dialect) == "tf32x3" else qk, v]  # `add_matmul_nt` sums them apart
+    sums_apart = _precision(role, variant, tile, dialect) in ("tf32x3", "bf16x6")  # as `add_matmul_nt` does the pieces
+    return [_halved(qk) if sums_apart else qk, v]
 
 
 def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
@@ -148,7 +157,7 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "lse_delta_load": _lse_delta_load(variant, tile) if dialect.vector_lse_delta else 1,
         "pdl": dialect.pdl,
         "vector_atomics": dialect.vector_atomics,
-        "precision": _precision(variant, dialect),
+        "precision": _precision(role, variant, tile, dialect),
         "transposes_values": dialect.transposes_floats and not paged and _transposes_values(variant, tile),
         "approximate_tanh": dialect.approximate_tanh and variant.dtype != torch.float32,
         "aligned": bool(variant.masks or variant.bias),

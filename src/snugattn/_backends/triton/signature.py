@@ -120,6 +120,7 @@ def _dialect(device: Device | None) -> Dialect:
         return Dialect(split_floats=False, vector_lse_delta=False, lane_sums=False, transposes_floats=False)
     hopper, turing = device.native_target == "sm_90", device.target == cards.TURING
     return Dialect(
+        multiplies_bfloat16=not turing,
         pdl=hopper,
         approximate_tanh=True,
         lane_sums=hopper,

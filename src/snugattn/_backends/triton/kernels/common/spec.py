@@ -59,7 +59,7 @@ class Spec(NamedTuple):
     lane_sums: tl.constexpr  # row sums stay spread over a warp's lanes until the main loop ends
     pdl: tl.constexpr  # the kernel starts by programmatic dependent launch
     vector_atomics: tl.constexpr  # atomic adds take vectors, and so are quicker than a load and a store
-    precision: tl.constexpr  # of matmuls: "ieee", "tf32", or "tf32x3" for three TF32 ones with float32's accuracy
+    precision: tl.constexpr  # of matmuls: "ieee", "tf32", or with float32's accuracy "tf32x3" or "bf16x6"
     transposes_values: tl.constexpr  # V is loaded in the order that Hopper's TF32 matmul needs
     folded: tl.constexpr  # the softmax scale is folded into the argument of exp2; see scores.py
     approximate_tanh: tl.constexpr  # softcap uses the card's own tanh, which has half precision

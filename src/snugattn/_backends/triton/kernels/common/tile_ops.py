@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ....runtime.operands import MAX_ROW_STRIDE
+from .precision import add_correction_terms, add_main_term
 from .seqlen import Range, inside
 from .spec import Head, Spec
 
@@ -234,49 +235,12 @@ def zero_unless(tile: tl.tuple, wanted: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _tf32_high_low(values: tl.tensor) -> tl.tuple:
-    """Returns (the values rounded to TF32's 11 bits, the remainder)."""
-    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return high, values - high
-
-
-@triton.jit
-def _add_correction_terms(acc: tl.tensor, left: tl.tensor, right: tl.tensor, transposed: tl.constexpr) -> tl.tensor:
-    """Adds low @ high and high @ low, the two small terms of a 3xTF32 matmul.
-
-    A transposed tile adds them in the other order, so that its scores have the same bits as forward's.
-    """
-    left_high, left_low = _tf32_high_low(left)
-    right_high, right_low = _tf32_high_low(right)
-    if transposed:
-        acc = tl.dot(left_high, right_low, acc, input_precision="tf32")
-    acc = tl.dot(left_low, right_high, acc, input_precision="tf32")
-    if not transposed:
-        acc = tl.dot(left_high, right_low, acc, input_precision="tf32")
-    return acc
-
-
-@triton.jit
-def _add_main_term(acc: tl.tensor, left: tl.tensor, right: tl.tensor, spec: Spec) -> tl.tensor:
-    """Adds left @ right, or in TF32 high @ high. The correction terms bring that to float32's accuracy ("tf32x3").
-
-    The three together are Triton's "tf32x3", less the tests that keep an infinity from turning into NaN, which softmax
-    does anyway.
-    """
-    if spec.precision == "ieee":
-        acc = tl.dot(left, right, acc, input_precision="ieee")
-    else:  # tensor cores would cut the operands off, which shrinks every result by a thousandth
-        acc = tl.dot(_tf32_high_low(left)[0], _tf32_high_low(right)[0], acc, input_precision="tf32")
-    return acc
-
-
-@triton.jit
 def _add_pieces_nt(acc: tl.tensor, left: tl.tuple, right: tl.tuple, spec: Spec) -> tl.tensor:
     if spec.precision == "tf32x3":
         for piece in tl.static_range(len(left)):
-            acc = _add_correction_terms(acc, left[piece], tl.trans(right[piece]), spec.transposed)
+            acc = add_correction_terms(acc, left[piece], tl.trans(right[piece]), spec.transposed)
     for piece in tl.static_range(len(left)):
-        acc = _add_main_term(acc, left[piece], tl.trans(right[piece]), spec)
+        acc = add_main_term(acc, left[piece], tl.trans(right[piece]), spec)
     return acc
 
 
@@ -309,7 +273,7 @@ def rowwise_dot(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _add_matmul_piece(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: Spec) -> tl.tensor:
-    if spec.precision != "ieee":
+    if spec.precision == "tf32" or spec.precision == "tf32x3":
         # A thread holds columns 2t and 2t + 1 of an accumulator, but t and t + 4 of a TF32 operand. Reordering the
         # summed axis on both sides changes no result, and leaves every weight in the register where it is.
         octets: tl.constexpr = rows.shape[0] // 8
@@ -319,10 +283,10 @@ def _add_matmul_piece(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec:
         rows = tl.reshape(tl.permute(tl.reshape(rows, (octets, 4, 2, rows.shape[1])), (0, 2, 1, 3)), rows.shape)
     if spec.precision == "tf32x3":
         # Tensor cores round their sums towards zero, which would add up over a long row, so acc is added outside.
-        corrections = _add_correction_terms(tl.full(acc.shape, 0.0, tl.float32), weights, rows, False)
-        acc += _add_main_term(corrections, weights, rows, spec)
+        corrections = add_correction_terms(tl.full(acc.shape, 0.0, tl.float32), weights, rows, False)
+        acc += add_main_term(corrections, weights, rows, spec)
     else:
-        acc = _add_main_term(acc, weights.to(rows.dtype), rows, spec)
+        acc = add_main_term(acc, weights.to(rows.dtype), rows, spec)
     return acc
 
 
