@@ -1,5 +1,7 @@
 """Who serves a call, and what users are told about it."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -57,6 +59,16 @@ def test_a_large_head_is_left_to_matmuls_where_they_are_faster(dtype, length, ba
     """This card's matmuls would be in float32."""
     query = torch.empty(1, 1, length, 512, dtype=dtype, device="meta")
     assert snugattn.explain(query, query, query, gpu="1080ti").backend == backend
+
+
+@pytest.mark.parametrize(
+    ("card", "queries", "size", "declines"),
+    [("H100", 7, 286, True), ("H100", 16, 286, False), ("H100", 7, 256, False), ("1080ti", 7, 286, False)],
+)
+def test_pytorch_is_not_given_a_few_float32_queries_with_a_large_head(card, queries, size, declines):
+    query, key = (torch.empty(1, 3, length, size, device="meta") for length in (queries, 69))
+    with pytest.raises(snugattn.Unsupported, match="more accurate") if declines else nullcontext():
+        assert snugattn.explain(query, key, key, gpu=card, backend="torch").backend == "torch"
 
 
 def test_explain_runs_nothing_and_agrees_with_the_call(device):

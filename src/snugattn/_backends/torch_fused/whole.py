@@ -23,6 +23,7 @@ from ..._hardware.devices import Device
 from .. import tiled
 from ..base import LARGEST_FUSED_HEAD, Plan, Reason, Saved
 from ..tiled.passes import operand_dtype
+from ..tiled.products import FEW_ROWS
 from . import choice, tables
 from .kernels import ALIGNMENT, INDEX_LIMIT, Dropout, FusedKernel, Settings, kernel_for, suits_a_gpu
 from .tables import Block, Shifts
@@ -69,6 +70,12 @@ def _tiled_is_faster(p: Problem, device: Device) -> bool:
     return operand_dtype(p, device) == kernel_for(device, p.dtype).dtype
 
 
+def _sums_too_long(p: Problem, device: Device) -> bool:
+    """The kernel sums a float32 head in one 3xTF32 chain, whereas a plain matmul of few rows keeps partial sums."""
+    is_3xtf32 = p.dtype == torch.float32 and device.capability >= 80
+    return is_3xtf32 and p.widest_head > LARGEST_FUSED_HEAD and p.queries < FEW_ROWS
+
+
 def _gpu_refusals(p: Problem, device: Device, forced: bool) -> dict[str, object]:
     count, width = max(p.batches, p.heads), p.widest_head
     elements = p.batches * p.heads * max(p.queries, p.keys) * (width + ALIGNMENT - 1)
@@ -79,6 +86,7 @@ def _gpu_refusals(p: Problem, device: Device, forced: bool) -> dict[str, object]
         f"tiled is faster at head size {width}, above {LARGEST_FUSED_HEAD}": (
             not forced and _tiled_is_faster(p, device)
         ),
+        f"tiled is more accurate for so few float32 queries at head size {width}": _sums_too_long(p, device),
         "its kernel is deterministic only under torch.use_deterministic_algorithms(True)": (
             p.deterministic and not torch_internals.is_deterministic()
         ),
