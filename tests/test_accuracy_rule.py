@@ -1,11 +1,13 @@
 """The rule must be able to fail."""
 
 import dataclasses
+import math
+from fractions import Fraction
 
 import pytest
 import torch
 
-from support.accuracy import Definition, assert_accurate
+from support.accuracy import Definition, assert_accurate, rounded_once
 from support.sites import operands, tokens
 
 # In bfloat16 the floor under dQ and dK is wider than these faults, so there the output and dV have to show them.
@@ -33,6 +35,20 @@ def test_one_nan_is_rejected():
     results["key"][0, 1, 2, 3] = torch.nan
     with pytest.raises(AssertionError, match="key: error nan"):
         assert_accurate(right, results)
+
+
+def test_the_float64_scores_of_the_soak_are_within_half_an_ulp():
+    left, right = torch.randn(6, 300, dtype=torch.float64), torch.randn(300, 5, dtype=torch.float64) * 1e5
+    left[0] = 0.0
+    rows, columns = ([[*map(Fraction, row)] for row in x.tolist()] for x in (left, right.T))
+    exact = [sum(a * b for a, b in zip(row, column, strict=True)) for row in rows for column in columns]
+
+    def most_ulps(found):
+        return max(
+            abs(Fraction(x) - y) / Fraction(math.ulp(x)) for x, y in zip(found.view(-1).tolist(), exact, strict=True)
+        )
+
+    assert most_ulps(rounded_once(left, right)) < 0.501 < 2 < most_ulps(left @ right)
 
 
 def test_fresh_buffers_hold_nan(device):

@@ -16,6 +16,20 @@ FLOOR = 0.75
 LOWER_FLOORS = dict.fromkeys(("t_output", "t_query", "t_key", "t_value"), 0.15)
 
 
+def _leading_bits(rows):
+    """Each row on a grid of its own, so coarse that the dot product of two such rows is exact in float64."""
+    grid = torch.exp2(rows.norm(dim=-1, keepdim=True).log2().ceil() - 25)
+    return ((rows / grid).round() * grid).nan_to_num(0, 0, 0)
+
+
+def rounded_once(left, right):
+    """left @ right in float64, less the error of its sums, which on a GPU can be thrice that of the result on trial."""
+    plain, left, right = left @ right, left.detach(), right.detach()
+    left_high, right_high = _leading_bits(left), _leading_bits(right.mT).mT
+    rest = left_high @ (right - right_high) + (left - left_high) @ right
+    return plain + (left_high @ right_high + rest - plain.detach()).nan_to_num(0, 0, 0)
+
+
 @dataclass
 class Definition:
     """One call, spelt out with dense tensors."""
@@ -41,8 +55,8 @@ class Definition:
     def _per_query_head(self, tensor):
         return tensor.repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
-    def _softmax(self, query, key, bias, sinks):
-        scores = query @ self._per_query_head(key).mT * self.scale
+    def _softmax(self, query, key, bias, sinks, matmul=torch.matmul):
+        scores = matmul(query, self._per_query_head(key).mT) * self.scale
         if self.softcap is not None:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         if self.penalties is not None:
@@ -59,14 +73,14 @@ class Definition:
         weights = scores.softmax(-1).masked_fill(blind, 0).to(query.dtype)
         return weights[..., :keys], weights[..., keys:], scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
 
-    def evaluate(self, dtype=None):
+    def evaluate(self, dtype=None, matmul=torch.matmul):
         """The output, the log-sum-exp and every gradient, by autograd. Without a dtype, each input keeps its own.
 
-        If there are tangents, so has each of those, under its name with a leading t_.
+        If there are tangents, so has each of those, under its name with a leading t_. `matmul` is for Q @ K.T.
         """
         given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias, "sinks": self.sinks}
         leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items() if x is not None}
-        weights, _, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"))
+        weights, _, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"), matmul)
         if self.dropout_factors is not None:
             weights = weights * self.dropout_factors.to(weights.dtype)
         output = weights @ self._per_query_head(leaves["value"])
@@ -130,18 +144,21 @@ def assert_accurate(definition, results, estimate_float64=False):
     """Holds each of the results, named as `Definition.evaluate` names them, to the rule.
 
     In float64 the plain operations are the reference, so their error reads 0, and only the floor applies. That is
-    stricter than the rule, and too strict for long sums. The error can instead be estimated from theirs in float32.
+    stricter than the rule, and too strict for long sums. With `estimate_float64` the reference's scores are summed
+    without error, which shows that part of theirs. The rest is estimated from their error in float32.
     """
     estimates = estimate_float64 and definition.query.dtype == torch.float64
-    exact, magnitudes = definition.evaluate(torch.float64), definition.magnitudes()
-    plain = definition.evaluate(torch.float32 if estimates else None)
+    exact = definition.evaluate(torch.float64, rounded_once if estimates else torch.matmul)
+    magnitudes = definition.magnitudes()
+    plain, narrower = definition.evaluate(), definition.evaluate(torch.float32) if estimates else None
     for name, result in results.items():
         assert result.shape == exact[name].shape, name
         # The log-sum-exp of a row with no visible key is -inf, which must be matched exactly.
         finite = exact[name].isfinite()
         assert torch.equal(result[~finite].double(), exact[name][~finite]), name
         error, plain_error = (float((x.detach().double() - exact[name])[finite].norm()) for x in (result, plain[name]))
-        plain_error *= 2.0**-29 if estimates else 1  # the ratio of the two epsilons
+        if narrower is not None:  # 2^-29 is the ratio of the two epsilons
+            plain_error = max(plain_error, float((narrower[name].double() - exact[name])[finite].norm()) * 2.0**-29)
         eps = max(torch.finfo(result.dtype).eps, torch.finfo(definition.query.dtype).eps)
         floor = LOWER_FLOORS.get(name, FLOOR) * eps * float(magnitudes[name].norm())
         allowed = floor + (2 * plain_error if math.isfinite(plain_error) else 0)
