@@ -71,6 +71,11 @@ class Options(NamedTuple):
     blocks: tuple[int, ...] = ()  # the block size of each mask, which is 1 for a bool tensor
 
     @property
+    def has_bool_mask(self) -> bool:
+        """Whether some mask is a bool tensor, such as padding, and not a block-sparse layout."""
+        return 1 in self.blocks
+
+    @property
     def score_gain(self) -> float:
         """The last factor of a score: the cap, which multiplies tanh(product * scale_over_cap), or else the scale."""
         return self.scale if self.softcap is None else self.softcap

@@ -24,6 +24,7 @@ _HOST_MODULES = (
     "snugattn._backends.triton",
     "snugattn._backends.triton.variant",
     "snugattn._backends.hopper",
+    "snugattn._backends.hopper.heuristics.tile_shapes",
     "snugattn._backends.dropout",
     "snugattn._backends.runtime.operands",
     "snugattn._core.mask_bits",

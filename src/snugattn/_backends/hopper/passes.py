@@ -11,7 +11,7 @@ from .. import sinks
 from ..runtime.arguments import Slot, TmaSlot, strides_of
 from ..runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
 from ..runtime.program import Sized
-from ..triton.heuristics.sizes import cdiv
+from ..triton.heuristics.sizes import cdiv, query_slots
 from ..triton.passes import backward as portable
 from ..triton.passes.context import NO_VIEW, OPERANDS, Kernels, LaunchContext, PortableKernel
 from ..triton.passes.forward import Forward
@@ -68,7 +68,7 @@ class HopperForward(Forward):
 
     def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
         p, context, build = self.problem, self.context, self.kernel.build
-        most_ctas = schedules.most_ctas(p, schedules.forward_tiles(p, build), context.splits.sm_count)
+        most_ctas = schedules.most_ctas(p, query_slots(p, build.tile.queries), context.splits.sm_count)
         schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists, _TABLE if self.tabling else 0)
         sources = ForwardDescriptors(*_descriptors(p, build, OPERANDS))
         results = ForwardOutputs(self.output, *statistics)
@@ -85,7 +85,7 @@ class HopperBackward:
     def __init__(self, context: LaunchContext, kernels: Kernels) -> None:
         self.problem, self.context, self.kernels = context.problem, context, kernels
         self.sizes, self.build = context.sizes, kernels[HopperRole.BACKWARD].build
-        self.tiles = context.query_ctas(ROWS)
+        self.tiles = query_slots(context.problem, ROWS)
         self.lse_delta_shape = (self.tiles, LSE_DELTA_ROWS.value * ROWS)
         self.claimed = Slot("lse_delta", self.tiles * self.lse_delta_shape[1])  # the counter shares its buffer
         self.results = portable.GradientBuffers(context, kernels[Role.COMBINE_DKDV])

@@ -6,7 +6,7 @@ from ...._core.problem import Problem
 from ...._core.symbolic import opaque
 from ...._hardware.devices import Device
 from ...triton.heuristics import costs
-from ...triton.heuristics.sizes import cdiv, largest_divisor, slots
+from ...triton.heuristics.sizes import cdiv, largest_divisor, query_slots
 from ...triton.heuristics.splits import Splits, room_for_splits
 from ...triton.variant import Build, Tile
 from .tile_shapes import ROWS
@@ -62,10 +62,6 @@ def backward_splits(splits: Splits, problem: Problem, device: Device, build: Bui
     return splits._replace(queries=max(queries, 1))
 
 
-def forward_tiles(problem: Problem, build: Build) -> int:
-    return problem.batches * problem.heads * slots(problem, problem.queries, build.tile.queries)
-
-
 def most_ctas(problem: Problem, work_tiles: int, sm_count: int) -> int:
     """One persistent CTA for each SM, or one for each tile if a transfer runs beside the call.
 
@@ -77,7 +73,7 @@ def most_ctas(problem: Problem, work_tiles: int, sm_count: int) -> int:
 
 def forward_schedule(problem: Problem, build: Build, ctas: int) -> tuple[int, int, int, int]:
     """The four numbers of `Schedule`, in kernels/tile_scheduler.py."""
-    tiles = forward_tiles(problem, build)
+    tiles = query_slots(problem, build.tile.queries)
     if build.variant.tabled:
         key_heads = problem.batches * problem.key_heads
         return tiles, tiles, 0, problem.group * largest_divisor(key_heads, _SPARSE_WAVES * ctas * key_heads // tiles)

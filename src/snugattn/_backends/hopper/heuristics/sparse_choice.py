@@ -8,7 +8,7 @@ from ...._core.problem import Problem
 from ...triton.heuristics import costs
 from ...triton.heuristics.sizes import cdiv, key_tiles, keys_per_query, query_tiles, sequence_queries
 from .tile_choice import forward_has_table
-from .tile_shapes import ROWS
+from .tile_shapes import ROWS, SCANNED_KEYS
 
 # The fewest keys for each query, by the least head size + value size that they hold for.
 _FORWARD_KEYS = {256: 24, 160: 512, 0: 1025}
@@ -18,11 +18,11 @@ _LEAST_FORWARD_WAVES, _LEAST_BACKWARD_WAVES = 0.9, 2
 _FORWARD_SAVES = 0.25  # as a share of the portable forward's time
 _BACKWARD_SAVES = 0.5  # as a share of the same
 _STEP = 0.5 / (2 * ROWS)  # microseconds, for each feature, in which the portable forward takes 64 x 64 scores
-_SCANNED_KEYS, _SCAN_STEP = 2048, 0.7  # the keys in a step of a mask's scan, and its microseconds: a load's latency
+_SCAN_STEP = 0.7  # microseconds for a step of a mask's scan, which is a load's latency
 
 
 def is_sparse(problem: Problem) -> bool:
-    return problem.options.band.has_left or problem.packed > 0 or 1 in problem.options.blocks
+    return problem.options.band.has_left or problem.packed > 0 or problem.options.has_bool_mask
 
 
 def _has_enough_keys(problem: Problem, fewest: dict[int, int]) -> bool:
@@ -41,7 +41,7 @@ def _portable_microseconds(problem: Problem, sm_count: int) -> float:
 def _scan_microseconds(problem: Problem) -> float:
     """The further time that the table's kernel takes to scan the masks, if each head has its own."""
     by_head = any(mask.strides[1] for mask in problem.masks)
-    return problem.heads * cdiv(problem.keys, _SCANNED_KEYS) * _SCAN_STEP if by_head else 0
+    return problem.heads * cdiv(problem.keys, SCANNED_KEYS) * _SCAN_STEP if by_head else 0
 
 
 def takes_forward(problem: Problem, sm_count: int) -> bool:

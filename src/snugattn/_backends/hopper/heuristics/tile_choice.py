@@ -46,7 +46,7 @@ def forward_has_table(problem: Problem) -> bool:
     Under a wide window they could be dealt out in advance, but a long tile and a short one would not pair up evenly.
     """
     is_wide = problem.options.band.has_left and _WIDE_WINDOW <= problem.keys_in_band < problem.keys
-    return problem.packed > 0 or 1 in problem.options.blocks or is_wide
+    return problem.packed > 0 or problem.options.has_bool_mask or is_wide
 
 
 def is_short(problem: Problem, sm_count: int) -> bool:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ...triton.variant import Build, Tile, Variant, pieces
 from ..roles import HopperRole
 
-ROWS = 64  # that a warpgroup owns
+ROWS = 64  # the M of one wgmma, and so the rows that a consumer warpgroup owns
+SCANNED_KEYS = 2048  # of a padding mask, in each step of the kernel that makes the table of work tiles
 _SHARED_BYTES = 227 * 1024 - 1024  # less the barriers and what Triton adds
 _FORWARD_BYTES = _SHARED_BYTES - 5 * 1024  # less the key rows, and the scratch through which the output is stored
 _SPARE_REGISTERS = 26  # of a thread, beside its tiles

@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from ...triton.kernels.common.seqlen import Range
 from ...triton.kernels.common.spec import Head
+from ..heuristics import tile_shapes
 
-ROWS = gl.constexpr(64)  # the M of one wgmma, and so the rows that a consumer warpgroup owns
+ROWS = gl.constexpr(tile_shapes.ROWS)
 
 
 class SequenceForm(NamedTuple):

@@ -21,6 +21,7 @@ from ...triton.kernels.common.seqlen import (
     tile_in_sequence,
     tile_slots,
 )
+from ..heuristics.tile_shapes import SCANNED_KEYS
 from .block_range import keys_seen, queries_seeing
 from .gluon_compat import reinterpret
 from .key_rows import is_shown
@@ -29,7 +30,7 @@ from .spec import ROWS, HopperSpec
 SORTED_SLOTS = gl.constexpr(256)  # and the threads of a CTA
 HEADER = gl.constexpr(4)  # int32s before the records. The first counts the work tiles that forward's CTAs have taken
 RECORD = gl.constexpr(10)  # int32s in a record
-_SCANNED_KEYS = gl.constexpr(2048)  # in one step
+_SCANNED_KEYS = gl.constexpr(SCANNED_KEYS)
 _COMPARED = gl.constexpr(16)  # slots in one step of the sort
 
 

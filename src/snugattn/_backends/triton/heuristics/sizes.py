@@ -40,6 +40,11 @@ def slots(problem: Problem, length: int, rows: int) -> int:
     return length // rows + problem.packed if problem.packed else cdiv(length, rows)
 
 
+def query_slots(problem: Problem, rows: int) -> int:
+    """The `slots` along the queries, over all batches and heads."""
+    return problem.batches * problem.heads * slots(problem, problem.queries, rows)
+
+
 def query_tiles(problem: Problem, rows: int) -> int:
     """The number of query tiles with this many rows, over all batches and heads."""
     return problem.batches * problem.heads * cdiv(problem.queries, rows)

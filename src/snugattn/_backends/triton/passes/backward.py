@@ -14,7 +14,7 @@ from ...runtime import operands
 from ...runtime.arguments import Slot
 from ...runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
 from ...runtime.program import Sized
-from ..heuristics.sizes import cdiv
+from ..heuristics.sizes import cdiv, query_slots
 from ..kernels.backward_dbias import BiasGradient
 from ..kernels.backward_dkdv import KeyGradients
 from ..kernels.common.backward_operands import Operands
@@ -97,7 +97,7 @@ class Backward:
             dkdv_ctas = of_keys.splits * p.batches * p.key_heads * slots
         count = dkdv_ctas
         if p.needs.query:
-            d_query, count = results.d_query, count + context.query_ctas(kernel.build.tile.queries)
+            d_query, count = results.d_query, count + query_slots(context.problem, kernel.build.tile.queries)
         lists = (
             self.listers[role].lists if role in self.listers else NO_LISTS
             for role in (Role.D_KEY_LIST, Role.D_QUERY_LIST)

@@ -110,6 +110,3 @@ class LaunchContext:
     def slots(self, length: int, size: int) -> int:
         """The number of CTAs that a head has along an axis."""
         return slots(self.problem, length, size)
-
-    def query_ctas(self, size: int) -> int:
-        return self.problem.batches * self.problem.heads * self.slots(self.problem.queries, size)

@@ -15,6 +15,7 @@ from ...runtime.arguments import Slot
 from ...runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
 from ...runtime.program import Sized
 from ...tiled.passes import Tiled
+from ..heuristics.sizes import query_slots
 from ..kernels.common.tangents import Tangents
 from ..variant import Role
 from .backward import SAVED, Backward
@@ -49,7 +50,7 @@ def _jvp_program(context: LaunchContext, kernels: Kernels) -> Sized:
     makes = Buffer("t_output", p.output_shape, strides, p.dtype), float32_buffer("t_lse", *p.output_shape[:3])
     sources = *map(view, (*OPERANDS, "output")), Slot("statistics"), _tangents(p)
     arguments = *sources, view("t_output", strides), Slot("t_lse"), lists, context.scoring, context.sizes
-    instructions.append(Step(kernel, context.query_ctas(kernel.build.tile.queries), arguments, makes))
+    instructions.append(Step(kernel, query_slots(context.problem, kernel.build.tile.queries), arguments, makes))
     return context.program(("output", "statistics", *_DIRECTION), instructions, (Slot("t_output"), Slot("t_lse")))
 
 

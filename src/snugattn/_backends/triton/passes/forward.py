@@ -10,7 +10,7 @@ from ...runtime import operands
 from ...runtime.arguments import Slot
 from ...runtime.instructions import Buffer, Let, Step, float32_buffer
 from ...runtime.program import Sized
-from ..heuristics.sizes import cdiv
+from ..heuristics.sizes import cdiv, query_slots
 from ..kernels.decode import SplitKV
 from ..variant import Role
 from . import kv_cache
@@ -42,7 +42,7 @@ class Forward:
 
     def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
         """The CTAs and the arguments, given the statistics' pointer and the flag that has them stored."""
-        count = self.context.query_ctas(self.kernel.build.tile.queries)
+        count = query_slots(self.problem, self.kernel.build.tile.queries)
         return count, (*map(view, OPERANDS), self.output, *statistics, *self._last_arguments())
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
