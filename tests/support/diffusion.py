@@ -105,7 +105,21 @@ def wan_vae():
     return Tiny(model, {"z": torch.randn(1, 4, 1, 3, 3)}, 1, lambda model, z: model.decode(z))
 
 
-FAMILIES = (sd15, sdxl, vae, sd3, pixart, flux, wan, wan_vae)
+def mochi():
+    """Its attention makes one call for each video."""
+    model = diffusers.MochiTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=8,
+        num_layers=2,
+        pooled_projection_dim=16,
+        in_channels=4,
+        text_embed_dim=WIDTH,
+        time_embed_dim=4,
+    )
+    return Tiny(model, _prompted(hidden_states=torch.randn(2, 4, 2, 4, 4), encoder_attention_mask=_padding()), 5)
+
+
+FAMILIES = (sd15, sdxl, vae, sd3, pixart, flux, wan, wan_vae, mochi)
 
 
 def pipeline(folder, xl=False):

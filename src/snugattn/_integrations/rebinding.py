@@ -170,7 +170,10 @@ def converted_processor(processor: object) -> object:
 
 def processor_of(module: torch.nn.Module) -> object:
     """The processor of one of diffusers' attention modules, or None for any other module."""
-    return getattr(module, "processor", None) if hasattr(type(module), "set_processor") else None
+    if hasattr(type(module), "set_processor"):
+        return getattr(module, "processor", None)
+    fixed = vars(module).get("processor")  # Mochi and the VAE of Cosmos have no setter
+    return fixed if type(fixed).__module__.startswith("diffusers.") and calls_attention(fixed) else None
 
 
 def _become(module: torch.nn.Module, kind: type) -> None:
@@ -189,7 +192,7 @@ def convert(module: torch.nn.Module) -> None:
         _become(module, _converted_class(stock_class(module)))
         vars(module).update(dict.fromkeys(held_attention(module), attend_as_imported))
     if processor is not None:
-        module.processor = processor  # type: ignore[assignment]
+        module.processor = converted_processor(processor)  # type: ignore[assignment]
 
 
 def restore(module: torch.nn.Module) -> None:
