@@ -114,6 +114,11 @@ def test_paged_caches_compile_and_are_pipelined(request):
             assert kernels["forward over split keys"] >= two_tiles_each_of_keys_and_values
 
 
+def test_decoding_a_float32_cache_fits_a_small_card():
+    kernels = planned("plan_with_cache('RTX 3060', 1, 16, False, torch.float32)")
+    assert 0 < kernels["forward over split keys"] <= 99 * 1024
+
+
 def test_a_kernel_that_reads_an_absent_mask_is_noticed():
     """As every kernel did under Triton 3.5. Here the kernel is told of a mask that the call does not have."""
     run_code("""

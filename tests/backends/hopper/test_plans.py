@@ -210,6 +210,7 @@ EXPLAIN = """
 """
 
 COMPILE = """
+    from snugattn._backends.compiler import ptx
     from support.machine_code import absent_arguments_in_use, spills_in_wgmma_loops
     backends = [explain(*case[:2], **case[2]).backend for case in CASES]
     found = []
@@ -218,7 +219,7 @@ COMPILE = """
             continue
         code = kernel._kernel.asm["ptx"]
         with tempfile.TemporaryDirectory() as folder:
-            open(f"{folder}/k.ptx", "w").write(code)
+            open(f"{folder}/k.ptx", "w").write(ptx.without_operand_copies(code))
             command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "k.ptx"]
             remarks = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         declared = re.findall(r"[.]param [.](\\w+)", code.partition(".entry")[2].partition(")")[0])

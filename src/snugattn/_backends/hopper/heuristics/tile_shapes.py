@@ -137,5 +137,6 @@ def form_of(build: Build) -> Form:
     spare -= _OPTION_REGISTERS * (variant.left + bool(variant.masks or variant.bias))
     held, by_consumers = _held_registers(variant.head_size, variant.value_size), _dq_by_consumers(variant)
     holds = held <= spare
-    early = by_consumers or spare - held * holds >= ROWS // 4
+    is_crowded = variant.softcap and bool(variant.masks or variant.bias)  # an early load spills from Triton 3.8 on
+    early = (by_consumers and not is_crowded) or spare - held * holds >= ROWS // 4
     return Form(qk, v, v, 2, holds, _dq_chunk(variant), _adds_dq_by_tma(variant), by_consumers, early)
