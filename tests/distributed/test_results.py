@@ -160,7 +160,7 @@ def test_the_interpreter():
     ],
 )
 def test_on_one_gpu(count, library, size, dtype):
-    forced = "hopper" if ON_HOPPER and size in (64, 128) else None  # or it would leave the smaller chunks to triton
+    forced = "hopper" if ON_HOPPER and size != 40 else None  # or it would leave the smaller chunks to triton
     found = on_ranks(count, on_our_kernels, count, "cuda", size, dtype, 2501, forced, backend=library)
     assert len(found) == count
     assert all(x == {forced or "triton"} if has_kernels_for(dtype) else x <= {"torch", "tiled"} for x in found)
