@@ -23,7 +23,7 @@ from .versions import HAS_KERNELS
 _MAY_DECLINE = {
     "tiled": "(?!)",
     "torch": "softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
-    "CPUs has no dropout|own dropout|batches or heads|32 bits|held to our tests|so few float32 queries",
+    "CPUs has no dropout|own dropout|batches or heads|32 bits|held to our tests|more accurate in float32",
     "triton": "takes no float64|interpreter multiplies bfloat16|on Turing it takes",
     "hopper": "it takes (float16 and bfloat16|heads of 40 to 256|no )|positive scale",
 }

@@ -86,7 +86,7 @@ def _gpu_refusals(p: Problem, device: Device, forced: bool) -> dict[str, object]
         f"tiled is faster at head size {width}, above {LARGEST_FUSED_HEAD}": (
             not forced and _tiled_is_faster(p, device)
         ),
-        f"tiled is more accurate for so few float32 queries at head size {width}": _sums_too_long(p, device),
+        f"tiled is more accurate in float32 at head size {width}": _sums_too_long(p, device),
         "its kernel is deterministic only under torch.use_deterministic_algorithms(True)": (
             p.deterministic and not torch_internals.is_deterministic()
         ),
