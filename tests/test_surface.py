@@ -26,7 +26,7 @@ DOCUMENTED = {"_replace", "_make", "_asdict", "_fields", "_field_defaults"}  # o
 # Each may gain parameters at its end, and nothing else.
 RELEASED = {
     "attention": "query, key, value, *, mask=None, bias=None, scale=None, dropout=0.0, softcap=None, alibi=None, "
-    "sinks=None, return_lse=False, backend=None",
+    "sinks=None, return_lse=False, backend=None, precision='exact'",
     "attention_with_cache": "query, key_cache, value_cache, lengths, *, key=None, value=None, pages=None, "
     "q_offsets=None, mask=None, scale=None, softcap=None, alibi=None, sinks=None, return_lse=False, backend=None",
     "scaled_dot_product_attention": "query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, "

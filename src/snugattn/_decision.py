@@ -24,10 +24,15 @@ class Decision:
     _method: str
     left_to_pytorch: bool = False  # by the drop-in function. `backend` is then what `attention` would use
     _in_pytorchs_place: str = ""
+    precision: str = "exact"  # at which the call is served
+    why_exact: tuple[str, ...] = ()  # if "int8" was permitted
 
     def __repr__(self) -> str:
         lines = [f"On {self._device}", f"served by {self.backend}: {self._method}"]
         lines += [f"  {kernel}" for kernel in self.kernels]
+        if self.why_exact:
+            lines.append("exact, although int8 is permitted:")
+            lines += [f"  - {reason}" for reason in self.why_exact]
         for backend, reasons in self.declined.items():
             lines.append(f"declined by {backend}:")
             lines += [f"  - {reason}" for reason in reasons]

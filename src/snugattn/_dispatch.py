@@ -13,7 +13,7 @@ from ._backends import registry
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._compat import torch_internals
 from ._core import features, symbolic
-from ._core.problem import Geometry, Needs, Options, Problem
+from ._core.problem import EXACT, Geometry, Needs, Options, Problem
 from ._decision import Decision, Unsupported
 from ._hardware import devices
 from ._hardware.devices import Device
@@ -37,6 +37,18 @@ class Route(NamedTuple):
     output_strides: tuple[int, ...]
     environment: tuple[object, ...]  # what `environment` returned when it was chosen
     lasting: bool  # it may be cached, since no better back end declined for a temporary reason
+    precision: str  # at which the plan computes, which is exact unless the options permit less
+
+
+Refusals = dict[str, list[Reason]]  # by back end
+
+
+class _Choice(NamedTuple):
+    backend: str
+    plan: Plan
+    precision: str
+    declined: Refusals  # by the back ends ahead of it
+    why_exact: Refusals  # of the lower precision that the problem permits
 
 
 class Family:
@@ -123,26 +135,47 @@ def _mixed_patterns(problem: Problem, used: frozenset[str], device: Device, earl
     ]
 
 
-def _choose(
-    problem: Problem, device: Device, forced: str | None, to_run: bool
-) -> tuple[str, Plan, dict[str, list[Reason]]]:
-    check_name(FORCE_VARIABLE, forced)
-    if problem.empty:
-        forced = registry.TILED  # there is nothing to launch, so there is nothing to refuse
-    declined: dict[str, list[Reason]] = {}
+def _first_plan(
+    problem: Problem, device: Device, names: list[str], forced: str | None, to_run: bool
+) -> tuple[tuple[str, Plan] | None, Refusals]:
+    """Returns (the first of these back ends that accepts, with its plan; why those before it decline)."""
+    declined: Refusals = {}
     used = features.of_problem(problem)
-    for name in _candidates(problem, device, forced):
+    for name in names:
         backend = _BACKENDS[name]
         reasons = _reasons(backend, problem, used, device, forced == name)
         if name == registry.TORCH and problem.options.dropout and not (reasons or forced):
             reasons = _mixed_patterns(problem, used, device, declined)
         if not reasons:
             try:
-                return name, backend.plan(problem, device, forced == name, to_run), declined
+                return (name, backend.plan(problem, device, forced == name, to_run)), declined
             except Declined as refusal:
                 reasons = refusal.reasons
         declined[name] = reasons
-    raise _unsupported(name, device, reasons)
+    return None, declined
+
+
+def _exact(problem: Problem) -> Problem:
+    return problem._replace(options=problem.options._replace(precision=EXACT))
+
+
+def _choose(problem: Problem, device: Device, forced: str | None, to_run: bool) -> _Choice:
+    """Lower precision is a permission: if no back end takes the problem with it, all are asked again without it."""
+    check_name(FORCE_VARIABLE, forced)
+    if problem.empty:
+        forced = registry.TILED  # there is nothing to launch, so there is nothing to refuse
+    names = _candidates(problem, device, forced)
+    why_exact: Refusals = {}
+    if problem.options.precision != EXACT:
+        able = [name for name in names if features.PRECISION in _BACKENDS[name].FEATURES]
+        found, why_exact = _first_plan(problem, device, able, forced, to_run)
+        if found is not None:
+            return _Choice(*found, problem.options.precision, why_exact, {})
+        why_exact = why_exact or {names[0]: [Reason(f"it has no {problem.options.precision} kernel")]}
+    found, declined = _first_plan(_exact(problem), device, names, forced, to_run)
+    if found is None:
+        raise _unsupported(names[-1], device, declined[names[-1]])
+    return _Choice(*found, EXACT, declined, why_exact)
 
 
 def _unsupported(forced: str, device: Device, reasons: list[Reason]) -> Unsupported:
@@ -156,6 +189,7 @@ def check_forced(problem: Problem, where: torch.device, backend: str | None) -> 
     check_name(FORCE_VARIABLE, forced)
     if not forced or problem.empty:
         return
+    problem = _exact(problem)
     if reasons := _reasons(_BACKENDS[forced], problem, features.of_problem(problem), device, True):
         raise _unsupported(forced, device, reasons)
 
@@ -164,6 +198,13 @@ def warn_once(message: str, cause: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(f"snugattn: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _warn_of_remedies(consequence: str, refusals: Refusals) -> None:
+    for name, reasons in refusals.items():
+        if all(reason.remedy for reason in reasons):
+            causes = " ".join(f"{reason}." for reason in reasons)
+            warn_once(f"{consequence}, because {name} declined: {causes}", reasons[0].remedy)
 
 
 def route(problem: Problem, where: torch.device, backend: str | None) -> Route:
@@ -183,16 +224,17 @@ def new_route(family: Family, problem: Problem, geometry: Geometry, where: torch
     trace = symbolic.Trace(geometry)
     problem = problem.with_geometry(trace.inputs)  # type: ignore[arg-type]
     with _lock:
-        name, plan, declined = _choose(problem, devices.describe(where), forced_name(backend), to_run=True)
-        lasting = not any(reason.passing for reasons in declined.values() for reason in reasons)
+        name, plan, precision, declined, why_exact = _choose(
+            problem, devices.describe(where), forced_name(backend), True
+        )
+        lasting = not any(reason.passing for reasons in (*declined.values(), *why_exact.values()) for reason in reasons)
         remade: Any = plan.remade()
-        replay = trace.function(Route(name, remade, problem.options, problem.output_strides, environment(), lasting))
+        found = Route(name, remade, problem.options, problem.output_strides, environment(), lasting, precision)
+        replay = trace.function(found)
         for notice in plan.notices:
             warn_once(str(notice), notice.remedy)
-        for other, reasons in declined.items():
-            if all(reason.remedy for reason in reasons):
-                causes = " ".join(f"{reason}." for reason in reasons)
-                warn_once(f"using the slower {name} back end, because {other} declined: {causes}", reasons[0].remedy)
+        _warn_of_remedies(f"using the slower {name} back end", declined)
+        _warn_of_remedies(f"computing exactly, although {problem.options.precision} is permitted", why_exact)
         if lasting:
             family.traces = [replay, *family.traces[: _MOST_TRACES - 1]]
     return replay(geometry)  # type: ignore[no-any-return]
@@ -200,6 +242,7 @@ def new_route(family: Family, problem: Problem, geometry: Geometry, where: torch
 
 def explain(problem: Problem, device: Device, backend: str | None) -> Decision:
     with _lock:
-        name, plan, declined = _choose(problem, device, forced_name(backend), to_run=False)
+        name, plan, precision, declined, why_exact = _choose(problem, device, forced_name(backend), to_run=False)
     reasons = {other: [str(reason) for reason in reasons] for other, reasons in declined.items()}
-    return Decision(name, plan.kernels, reasons, str(device), plan.method)
+    why = tuple(f"{other}: {reason}" for other, reasons in why_exact.items() for reason in reasons)
+    return Decision(name, plan.kernels, reasons, str(device), plan.method, precision=precision, why_exact=why)

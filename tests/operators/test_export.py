@@ -84,7 +84,8 @@ def test_the_operators_keep_the_schemas_that_stored_programs_name():
 def test_the_schemas_name_every_input_and_option_in_order():
     for name in SCHEMAS:
         arguments = [argument.name for argument in getattr(torch.ops.snugattn, name).default._schema.arguments]
-        assert arguments[: arguments.index("needs")] == [*Inputs._fields, *Options._fields]
+        assert [*arguments[: arguments.index("needs")], "precision"] == [*Inputs._fields, *Options._fields]
+        assert (arguments[-1] == "precision") == (name == "forward")
 
 
 @pytest.mark.parametrize("record", ["Inputs", "Options"])

@@ -15,6 +15,7 @@ BLOCK_SPARSE = "block-sparse layout"
 KEY_LENGTHS = "key lengths"
 PACKED = "packed sequences"
 KV_CACHE = "KV cache"
+PRECISION = "precision"  # less than exact
 MASKS = frozenset((CAUSAL, WINDOW, BOOL_MASK, BLOCK_SPARSE, KEY_LENGTHS, PACKED))
 
 _NAMES = {"lengths": KEY_LENGTHS, "packing": PACKED, "packed": PACKED, "cache": KV_CACHE}

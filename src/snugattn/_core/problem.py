@@ -13,6 +13,8 @@ from .memory_order import strides_like
 from .symbolic import pinned, present_values
 from .visibility import OPEN, Band
 
+EXACT, INT8 = PRECISIONS = ("exact", "int8")
+
 
 class Inputs(NamedTuple):
     """A call's validated tensors. Those that may need a gradient come first.
@@ -69,6 +71,7 @@ class Options(NamedTuple):
     return_lse: bool = False
     band: Band = OPEN
     blocks: tuple[int, ...] = ()  # the block size of each mask, which is 1 for a bool tensor
+    precision: str = EXACT  # INT8 permits quantised query-key products. Dispatch drops it where no back end wants it
 
     @property
     def has_bool_mask(self) -> bool:

@@ -32,6 +32,7 @@ def attention(
     sinks: torch.Tensor | None = ...,
     return_lse: Literal[False] = ...,
     backend: str | None = ...,
+    precision: str = ...,
 ) -> torch.Tensor: ...
 
 
@@ -50,6 +51,7 @@ def attention(
     sinks: torch.Tensor | None = ...,
     return_lse: Literal[True],
     backend: str | None = ...,
+    precision: str = ...,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 
@@ -67,6 +69,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    precision: str = "exact",
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """dropout(softmax(scale * query @ key.mT + bias)) @ value over the visible keys, in linear memory.
 
@@ -83,6 +86,8 @@ def attention(
         sinks: (H,) logits. Each joins its head's denominator as a key with no value. They may require a gradient.
         return_lse: also return the differentiable natural log-sum-exp of the scores, (B, H, Lq).
         backend: "hopper", "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
+        precision: "int8" permits 8-bit query-key products, in a call that needs no derivative and that they make
+            faster. Any other call stays exact. `explain` says which.
 
     Returns:
         (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf,
@@ -90,7 +95,7 @@ def attention(
     """
     if not torch.compiler.is_dynamo_compiling():
         found = call_cache.attend(
-            query, key, value, mask, bias, sinks, alibi, (scale, dropout, softcap, return_lse, backend)
+            query, key, value, mask, bias, sinks, alibi, (scale, dropout, softcap, return_lse, backend, precision)
         )
         if found is not None:
             return found
@@ -106,6 +111,7 @@ def attention(
         alibi=alibi,
         sinks=sinks,
         return_lse=return_lse,
+        precision=precision,
     )
     _dispatch.check_name("backend", backend)
     output, lse = autograd.attend(inputs, options, backend)

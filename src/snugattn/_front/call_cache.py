@@ -26,7 +26,7 @@ from .arguments import autocast, autocast_dtype, normalise
 from .autograd import PlannedCall, Result
 from .stock_kernel import StockKernel
 
-Settings = tuple[Any, Any, Any, Any, Any]  # the first fields of `Options`, and then the back end, as they were given
+Settings = tuple[Any, Any, Any, Any, Any, Any]  # the first fields of `Options`, back end and precision, as given
 Stock = tuple[Any, Any, Any]  # the drop-in function's attn_mask, is_causal and enable_gqa, as they were given
 
 _BANDS = (type(None), Causal, Window)
@@ -93,11 +93,11 @@ def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) ->
 def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: Stock | None) -> Options | None:
     """Validates a call. None if it is bad, or needs more done to its arguments than `attend` does."""
     query, key, value, _, sinks, alibi = inputs[:6]
-    *given, backend = settings
-    numbers = dict(zip(Options._fields, given, strict=False))
+    *given, backend, precision = settings
+    named = dict(zip(Options._fields, given, strict=False), precision=precision)
     try:
         _dispatch.check_name("backend", backend)
-        normal, options = normalise(query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **numbers)
+        normal, options = normalise(query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **named)
     except _BAD_INPUT:
         return None
     padded = normal.query is not query or normal.value is not value

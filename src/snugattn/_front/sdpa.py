@@ -194,7 +194,7 @@ def scaled_dot_product_attention(
         bias = attn_mask
         if type(attn_mask) is torch.Tensor and attn_mask.dtype is torch.bool:  # a subclass may refuse to say
             mask, bias = _CAUSAL.__and__(attn_mask) if is_causal else attn_mask, None
-        settings = scale, dropout_p, None, False, None
+        settings = scale, dropout_p, None, False, None, "exact"
         output = call_cache.attend(
             query, key, value, mask, bias, None, None, settings, (attn_mask, is_causal, enable_gqa)
         )

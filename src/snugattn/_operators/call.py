@@ -10,7 +10,8 @@ For attention F(x) = (output, log-sum-exp), n directions t and an incoming gradi
 The last two also take forward's output and statistics. Those only save work: no derivative flows through them.
 
 Exported programs store the operators' names and schemas, so these may gain arguments with defaults and nothing else.
-Each schema starts with the fields of `Inputs` and of `Options`, under their names and in their order.
+Each schema starts with the fields of `Inputs` and of `Options`, under their names and in their order. The precision
+is apart from those, as the last argument of `forward` alone: whatever has to do with a derivative is exact.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 
 from .._compat import torch_internals
-from .._core.problem import Direction, Gradients, Inputs, Needs, Options
+from .._core.problem import EXACT, Direction, Gradients, Inputs, Needs, Options
 from .._core.visibility import Band
 from . import levels
 from .fields import ALIBI, PER_DIRECTION, picked, spread
@@ -38,14 +39,15 @@ _SETTINGS = (
 # `moves` says, for each differentiable input in each direction, whether it has one of the tangents.
 _POINT = "Tensor output, Tensor statistics, Tensor[] tangents, bool[] moves"
 SCHEMAS = {
-    "forward": f"({_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    "forward": f"({_INPUTS}, {_SETTINGS}, str precision='{EXACT}') -> (Tensor, Tensor, Tensor)",
     "tangent": f"({_INPUTS}, {_SETTINGS}, {_POINT}) -> (Tensor, Tensor)",
     "backward": f"({_INPUTS}, {_SETTINGS}, {_POINT}, Tensor d_output, Tensor? d_lse) -> Tensor[]",
 }
 
 _SINGLES = len(Inputs._fields) - 1  # the inputs before the list of masks
 _FIRST_OPTION = len(Inputs._fields)
-_AFTER_OPTIONS = _FIRST_OPTION + len(Options._fields)
+_LEADING_OPTIONS = Options._fields.index("precision")
+_AFTER_OPTIONS = _FIRST_OPTION + _LEADING_OPTIONS
 
 # A call's slots are its single inputs; output, statistics, d_output and d_lse; each direction; and the masks.
 _OUTPUT, _INCOMING, _FIRST_TANGENT = _SINGLES, _SINGLES + 2, _SINGLES + 4
@@ -76,8 +78,9 @@ class OperatorCall(NamedTuple):
         """The call that has these operator arguments."""
         inputs = Inputs._make((*arguments[:_SINGLES], tuple(arguments[_SINGLES])))
         *numbers, band, blocks = arguments[_FIRST_OPTION:_AFTER_OPTIONS]
-        options = Options._make((*numbers, Band(*band), tuple(blocks)))
         needs, backend, *rest = arguments[_AFTER_OPTIONS:]
+        precision = rest.pop() if len(rest) == 1 else EXACT  # the dispatcher leaves out a default
+        options = Options._make((*numbers, Band(*band), tuple(blocks), precision))
         if not rest:
             return cls(inputs, options, Needs(*needs), backend)
         output, statistics, tangents, has_tangent, *incoming = rest
@@ -90,10 +93,10 @@ class OperatorCall(NamedTuple):
         return self.call_operator() if torch.compiler.is_compiling() else _run_eagerly(self)
 
     def call_operator(self) -> Any:
-        fields = (*self.inputs, *self.options, self.needs, self.backend)
+        fields = (*self.inputs, *self.options[:_LEADING_OPTIONS], self.needs, self.backend)
         arguments: list[Any] = [list(field) if isinstance(field, tuple) else field for field in fields]
         if self.output is None:
-            return torch.ops.snugattn.forward.default(*arguments)
+            return torch.ops.snugattn.forward.default(*arguments, self.options.precision)
         tangents = [tangent for direction in self.directions for tangent in direction]
         has_tangent = [tangent is not None for tangent in tangents]
         arguments += [self.output, self.statistics, picked(tangents, has_tangent), has_tangent]
@@ -126,6 +129,10 @@ class CallSpec(NamedTuple):
         inputs = Inputs._make((*slots[:_SINGLES], tuple(slots[first_mask:])))
         directions = _directions(slots[_FIRST_TANGENT:first_mask]) if first_mask > _FIRST_TANGENT else ()
         return OperatorCall._make((inputs, options, needs, backend, *slots[_OUTPUT:_FIRST_TANGENT], directions))
+
+    def exact(self) -> CallSpec:
+        """The spec without any permission for a lower precision, as a call that will be differentiated must be."""
+        return self._replace(options=self.options._replace(precision=EXACT))
 
     def with_derivatives(self, slots: Sequence[Any]) -> list[Tensor]:
         """The tensors that may arrive with a derivative."""

@@ -1,6 +1,6 @@
 """Attention decomposed into standard operators, for ONNX and `torch.func.functionalize`.
 
-It holds all the scores at once.
+It holds all the scores at once, and is exact whatever precision is permitted.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from .._core import features, mask_cache
 from .._core.problem import Inputs, Options, statistics_dtype
 from .._core.visibility import OPEN, Visibility, dense_rows, reach
 
-_SERVED = features.MASKS | {"bias", "sinks", "alibi", "dropout", "softcap", "return_lse"}
+_SERVED = features.MASKS | {"bias", "sinks", "alibi", "dropout", "softcap", "return_lse", features.PRECISION}
 
 
 def is_wanted() -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _serve
 from .._backends.base import Point, Saved
 from .._core import memory_order
-from .._core.problem import Direction, statistics_dtype
+from .._core.problem import EXACT, Direction, Needs, statistics_dtype
 from .fields import differentiable_fields, picked
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def real(call: OperatorCall) -> Any:
     """Runs the call. A log-sum-exp is empty unless it was asked for, and each gradient has its input's memory order."""
     inputs, options, needs, backend, output, statistics, d_output, d_lse, directions = call
     if output is None:
+        if options.precision != EXACT:  # no backward follows, although an exported program may have expected one
+            needs = Needs()
         output, statistics = _serve.forward(_serve.route(inputs, options, needs, backend), inputs, True)
         assert statistics is not None
         # The output of PyTorch's own kernel may count as a view here, which could not be changed in place.

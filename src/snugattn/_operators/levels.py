@@ -2,6 +2,9 @@
 
 This is the operators' kernel at the keys of torch.func and of autograd. An eager call starts here too, and meets
 PyTorch's dispatcher only if something beneath the transforms must see it: a tracer, a dispatch mode or a subclass.
+
+A level that differentiates the call makes it exact for all those beneath. So a lower precision reaches the
+implementation only if no derivative is wanted, whatever was expected when the call was traced.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._compat import functorch, torch_internals
-from .._core.problem import Direction
+from .._core.problem import EXACT, Direction
 from . import batching, derivatives, implementations
 from .fields import ALIBI, PER_DIRECTION
 
@@ -113,21 +116,23 @@ def _descend(spec: CallSpec, slots: Sequence[Any], at_autograd_key: bool = False
             return spec.unflatten(slots).call_operator()
         floats = spec.with_derivatives(slots)
         if _records(floats) or torch_internals.have_tangents(floats):
+            spec = spec if spec.options.precision == EXACT else spec.exact()
             return _apply(partial(_beneath_autograd, plain, spec), spec, *slots)
         return _beneath_autograd(plain, spec, slots)
     if functorch.is_vmap(transform):
         return functorch.beneath_vmap(transform, slots, partial(_mapped, spec))
     level = functorch.Derivative(transform)
-    beneath = partial(level.beneath, partial(_descend, spec))
     # To ask a wrapped tensor for its tangent would take as long as the autograd function does.
     if functorch.is_forward_mode_enabled() or _records(tensors):
-        return _apply_at_one_level(beneath, spec, *level.lifted(slots))
-    return beneath(slots)
+        spec = spec if spec.options.precision == EXACT else spec.exact()
+        return _apply_at_one_level(partial(level.beneath, partial(_descend, spec)), spec, *level.lifted(slots))
+    return level.beneath(partial(_descend, spec), slots)
 
 
 def run(call: OperatorCall) -> Any:
     """Returns the operator's results, as a sequence of any type."""
-    if call.output is None and functorch.innermost() is None and _need_only_serving(call.inputs.flat()):
+    is_exact_forward = call.output is None and call.options.precision == EXACT
+    if is_exact_forward and functorch.innermost() is None and _need_only_serving(call.inputs.flat()):
         return _apply_to_duals(call, *call.inputs[: ALIBI + 1])
     return _descend(*call.flatten())
 
