@@ -41,6 +41,7 @@ RELEASED = {
     "xformers.install": "",
     "flash_attn.install": "",
     "flash_attn.install_3": "",
+    "sageattention.install": "",
     "distributed.attention": "query, key, value, *, group=None, strategy=None, **options",
     "masks.Causal": "align='top_left'",
     "masks.Window": "left, right, align='top_left'",
@@ -74,7 +75,7 @@ def test_nothing_else_is_public():
     names = {name.partition(".")[0] for name in RELEASED} | {"Decision", "Unsupported"}
     assert set(snugattn.__all__) == names
     modules = {path.stem for path in SOURCE.iterdir() if path.name[0] != "_"}
-    assert modules == {"distributed", "flash_attn", "masks", "py", "xformers"}
+    assert modules == {"distributed", "flash_attn", "masks", "py", "sageattention", "xformers"}
 
 
 def test_the_released_options_are_kept():

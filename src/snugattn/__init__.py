@@ -24,6 +24,7 @@ __all__ = [
     "merge",
     "patch_torch",
     "preflight",
+    "sageattention",
     "scaled_dot_product_attention",
     "stats",
     "xformers",
@@ -45,7 +46,7 @@ _MODULE_OF = {
 }
 
 if _TYPE_CHECKING:
-    from . import distributed, flash_attn, masks, xformers
+    from . import distributed, flash_attn, masks, sageattention, xformers
     from ._counts import stats
     from ._decision import Decision, Unsupported
     from ._front.api import attention, explain
@@ -60,7 +61,7 @@ if _TYPE_CHECKING:
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name not in ("Decision", "Unsupported", "flash_attn", "stats", "xformers"):
+    if name not in ("Decision", "Unsupported", "flash_attn", "sageattention", "stats", "xformers"):
         _import_module("._compat.requirements", __name__).require_torch()
     if name not in _MODULE_OF:
         return _import_module(f".{name}", __name__)

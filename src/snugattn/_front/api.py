@@ -8,11 +8,12 @@ from typing import Any, Literal, overload
 import torch
 
 from .. import _dispatch
-from .._core import memory_order
+from .._core import memory_order, permission
+from .._core.precisions import EXACT, INT8
 from .._core.problem import Problem
 from .._decision import Decision
 from .._hardware import devices
-from .._masks.base import Mask
+from .._masks.base import Mask, band_and_tensor
 from . import autograd, call_cache, mask_snapshots, stock_fallback
 from .arguments import normalise
 
@@ -69,7 +70,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
-    precision: str = "exact",
+    precision: str = EXACT,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """dropout(softmax(scale * query @ key.mT + bias)) @ value over the visible keys, in linear memory.
 
@@ -93,6 +94,8 @@ def attention(
         (B, H, Lq, Dv), in the query's memory order. A query that sees no key gives zeros, and a log-sum-exp of -inf,
         or of its sink.
     """
+    if precision == INT8 and permission.is_withheld():
+        precision = EXACT
     if not torch.compiler.is_dynamo_compiling():
         found = call_cache.attend(
             query, key, value, mask, bias, sinks, alibi, (scale, dropout, softcap, return_lse, backend, precision)
@@ -127,9 +130,9 @@ def attention_or_stock(query: torch.Tensor, key: torch.Tensor, value: torch.Tens
     agree = query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0]
     if is_plain and agree and key.shape[:3] == value.shape[:3]:
         settings = options["scale"], options["dropout"], query.shape[1] != key.shape[1]
-        if (
-            left := stock_fallback.attend(query, key, value, options["mask"], options.get("bias"), *settings)
-        ) is not None:
+        mask, bias = options["mask"], options.get("bias")
+        tables = band_and_tensor(mask) if bias is None else (mask, bias)  # PyTorch takes one tensor
+        if (left := stock_fallback.attend(query, key, value, *tables, *settings)) is not None:
             return left
     return attention(query, key, value, **options)
 

@@ -15,12 +15,13 @@ from torch.nn.functional import pad
 
 from .._compat import tracing
 from .._core import mask_cache, validate
+from .._dropin.operands import check_axes, integers
 from .._front.kv_cache import attention_with_cache
 from .._front.kv_cache_arguments import normalise
 from .._masks.bands import Window
 from .._masks.base import Mask
 from . import _call, _layouts, _rotary
-from ._layouts import Dense, Varlen, check_axes, integers
+from ._layouts import Dense, Varlen
 
 _CACHE_AXES = ("batch or pages", "slots", "heads", "head size")
 _ONLY_TO_WRITE = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,14 +11,13 @@ from torch import Tensor
 from .._backends.dropout import draw_seed
 from .._core import validate
 from .._core.problem import Inputs, Options, statistics_dtype
+from .._dropin.operands import BAD_INPUT, check_operands, keeping_halves
 from .._front import stock_fallback
 from .._front.api import attention, attention_or_stock
-from .._front.arguments import autocast_dtype, normalise
+from .._front.arguments import normalise
 from . import _passes
-from ._layouts import Dense, check_axes
+from ._layouts import Dense
 
-_BAD_INPUT = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-_HALVES = (torch.float16, torch.bfloat16)
 _LEAST_DROPOUT = 2.0**-33  # below this no weight is ever dropped. Clients pass 1e-30 to be given a log-sum-exp
 
 
@@ -42,22 +40,6 @@ class Scoring(NamedTuple):
         }
 
 
-def check_operands(axes: tuple[str, ...], q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Raises for what is wrong with the operands, in flash-attn's terms."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_axes(name, x, axes)
-    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
-        wanted = f"q and k must have one {'batch size and one ' * (q.ndim == 4)}head size"
-    elif k.shape[:-1] != v.shape[:-1]:
-        wanted = "k and v must agree on all but the head size"
-    elif q.shape[-2] != k.shape[-2] and (k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]):
-        wanted = "k must have a number of heads that divides q's"
-    else:
-        return
-    shapes = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-    raise ValueError(f"{wanted}, got q, k and v of {shapes}, which are ({', '.join(axes)})") from None
-
-
 def unpack(name: str, packed: Tensor, parts: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
     """The views of a tensor that holds 2 or 3 operands on the axis before its heads."""
     if validate.tensor(name, packed).ndim != len(axes) + 1 or packed.shape[-3] != parts:
@@ -78,20 +60,9 @@ def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     return tuple(qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2))
 
 
-def _keeping_halves(
-    function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, /, *more: Any, **keywords: Any
-) -> Any:
-    """Calls one of snugattn's functions. As in flash-attn, autocast leaves operands of one 16-bit dtype alone."""
-    cast = autocast_dtype(q)
-    if cast is None or cast == q.dtype or not (q.dtype in _HALVES and q.dtype == k.dtype == v.dtype):
-        return function(q, k, v, *more, **keywords)
-    with torch.autocast(q.device.type, enabled=False):
-        return function(q, k, v, *more, **keywords)
-
-
 def _normalised(layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Inputs, Options]:
     operands = layout.queries(q), layout.keys(k), layout.keys(v)
-    return _keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
+    return keeping_halves(normalise, *operands, mask=layout.mask, **scoring.keywords())  # type: ignore[no-any-return]
 
 
 def _with_seed(inputs: Inputs, options: Options) -> tuple[tuple[Any, ...], Any]:
@@ -111,8 +82,8 @@ def attend(
         else:
             operands = layout.queries(q), layout.keys(k), layout.keys(v)
             serve: Any = attention_or_stock if stock_fallback.applies(q.device) else attention
-            found = _keeping_halves(serve, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
-    except _BAD_INPUT:
+            found = keeping_halves(serve, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
+    except BAD_INPUT:
         check_operands(layout.AXES, q, k, v)  # only now, to spare every good call its cost
         raise
     return results(layout, found, with_lse)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._compat import tracing
 from .._core import mask_cache, validate
+from .._dropin.operands import check_axes, integers
 from .._masks.bands import Causal, Window
 from .._masks.base import Mask
 from .._masks.sequences import KeyLengths, Packed, PackedForOneCall
@@ -128,22 +129,8 @@ class Padded(Dense):
         return self._queries.collect(x, -torch.inf).T.contiguous()
 
 
-def check_axes(name: str, x: Tensor, axes: tuple[str, ...]) -> None:
-    if validate.floats(name, x).ndim != len(axes):
-        raise ValueError(f"{name} must have {len(axes)} axes ({', '.join(axes)}), got {tuple(x.shape)}") from None
-
-
 def dense(k: Tensor, causal: bool, window_size: Any) -> Dense:
     return Dense(band(causal, window_size, k.shape[1] if isinstance(k, Tensor) and k.ndim == 4 else None))
-
-
-def integers(name: str, given: Any, count: int | None = None) -> Tensor:
-    """Checks a vector of offsets or lengths. Without a `count`, it must only not be empty."""
-    if validate.tensor(name, given).dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {given.dtype}")
-    if given.ndim != 1 or (given.shape[0] == 0 if count is None else given.shape[0] != count):
-        raise ValueError(f"{name} must have the shape ({count or 'sequences + 1'},), got {tuple(given.shape)}")
-    return given  # type: ignore[no-any-return]
 
 
 def check_offsets(name: str, offsets: Tensor, x: Tensor, longest: int | None = None) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._core import validate
 from .._core.problem import statistics_dtype
-from ._layouts import Dense, Varlen, check_axes, integers
+from .._dropin.operands import check_axes, integers
+from ._layouts import Dense, Varlen
 
 
 def check_tables(cos: Tensor, sin: Tensor, x: Tensor, positions: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core import validate
+from ..._dropin.operands import check_axes
 from ..._front.merge import merge
 from .. import _cache, _call, _layouts
 
@@ -163,7 +164,7 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merges (splits, batch, length, heads, head size) outputs by their (splits, batch, length, heads) log-sum-exps."""
-    _layouts.check_axes("out_partial", out_partial, ("splits", *_layouts.Dense.AXES))
+    check_axes("out_partial", out_partial, ("splits", *_layouts.Dense.AXES))
     _call.check_like("lse_partial", lse_partial, tuple(out_partial.shape[:-1]), out_partial.device)
     # A split without keys may never have been written.
     parts = out_partial.masked_fill((lse_partial == -torch.inf).unsqueeze(-1), 0.0)
