@@ -125,9 +125,16 @@ UNUSABLE = "RuntimeError: Flash Attention {}backend 'flash' is not usable becaus
         ("ModuleNotFoundError: No module named 'flash_attn_interface'", "flash_attn_interface"),
         (TOGGLED.format(3), "flash_attn_interface"),
         (UNUSABLE.format("3 "), "flash_attn_interface"),
+        ("To use it, the `sageattention` package must be installed first.", "sageattention"),
+        ("ImportError: cannot import name 'sageattn_qk_int8_pv_fp8_cuda' from 'sageattention'", "sageattention"),
+        (traceback("ImportError: DLL load failed while importing _fused", "sageattention/quant.py"), "sageattention"),
+        (traceback(NO_IMAGE, "sageattention/core.py"), "sageattention"),
+        ("RuntimeError: Sage Attention backend 'sage' is not usable because of missing package or", "sageattention"),
+        ("AssertionError: SM89 kernel is not available.", "sageattention"),
+        ("ValueError: Unsupported CUDA architecture: sm75", "sageattention"),
     ],
 )
-def test_the_drop_in_leads_where_flash_attn_is_missing_or_broken(text, module):
+def test_the_drop_in_leads_where_its_library_is_missing_or_broken(text, module):
     assert commands(diagnosed(text + MODERN)).splitlines()[0] == f"snugattn run --provide {module} PROGRAM.py"
     assert commands(diagnosed(text + MODERN)).count("snugattn run") == 1
 
@@ -138,6 +145,8 @@ def test_the_drop_in_leads_where_flash_attn_is_missing_or_broken(text, module):
         f"{NO_FLASH}\ntorch 2.4.1+cu121",
         f"ImportError: cannot import name 'flash_attn_unpadded_func' from 'flash_attn.flash_attn_interface'{MODERN}",
         f"ModuleNotFoundError: No module named 'flash_attn.flash_attention'{MODERN}",
+        f"ImportError: cannot import name 'per_channel_fp8' from 'sageattention.core'{MODERN}",
+        f"ModuleNotFoundError: No module named 'sageattn3'{MODERN}",
         f"No module named 'flash_attn_interface', falling back to flash-attn 2{MODERN}",
     ],
 )

@@ -1,4 +1,4 @@
-"""Which drop-ins `snugattn run` provides, what becomes of an installed flash-attn, and the hint at the end."""
+"""Which drop-ins `snugattn run` provides, what becomes of an installed copy, and the hint at the end."""
 
 import json
 import shlex
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 # Prints the names that would give a module of ours. It imports none, so it needs no torch.
 OURS = """
 import importlib.util
-specs = {name: importlib.util.find_spec(name) for name in ("xformers", "flash_attn", "flash_attn_interface")}
+names = "xformers", "flash_attn", "flash_attn_interface", "sageattention"
+specs = {name: importlib.util.find_spec(name) for name in names}
 print(*(name for name, spec in specs.items() if spec and "snugattn" in spec.origin), flush=True)
 """
 
@@ -31,6 +32,7 @@ print(*(name for name, spec in specs.items() if spec and "snugattn" in spec.orig
         *(([x], "flash_attn") for x in ("flash_attn", "flash-attn", "FlashAttention", "flash attn", "flash", "FA2")),
         *(([x], "flash_attn") for x in ("flash_attention_2", "Flash-Attention-2", "flash-attn,")),
         *(([x], "flash_attn_interface") for x in ("flash_attn_interface", "flash-attn-3", "flash_attention_3", "fa3")),
+        *(([x], "sageattention") for x in ("SageAttention", "sage-attn", "sage attention", "sage", "sage2")),
         (["xFormers", "flash-attn", "flash_attn"], "xformers flash_attn"),
         (["flash-attn,xformers"], "flash_attn xformers"),
         (["flash-attn, flash-attn-3", "xformers flash"], "flash_attn flash_attn_interface xformers"),
@@ -41,12 +43,16 @@ def test_names_are_taken_as_people_type_them(typed, libraries):
     assert choices.from_options([], typed) == dict.fromkeys(libraries.split(), choices.WITHHELD)
 
 
+LIBRARIES = "xformers, flash_attn, flash_attn_interface or sageattention"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--provide train.py ARG", "--provide takes xformers, flash_attn or flash_attn_interface, got 'train.py'"),
-        ("--without flash_attn,triton a.py", "--without takes xformers, flash_attn or flash_attn_interface, got 'tri"),
+        ("--provide train.py ARG", f"--provide takes {LIBRARIES}, got 'train.py'"),
+        ("--without flash_attn,triton a.py", f"--without takes {LIBRARIES}, got 'triton'"),
         ("--provide flash-attn-4 a.py", "got 'flash-attn-4'"),
+        ("--provide sageattn3 a.py", "got 'sageattn3'"),
         ("--provide= a.py", "got ''"),
         ("--provide flash-attn --without xformers,flash_attn a.py", "--provide and --without both name flash_attn"),
     ],
@@ -98,11 +104,34 @@ def test_arguments_name_flash_attn(line, monkeypatch):
     assert choices.for_program(shlex.split(line)) == ({"flash_attn": choices.NAMED} if line in NAMING else {})
 
 
+NAMING_SAGE = [
+    "--use-sage-attention",
+    "--sage_attn",
+    "--attn_mode sageattn",
+    "--attention sage2",
+    "--attention_backend _sage_qk_int8_pv_fp8_cuda",
+    "--mode sageattn_qk_int8_pv_fp16_triton",
+]
+NOT_NAMING_SAGE = [
+    "--disable-sage",
+    "--attention sage3",
+    "--use_sageattn_3",
+    "--attention_backend sage_hub",
+    "--model sage --usage --message_attention",
+]
+
+
+@pytest.mark.parametrize("line", NAMING_SAGE + NOT_NAMING_SAGE)
+def test_arguments_name_sageattention(line, monkeypatch):
+    monkeypatch.delenv(choices.VARIABLE, raising=False)
+    assert choices.for_program(line.split()) == ({"sageattention": choices.NAMED} if line in NAMING_SAGE else {})
+
+
 @pytest.mark.parametrize(
     ("options", "arguments", "expected"),
     [
         ("", "", "xformers"),
-        ("", "--attn_mode flash", "xformers flash_attn"),
+        ("", "--attn_mode flash --use-sage-attention", "xformers flash_attn sageattention"),
         ("--without flash-attn", "--attn_mode flash", "xformers"),
         ("--provide=flash-attn --without xformers -I", "", "flash_attn"),
         ("--provide fa3", "--provide flash_attn_interface", "xformers flash_attn_interface"),
@@ -242,6 +271,24 @@ def test_the_programs_own_module_of_that_name_is_left_alone(tmp_path):
     assert finish(run("-c", CALLS_IT, "--flash_attn"))[0] == "own False\n"
 
 
+@pytest.mark.parametrize(
+    ("kernels", "options", "expected"),
+    [
+        ("", [], "sageattention"),
+        ("", ["--provide=sage"], "snugattn.sageattention"),
+        ("raise ImportError('undefined symbol')", [], "snugattn.sageattention"),
+    ],
+    ids=["working", "provided", "broken"],
+)
+def test_an_installed_sageattention_is_left_alone_if_it_works(tmp_path, kernels, options, expected):
+    files = {"sageattention/__init__.py": "from . import _fused", "sageattention/_fused.py": kernels}
+    write_all(tmp_path / "site-packages", distribution("sageattention", "2.1.1", files))
+    program = "-c", "import sageattention; print(sageattention.__name__)", "--use-sage-attention"
+    output, errors = finish(run(*options, *program, PYTHONPATH=tmp_path / "site-packages"))
+    assert output == f"{expected}\n"
+    assert ("which does not import" in errors) == bool(kernels)
+
+
 FINDERS = """
 import importlib.metadata, importlib.util, sys
 
@@ -297,6 +344,7 @@ def tries(*names):
         ("", "from flash_attn.bert_padding import pad_input", "flash_attn"),
         ("", tries("flash_attn") + "import os; os._exit(0)", "flash_attn"),
         ("", "import importlib.metadata; importlib.metadata.version('flash-attn')", "flash_attn"),
+        ("", "from sageattention import sageattn", "sageattention"),
         ("", "import library", None),
         ("", "import library; 1 / 0", None),
         ("", "import library; raise ImportError('FlashAttention2 has been toggled on')", "flash_attn"),

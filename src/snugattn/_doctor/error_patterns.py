@@ -190,7 +190,7 @@ _ERRORS = {
         r"assert FLASH_ATTN_[23]_AVAILABLE",
         r"the package (?:flash_attn\w{0,10}|for FlashAttention\d) (?:seems to be not|doesn't seem to be) installed",
         r"not found in your environment: flash_attn",
-        r"Flash Attention (?:3 )?backend '\w{1,40}' is not usable because of missing package",
+        r"(?:Flash|Sage) Attention (?:3 )?backend '\w{1,40}' is not usable because of missing package",
         rf"(?:{_FLASH}|Sage ?[Aa]ttention) is not (?:installed|available)",
         r"Cannot find a working triton installation",
     ),

@@ -18,7 +18,7 @@ _ACCOUNTED_FOR_BY = {
     **dict.fromkeys(("torch-libraries", "torch-dll", "other-cudnn"), (*_MISMATCHES, "library-path")),
     "gpu-unseen": ("driver-too-old", "driver-broken"),
 }
-# The findings about flash-attn that our drop-in gets around: it is absent, does not load, or its kernels fail.
+# The findings about a library that its drop-in gets around: it is absent, does not load, or its kernels fail.
 _DROP_IN_HELPS = (
     *("missing", "not-built", "damaged", "other-python", "other-torch", "other-cuda", "other-abi", "old-system"),
     *("no-attention", "no-code", "no-dtype", "launch-refused", "out-of-resources", "strides"),
@@ -79,7 +79,7 @@ def diagnose(snapshot: Snapshot, python: str | None = None) -> list[Finding]:
     found = _joined(observed, read)
     found += _gaps(snapshot, remedies, bool(observed) or any(finding.fault for finding in read))
     for finding in found:
-        if finding.package == "flash-attn" and finding.code in _DROP_IN_HELPS:
-            finding.fixes = remedies.with_drop_in("flash-attn", finding.fixes)
+        if finding.package in ("flash-attn", "sageattention") and finding.code in _DROP_IN_HELPS:
+            finding.fixes = remedies.with_drop_in(finding.package, finding.fixes)
         finding.fixes = [remedies.shell.completed(fix) for fix in finding.fixes]
     return sorted(found, key=lambda finding: not finding.fault)

@@ -19,6 +19,7 @@ _NAMED = {
 }
 # The attention functions of release 2, which our drop-in has. Those of release 1 were called "unpadded".
 _IN_OUR_FLASH_ATTN = r"(name|attribute) '(_wrapped)?_?flash_attn_(?!unpadded)\w*(func|kvcache|ward)'"
+_IN_OUR_SAGEATTENTION = r"(name|attribute) 'sageattn(_varlen|_qk_int8_pv_fp(8_cuda(_sm90)?|16_(cuda|triton)))?'"
 _OTHER_PYTHON = "If it is installed, the program runs in another Python."
 
 
@@ -134,6 +135,8 @@ def other_release(case: ErrorCase) -> Finding:
     if name == "sageattention":
         cause = "The program needs SageAttention 2. Installing it by name gives release 1."
         fixes = [case.remedies.wheel(name, "release 2"), case.remedies.rebuild(name)]
+        if case.says(_IN_OUR_SAGEATTENTION):
+            fixes = case.remedies.with_drop_in(name, fixes)
         return case.finding("too-old", name, "sageattention is too old for this program", cause, fixes)
     cause = "The program uses a name that another release of it has."
     fixes = [case.remedies.wheel(name, "the release that the program asks for"), *case.remedies.without(name)]

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from ...flash_attn import _install as flash_attn
+from ...sageattention import _install as sageattention
 from ...xformers import _install as xformers
 from . import flash_attn_calls
 
@@ -41,6 +42,14 @@ DROP_INS = {
         r"(?:flash|fa)_?v?3",
         "on request",
         fallback="flash_attn",
+    ),
+    # Version 3 is another package, sageattn3.
+    "sageattention": DropIn(
+        "snugattn.sageattention",
+        sageattention.offer,
+        r"sage_?att(?:entio)?n(?!_?v?3)(?:_?v?[12])?(?:_varlen|_qk_int8\w*)?",
+        r"sage(?:_?v?[12])?(?:_varlen)?|_?sage_qk_int8\w*",
+        "if needed",
     ),
 }
 
