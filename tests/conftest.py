@@ -22,7 +22,7 @@ pytest.register_assert_rewrite("support")
 from snugattn._compat import torch_internals  # noqa: E402
 from snugattn._front import native  # noqa: E402
 
-from support import other_devices  # noqa: E402
+from support import int8, other_devices  # noqa: E402
 from support.sites import SITES  # noqa: E402
 from support.versions import HAS_KERNELS  # noqa: E402
 
@@ -148,6 +148,12 @@ def own_site(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """`tiled` plays a back end with an int8 kernel. It gives the precision of each call that `run()` makes."""
+    return int8.play(monkeypatch)
 
 
 @pytest.fixture

@@ -34,10 +34,10 @@ RELEASED = {
     "explain": "query, key, value, *, gpu=None, **options",
     "merge": "outputs, lses",
     "stats": "",
-    "enable": "model",
+    "enable": "model, precision='exact'",
     "disable": "model",
-    "preflight": "model, gpu=None",
-    "patch_torch": "",
+    "preflight": "model, gpu=None, *, run=None",
+    "patch_torch": "precision='exact'",
     "xformers.install": "",
     "flash_attn.install": "",
     "flash_attn.install_3": "",
@@ -56,11 +56,11 @@ RELEASED_OPTIONS = {
     "report": "--output --timeout --json",
     "doctor": "--python --gpu --binary --from --no-trials --timeout --markdown --json",
     "explain": "--head-size --gpu --training --dtype --batch --heads --key-heads --queries --keys --value-size "
-    "--causal --mask --bias --dropout --backend --json",
+    "--causal --mask --bias --dropout --backend --precision --json",
     "bench": "--turns --chart --json --way --no-jobs --dtype",
     "gpus": "--json",
     "comfyui": "--per-model --json",
-    "run": "--compare --provide --without",
+    "run": "--compare --provide --without --precision --keep-exact --measure-error",
 }
 
 

@@ -31,7 +31,7 @@ def start(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(functional, "scaled_dot_product_attention", functional.scaled_dot_product_attention)
     patches, patch_torch = contextlib.ExitStack(), patch.patch_torch
-    monkeypatch.setattr(patch, "patch_torch", lambda: patches.enter_context(patch_torch()))
+    monkeypatch.setattr(patch, "patch_torch", lambda precision: patches.enter_context(patch_torch(precision)))
     monkeypatch.setattr(attention, "announced", set())
     caplog.set_level(logging.INFO, "snugattn")
 
@@ -71,10 +71,10 @@ def own_answer(function):
     return function(*map(tokens, operands()), 4)
 
 
-def set_for(model):
+def set_for(model, **inputs):
     kind = node.NODE_CLASS_MAPPINGS["SnugattnAttention"]
-    assert (kind.INPUT_TYPES(), kind.RETURN_TYPES) == ({"required": {"model": ("MODEL",)}}, ("MODEL",))
-    [result] = getattr(kind(), kind.FUNCTION)(model=model)
+    assert (kind.INPUT_TYPES()["required"], kind.RETURN_TYPES) == ({"model": ("MODEL",)}, ("MODEL",))
+    [result] = getattr(kind(), kind.FUNCTION)(model=model, **inputs)
     return result
 
 
@@ -210,6 +210,24 @@ def test_one_model_alone_is_served(start, caplog):
     assert caplog.messages[-1].startswith("snugattn: serving a model that the workflow sets; the first call went to")
     assert (own_answer(model), models.vae_attention()(*operands())) == ("split", "normal")
     assert functional.scaled_dot_product_attention is stock
+
+
+def test_the_node_permits_int8_only_when_it_is_asked_to(start, precisions):
+    models = start()
+    choices, settings = node.SnugattnAttention.INPUT_TYPES()["optional"]["precision"]
+    assert (choices, settings["default"]) == (["exact", "int8"], "exact")
+    quick = set_for(models.Model(), precision="int8")
+    each = quick, set_for(models.Model()), models.Model()
+    assert precisions(lambda: [own_answer(model) for model in each]) == ["int8", "exact", "exact"]
+    with pytest.raises(ValueError, match="precision must be"):
+        set_for(models.Model(), precision="fp8")
+
+
+def test_comfyui_keeps_the_precision_of_a_patch_that_came_before(start, precisions):
+    with snugattn.patch_torch("int8"):
+        models = start()
+        each = models.Model(), set_for(models.Model())
+        assert precisions(lambda: [own_answer(model) for model in each]) == ["int8", "exact"]
 
 
 def test_a_comfyui_without_overrides_is_served_as_a_whole(start, caplog):

@@ -34,6 +34,8 @@ def changes():
         ({"mask": masks.Causal()}, ValueError, f"mask {same} None on ranks 0, 2; Causal"),
         *(({name: 0.5}, ValueError, f"{name} {same}") for name in ("scale", "softcap", "return_lse")),
         ({"backend": "tiled"}, ValueError, f"backend {same}"),
+        ({"precision": "int8"}, ValueError, f"precision {same} exact on ranks 0, 2; int8 on rank 1"),
+        ({"precision": "int4"}, ValueError, "precision must be 'exact' or 'int8', got 'int4'"),
         ({"strategy": "ring"}, ValueError, f"strategy {same}"),
         ({"strategy": "star"}, ValueError, "strategy must be 'ring', 'all_to_all' or None, got 'star'"),
         ({"value": value[:, :, :5]}, ValueError, "value must have the key's batch size, heads and length"),

@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 from .._bench.workloads import Workload
 from .._compat.requirements import require_torch
+from .._core import precisions
 from .._decision import Unsupported
 
 FAULT, BAD_USAGE = 1, 2
@@ -76,3 +77,10 @@ def show(*renderables: RenderableType) -> None:
         console.width = _PIPE_WIDTH
     for renderable in renderables:
         console.print(renderable)
+
+
+def precision_name(given: str) -> str:
+    try:
+        return precisions.checked(given)
+    except ValueError as error:
+        fail(f"--{error}", BAD_USAGE)

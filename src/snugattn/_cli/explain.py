@@ -3,7 +3,8 @@ from typing import Annotated, Any
 import typer
 
 from .._backends import registry
-from .common import BAD_USAGE, Json, dtype_name, fail, print_json, using_torch
+from .._core.precisions import EXACT
+from .common import BAD_USAGE, Json, dtype_name, fail, precision_name, print_json, using_torch
 
 
 def explain(
@@ -26,11 +27,13 @@ def explain(
     bias: Annotated[bool, typer.Option("--bias", help="With a bias, which training gives a gradient.")] = False,
     dropout: Annotated[float, typer.Option(min=0.0, max=1.0)] = 0.0,
     backend: Annotated[str | None, typer.Option(help=f"Force one of {', '.join(registry.NAMES)}.")] = None,
+    precision: Annotated[str, typer.Option(help="exact, or int8 to permit 8-bit query-key products.")] = EXACT,
     as_json: Json = False,
 ) -> None:
     """Say which back end and kernels would serve a call, and why the others would not. Needs no GPU."""
     if heads % (key_heads or heads):
         fail(f"--key-heads must divide --heads, {heads}, got {key_heads}", BAD_USAGE)
+    precision = precision_name(precision)
     with using_torch():
         import torch
 
@@ -54,10 +57,12 @@ def explain(
             bias=floats(1, heads, queries, keys) if bias else None,
             dropout=dropout,
             backend=backend,
+            precision=precision,
         )
     if as_json:
         kernels = [{"name": kernel.name, "shared_bytes": kernel.shared_bytes} for kernel in decision.kernels]
-        facts = {"backend": decision.backend, "kernels": kernels, "declined": decision.declined}
-        print_json(facts | {"left_to_pytorch": decision.left_to_pytorch})
+        facts: dict[str, object] = {"backend": decision.backend, "kernels": kernels, "declined": decision.declined}
+        facts |= {"left_to_pytorch": decision.left_to_pytorch}
+        print_json(facts | {"precision": decision.precision, "why_exact": decision.why_exact})
     else:
         typer.echo(decision)

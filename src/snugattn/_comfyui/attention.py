@@ -24,20 +24,21 @@ def _announce(part: str, how: str) -> bool:
     return True
 
 
-def _serve(part: str, *operands: Tensor, **options: Any) -> Any:
+def _serve(part: str, precision: str | None, *operands: Tensor, **options: Any) -> Any:
     if torch.compiler.is_compiling():
         _announce(part, "the compiler")
     elif part not in announced:
         before = Counter(stats())
-        output = patch.serve(operands, options)
+        output = patch.serve(operands, options, precision)
         for backend in Counter(stats()) - before:
             _announce(part, destination(backend))
         return output
-    return patch.serve(operands, options)
+    return patch.serve(operands, options, precision)
 
 
 def for_model(
     part: str,
+    precision: str | None,
     /,
     q: Tensor,
     k: Tensor,
@@ -52,7 +53,7 @@ def for_model(
     enable_gqa: bool = False,
     **_: object,
 ) -> Any:
-    """Attention with the arguments of ComfyUI's `optimized_attention`.
+    """Attention with the arguments of ComfyUI's `optimized_attention`, at this precision or else the patch's.
 
     The operands are (B, L, H * D), or (B, H, L, D) with `skip_reshape`, and so is the output with
     `skip_output_reshape`. A mask is (Lq, Lk), (B, Lq, Lk) or (B, H, Lq, Lk), and broadcasts. `attn_precision` asks for
@@ -69,11 +70,11 @@ def for_model(
         mask = mask.unsqueeze(1)
     if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
         mask = mask.float()  # ComfyUI's own functions add integers, but for PyTorch's, which refuses them
-    output = _serve(part, q, k, v, attn_mask=mask, scale=scale, enable_gqa=q.shape[1] > k.shape[1])
+    output = _serve(part, precision, q, k, v, attn_mask=mask, scale=scale, enable_gqa=q.shape[1] > k.shape[1])
     return output if skip_output_reshape else output.transpose(1, 2).reshape(batch, -1, heads * output.shape[-1])
 
 
 def for_vae(q: Tensor, k: Tensor, v: Tensor) -> Any:
     """Attention over the positions of (B, C, ...) tensors, with one head that has all the channels."""
     operands = (x.reshape(q.shape[0], 1, q.shape[1], -1).mT.contiguous() for x in (q, k, v))
-    return _serve("the VAE", *operands).mT.reshape(q.shape)
+    return _serve("the VAE", None, *operands).mT.reshape(q.shape)

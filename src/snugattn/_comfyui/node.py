@@ -1,4 +1,4 @@
-"""The node that sets snugattn for one model. Saved workflows name its key and its input."""
+"""The node that sets snugattn for one model. Saved workflows name its key and its inputs."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import importlib
 from typing import Any
 
 from .._compat.requirements import require_torch
+from .._core import precisions
 from . import ATTENTION_MODULE, log
 
 _OVERRIDE = "optimized_attention_override"
 _PART = "a model that the workflow sets"
+_PRECISION_HELP = "int8 trades a little accuracy for speed on long sequences, such as those of video and large images."
 
 
 class SnugattnAttention:
@@ -20,9 +22,11 @@ class SnugattnAttention:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",)}}
+        precision = list(precisions.PRECISIONS), {"default": precisions.EXACT, "tooltip": _PRECISION_HELP}
+        return {"required": {"model": ("MODEL",)}, "optional": {"precision": precision}}
 
-    def apply(self, model: Any) -> tuple[Any]:
+    def apply(self, model: Any, precision: str = precisions.EXACT) -> tuple[Any]:
+        precisions.checked(precision)
         require_torch()
         from . import attention
 
@@ -36,7 +40,7 @@ class SnugattnAttention:
             log.info("snugattn: an earlier node keeps this model's attention, and only what it passes on is served")
 
         def ours(*arguments: Any, **keywords: Any) -> Any:
-            return attention.for_model(_PART, *arguments, **keywords)
+            return attention.for_model(_PART, precision, *arguments, **keywords)
 
         def override(_: object, /, *arguments: Any, **keywords: Any) -> Any:
             return ours(*arguments, **keywords) if earlier is None else earlier(ours, *arguments, **keywords)

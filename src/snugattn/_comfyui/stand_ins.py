@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 from .._compat.import_hook import when_imported
+from .._core import permission
 from .._front import stock_fallback
 from .._front.arguments import autocast_dtype
 from .._integrations import patch
@@ -47,7 +48,7 @@ def _for_model(name: str, own: _Function, part: str) -> _Function:
             return own(q, k, v, heads, mask, *rest, **options)
         if name in _BASIC and mask is not None and mask.ndim == 2 and mask.dtype == torch.bool:
             mask = mask.unsqueeze(1)  # these two read it as (B, Lk)
-        return attention.for_model(part, q, k, v, heads, mask, *rest, **options)
+        return attention.for_model(part, None, q, k, v, heads, mask, *rest, **options)
 
     # ComfyUI's wrapper lets a model's own override go first. Releases without overrides have none.
     wrap: Callable[[_Function], _Function] | None = getattr(sys.modules[ATTENTION_MODULE], "wrap_attn", None)
@@ -103,4 +104,5 @@ def install() -> None:
     else:
         _serve_models()
         when_imported(_VAE_MODULE, _serve_vaes)
-    patch.patch_torch()  # for the models and the custom nodes that call PyTorch's function themselves
+    # For the models and the custom nodes that call PyTorch's function themselves. It keeps `run`'s precision.
+    patch.patch_torch(permission.of_patch)

@@ -142,6 +142,17 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def running_modules() -> list[torch.nn.Module]:
+    """The modules that this thread is inside a call of, innermost first."""
+    found, code = [], torch.nn.Module._call_impl.__code__
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code is code:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
+
+
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. Asking must not import the compiler, which takes seconds."""
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch.autograd import forward_ad
 
-from .problem import PRECISIONS
-
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEAST_CAP = 1e-15  # scores are divided by the cap in float32
 
@@ -165,12 +163,6 @@ def scale(value: object, head_size: int) -> float:
     if not -math.inf < number < math.inf:
         raise ValueError(f"scale must be finite, got {number}")
     return number
-
-
-def precision(value: object) -> str:
-    if not isinstance(value, str) or value not in PRECISIONS:
-        raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, got {value!r}")
-    return value
 
 
 def probability(name: str, value: object) -> float:

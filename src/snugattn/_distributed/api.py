@@ -20,7 +20,7 @@ from .agreement import AgreedCall
 from .communicator import Communicator
 
 _STRATEGIES = {"all_to_all": all_to_all.attend, "ring": ring.attend}
-_OPTIONS = ("scale", "softcap", "return_lse")  # the fields of `Options` that both strategies serve, besides the band
+_OPTIONS = ("scale", "softcap", "return_lse", "precision")  # the fields of `Options` that are served, besides the band
 _SERVED = frozenset((*_OPTIONS, features.CAUSAL, features.WINDOW))
 _TAKEN = ("mask", *_OPTIONS, "backend")
 _DEFAULTS: dict[str, Any] = api.attention.__kwdefaults__  # type: ignore[assignment]
@@ -99,8 +99,8 @@ def attention(
         value: (B, Hkv, this rank's keys, Dv).
         group: a `torch.distributed` process group; by default, all ranks.
         strategy: "all_to_all" or "ring". By default the former, if the number of ranks divides H.
-        options: `mask` (`Causal`, `Window` or both, over the whole sequence), `scale`, `softcap`, `return_lse` and
-            `backend`, as for `snugattn.attention`.
+        options: `mask` (`Causal`, `Window` or both, over the whole sequence), `scale`, `softcap`, `return_lse`,
+            `backend` and `precision`, as for `snugattn.attention`.
 
     Raises:
         ValueError, TypeError: on every rank, if any rank's arguments are invalid or the ranks disagree.

@@ -131,8 +131,8 @@ def attention_or_stock(query: torch.Tensor, key: torch.Tensor, value: torch.Tens
     if is_plain and agree and key.shape[:3] == value.shape[:3]:
         settings = options["scale"], options["dropout"], query.shape[1] != key.shape[1]
         mask, bias = options["mask"], options.get("bias")
-        tables = band_and_tensor(mask) if bias is None else (mask, bias)  # PyTorch takes one tensor
-        if (left := stock_fallback.attend(query, key, value, *tables, *settings)) is not None:
+        mask, dense = band_and_tensor(mask) if bias is None else (mask, bias)  # PyTorch takes one tensor
+        if (left := stock_fallback.attend(query, key, value, mask, dense, *settings)) is not None:
             return left
     return attention(query, key, value, **options)
 

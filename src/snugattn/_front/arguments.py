@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import pad
 
-from .._core import validate
-from .._core.problem import EXACT, Inputs, Options
+from .._core import precisions, validate
+from .._core.problem import Inputs, Options
 from .._core.visibility import EVERYTHING
 from .._masks.base import Mask, for_call
 
@@ -38,7 +38,7 @@ def normalise(
     alibi: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
-    precision: str = EXACT,
+    precision: str = precisions.EXACT,
 ) -> tuple[Inputs, Options]:
     query = autocast(validate.tensor("query", query))
     key = autocast(validate.tensor("key", key))
@@ -59,7 +59,7 @@ def normalise(
         return_lse=bool(return_lse),
         band=visible.band,
         blocks=visible.blocks,
-        precision=validate.precision(precision),
+        precision=precisions.checked(precision),
     )
     # A feature of zeros changes no result, and spares every back end the heads of size 0.
     if head_size == 0:

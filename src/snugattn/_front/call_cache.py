@@ -90,14 +90,19 @@ def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) ->
     return inputs, (*kind, of_sinks, alibi is None), geometry
 
 
+def named(settings: Settings) -> dict[str, Any]:
+    """The settings as `normalise` takes them, which is without the back end."""
+    return dict(zip(Options._fields, settings[:4], strict=False), precision=settings[5])
+
+
 def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: Stock | None) -> Options | None:
     """Validates a call. None if it is bad, or needs more done to its arguments than `attend` does."""
     query, key, value, _, sinks, alibi = inputs[:6]
-    *given, backend, precision = settings
-    named = dict(zip(Options._fields, given, strict=False), precision=precision)
     try:
-        _dispatch.check_name("backend", backend)
-        normal, options = normalise(query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **named)
+        _dispatch.check_name("backend", settings[4])
+        normal, options = normalise(
+            query, key, value, mask=mask, bias=bias, sinks=sinks, alibi=alibi, **named(settings)
+        )
     except _BAD_INPUT:
         return None
     padded = normal.query is not query or normal.value is not value

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .._compat import torch_internals, tracing
-from .._core import memory_order, validate
+from .._core import memory_order, permission, validate
+from .._core.precisions import EXACT
 from .._masks.bands import Causal
 from .._masks.base import Mask
 from . import call_cache, jagged, stock_fallback, stock_kernel
@@ -78,24 +79,24 @@ def _match_batches(*operands: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _attend(
-    operands: list[torch.Tensor], dense: torch.Tensor | None, causal: Mask | None, scale: float | None, dropout: float
+    operands: list[torch.Tensor], dense: torch.Tensor | None, causal: Mask | None, options: dict[str, Any]
 ) -> torch.Tensor:
-    """Attention over one or more batch axes."""
+    """Attention over one or more batch axes. The options are the scale, the dropout and the precision."""
     query, key, value = operands
     if query.ndim == 4:
         if dense is None or dense.dtype != torch.bool:
-            return attention(query, key, value, mask=causal, bias=dense, scale=scale, dropout=dropout)
+            return attention(query, key, value, mask=causal, bias=dense, **options)  # type: ignore[no-any-return]
         mask = dense if causal is None else causal.__and__(dense)
-        return attention(query, key, value, mask=mask, scale=scale, dropout=dropout)
+        return attention(query, key, value, mask=mask, **options)  # type: ignore[no-any-return]
     outer = query.shape[:2]
     if dense is not None and dense.shape[:2] != (1, 1):
         dense = dense.expand(*outer, *dense.shape[2:])
         if outer[0] > 0 and dense.stride(0) != dense.stride(1) * outer[1]:
             # Merging the two axes would copy the mask once for every batch that shares it.
-            each = [_attend([x[i] for x in operands], dense[i], causal, scale, dropout) for i in range(outer[0])]
+            each = [_attend([x[i] for x in operands], dense[i], causal, options) for i in range(outer[0])]
             return torch.stack(each)
     dense = None if dense is None else dense.flatten(0, 1)
-    output = _attend([x.flatten(0, 1) for x in operands], dense, causal, scale, dropout)
+    output = _attend([x.flatten(0, 1) for x in operands], dense, causal, options)
     return output.view(*outer, *output.shape[1:])
 
 
@@ -119,12 +120,12 @@ def _is_jagged_for_pytorch(query: Any, key: Any, value: Any, attn_mask: object) 
 
 
 def _attend_jagged(
-    operands: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
+    operands: tuple[torch.Tensor, ...], dropout_p: float, is_causal: bool, enable_gqa: bool, **options: Any
 ) -> torch.Tensor:
     def serve(operands: list[torch.Tensor], packed: Mask) -> torch.Tensor:
         mask = packed.__and__(_CAUSAL) if is_causal else packed
         dropout = validate.probability("dropout_p", dropout_p)
-        return attention(*_match_heads(*operands, enable_gqa), mask=mask, scale=scale, dropout=dropout)  # type: ignore[call-arg, arg-type]
+        return attention(*_match_heads(*operands, enable_gqa), mask=mask, dropout=dropout, **options)  # type: ignore[call-arg, arg-type, no-any-return]
 
     return jagged.attend(*operands, serve)  # type: ignore[call-arg, arg-type]
 
@@ -141,8 +142,7 @@ def _attend_dense(
     given: list[torch.Tensor],
     dense: torch.Tensor | None,
     causal: Mask | None,
-    scale: float | None,
-    dropout: float,
+    options: dict[str, Any],
     kernel: StockKernel,
     enable_gqa: bool,
 ) -> torch.Tensor:
@@ -160,7 +160,7 @@ def _attend_dense(
         dense = autocast(_compact(validate.broadcast("attn_mask", dense, scores)))
         dense = dense.clone() if copied else dense
         dense = dense[(None,) * missing] if missing else dense
-    output = _attend(operands, dense, causal, scale, dropout)
+    output = _attend(operands, dense, causal, options)
     output = output[(0,) * missing] if missing else output
     # A view that is made without gradients could not be changed in place with them, as PyTorch's output can.
     return output.detach() if axes != 4 and not torch_internals.may_have_derivative(output) else output
@@ -185,6 +185,25 @@ def scaled_dot_product_attention(
     place before backward may be changed. Jagged nested tensors are served as packed sequences. Other tensor subclasses
     are handed to PyTorch. So is any call on a device for which we have no kernel, unless its scores would be too large.
     """
+    return at_precision(EXACT, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def at_precision(
+    precision: str,
+    /,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """`scaled_dot_product_attention`, whose signature has no place for the precision that a call permits."""
+    if precision != EXACT and permission.is_withheld():
+        precision = EXACT
     if type(is_causal) is bool and not torch.compiler.is_dynamo_compiling():
         mask: object = _CAUSAL if is_causal else None
         if stock_fallback.in_use and _may_fall_back_at_once(query, key, value, attn_mask):
@@ -194,7 +213,7 @@ def scaled_dot_product_attention(
         bias = attn_mask
         if type(attn_mask) is torch.Tensor and attn_mask.dtype is torch.bool:  # a subclass may refuse to say
             mask, bias = _CAUSAL.__and__(attn_mask) if is_causal else attn_mask, None
-        settings = scale, dropout_p, None, False, None, "exact"
+        settings = scale, dropout_p, None, False, None, precision
         output = call_cache.attend(
             query, key, value, mask, bias, None, None, settings, (attn_mask, is_causal, enable_gqa)
         )
@@ -203,7 +222,7 @@ def scaled_dot_product_attention(
     if jagged.are_served(query, key, value) and not _is_jagged_for_pytorch(query, key, value, attn_mask):
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for nested tensors, whose sequences are the mask")
-        return _attend_jagged((query, key, value), dropout_p, is_causal, scale, enable_gqa)
+        return _attend_jagged((query, key, value), dropout_p, is_causal, enable_gqa, scale=scale, precision=precision)
     if _is_for_pytorch(query, key, value):
         keywords = {"scale": scale, "enable_gqa": enable_gqa}
         return torch_internals.stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
@@ -225,5 +244,6 @@ def scaled_dot_product_attention(
         if left is not None:
             return left
     kernel = stock_kernel.chosen_for(query, key, value, dense, dropout, bool(is_causal), bool(enable_gqa))
-    output = _attend_dense([query, key, value], dense, causal, scale, dropout, kernel, enable_gqa)
+    options = {"scale": scale, "dropout": dropout, "precision": precision}
+    output = _attend_dense([query, key, value], dense, causal, options, kernel, enable_gqa)
     return stock_kernel.as_it_returns(kernel, output)

@@ -22,8 +22,10 @@ from .rebinding import held_attention, stock_class
 _Callees = Callable[[FunctionType, str], Iterable[FunctionType]]  # (caller, a name in its code) -> functions
 
 _REBOUND_CALLS = {PYTORCHS_NAME, "dispatch_attention_fn"}
-_OUR_CALL = re.compile(r"attention(_with_cache)?|memory_efficient_attention|flash_attn_(\w*func|with_kvcache)")
-_DROP_INS = ("xformers", "flash_attn")
+_OUR_CALL = re.compile(
+    r"attention(_with_cache)?|memory_efficient_attention|flash_attn_(\w*func|with_kvcache)|sageattn\w*"
+)
+_DROP_INS = ("xformers", "flash_attn", "sageattention")
 _UNKNOWN = object()
 _SETTING_NODES = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.cmpop, ast.Tuple, ast.List, ast.Load)
 

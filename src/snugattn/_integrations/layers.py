@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from . import forward_analysis, internals, rebinding, transformers_models
-from .transformers_mask_forms import is_named_attention
+from .transformers_mask_forms import is_named_attention, uses_interface
 
 
 class Layer(NamedTuple):
@@ -81,7 +81,8 @@ def _has_projections(module: nn.Module) -> bool:
 def find(model: object) -> list[Layer]:
     found: dict[nn.Module, Layer] = {}
     for name, root in roots(model).items():
-        for layer in _within(name, root, transformers_models.interface_layers(root)):
+        interfaces = transformers_models.interface_layers(root) | transformers_models.layers_outside_models(root)
+        for layer in _within(name, root, interfaces):
             found.setdefault(layer.module, layer)
     return list(found.values())
 
@@ -91,6 +92,17 @@ def counted(model: object, found: list[Layer]) -> str:
     by_part = "" not in roots(model)
     kinds = Counter((layer.kind, layer.name.partition(".")[0] if by_part else "") for layer in found)
     return ", ".join(f"{count} {kind}{part and f' in {part}'}" for (kind, part), count in kinds.items())
+
+
+def choosing_precision(found: list[Layer]) -> list[Layer]:
+    """The layers that call snugattn or a drop-in themselves, so that `enable` has no say in their precision."""
+    return [
+        layer
+        for layer in found
+        if layer.obstacle is None
+        and rebinding.stock_class(layer.module) is type(layer.module)
+        and not uses_interface(layer.module)
+    ]
 
 
 def troubles(model: object, found: list[Layer]) -> list[str]:

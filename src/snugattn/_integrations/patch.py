@@ -18,6 +18,7 @@ import snugattn
 
 from .._compat import torch_internals
 from .._compat.import_hook import when_imported
+from .._core import permission, precisions
 from . import code_references, overrides
 
 _CAUSAL_BIAS = "torch.nn.attention.bias"
@@ -33,12 +34,20 @@ class _InvalidCall(ValueError, TypeError, RuntimeError):
     """Bad input under the patch. Programs catch PyTorch's RuntimeError, where snugattn raises one of the other two."""
 
 
-def serve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Makes the call with snugattn. TorchScript gets PyTorch's own function, since it may run without Python."""
+def serve(args: tuple[Any, ...], kwargs: dict[str, Any], precision: str | None = None) -> Any:
+    """Makes the call with snugattn, by default at the patch's precision.
+
+    TorchScript gets PyTorch's own function, since it may run without Python.
+    """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return torch_internals.stock_attention(*args, **kwargs)
+    precision = precision or permission.current()
     try:
-        return snugattn.scaled_dot_product_attention(*args, **kwargs)
+        if precision == precisions.EXACT:
+            return snugattn.scaled_dot_product_attention(*args, **kwargs)
+        from .._front import sdpa
+
+        return sdpa.at_precision(precision, *args, **kwargs)
     except (TypeError, ValueError) as refusal:
         if any(isinstance(x, torch.Tensor) and x.numel() == 0 for x in (*args, *kwargs.values())):
             return torch_internals.stock_attention(*args, **kwargs)  # it does not ask that such shapes agree
@@ -133,7 +142,8 @@ class _Patch(AbstractContextManager[None]):
     Somebody else's wrapper is never covered or removed. It must see every call, and its owner may look for it later.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
         _prepare()
         with _lock:
             current = functional.scaled_dot_product_attention
@@ -150,6 +160,7 @@ class _Patch(AbstractContextManager[None]):
             if not _open_patches and MultiheadAttention.merge_masks is _merge_masks:
                 MultiheadAttention.merge_masks = _notice_fast_path  # type: ignore[method-assign]
             _open_patches.append(self)
+            permission.of_patch = precision
             _switch_varlen()
 
     def __enter__(self) -> None:
@@ -159,6 +170,7 @@ class _Patch(AbstractContextManager[None]):
         with _lock:
             if self in _open_patches:
                 _open_patches.remove(self)
+            permission.of_patch = _open_patches[-1].precision if _open_patches else precisions.EXACT
             if _open_patches:
                 return
             _switch_varlen()
@@ -168,12 +180,15 @@ class _Patch(AbstractContextManager[None]):
                 MultiheadAttention.merge_masks = _merge_masks  # type: ignore[method-assign]
 
 
-def patch_torch() -> AbstractContextManager[None]:
+def patch_torch(precision: str = precisions.EXACT) -> AbstractContextManager[None]:
     """Makes `torch.nn.functional.scaled_dot_product_attention` ours, at once and in every thread.
 
     It does the same for the functions of `torch.nn.attention.varlen`, where torch has that module.
 
     As a context manager it lasts until the block ends, or until the last of several overlapping blocks does. Keep
     `backward()` inside the block if the model uses checkpointing, which calls attention again.
+
+    `precision="int8"` permits what it does in `snugattn.attention`, for the calls of `snugattn.xformers` too. Of
+    several open patches the latest decides. A layer that `enable` has converted keeps its own precision.
     """
-    return _Patch()
+    return _Patch(precisions.checked(precision))

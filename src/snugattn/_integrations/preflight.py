@@ -1,10 +1,12 @@
-"""Tries each kind of attention that a model has, forward and backward, before training starts."""
+"""Tries each kind of attention that a model has: forward and backward before training, or at int8 on its own inputs."""
 
 from __future__ import annotations
 
 import io
+import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +24,8 @@ from .._front.api import attention, explain
 from .._front.arguments import autocast
 from .._front.sdpa import scaled_dot_product_attention
 from .._hardware import cards, devices
-from . import layers
+from . import error_table, layers
+from .error_meter import Meter
 from .layer_config import LayerConfig, config_of
 
 # A model's own lengths come with its inputs. These are long enough for the kernels that long calls get.
@@ -143,12 +146,35 @@ def _cells(config: LayerConfig | None) -> list[str]:
     return [heads, size, str(config.dtype).removeprefix("torch."), ", ".join(config.options)]
 
 
-def preflight(model: object, gpu: str | None = None) -> Report:
+def _measure(model: object, run: Callable[[], object]) -> Report:
+    meter = Meter(layers.roots(model))
+    # A compiled call would not be measured. Nothing is compiled until the compiler, which takes seconds, is imported.
+    with (
+        meter.installed(),
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
+    ):
+        run()
+    rows = list(meter.rows.values())
+    text = "\n".join(error_table.lines(rows))
+    print(text)
+    return Report(error_table.is_sound(rows), text)
+
+
+def preflight(model: object, gpu: str | None = None, *, run: Callable[[], object] | None = None) -> Report:
     """Runs each kind of the model's attention forward and backward, compares it with float64, and prints a table.
 
     It uses each layer's own heads, dtype and device, and changes neither the model nor the random state. With `gpu`,
     such as "RTX 3090", it compiles for that card instead, and runs nothing.
+
+    With `run`, a function that runs the model on real inputs, it calls that instead, and prints the error that int8
+    made against the exact kernel in each kind of layer that permits it.
     """
+    if run is not None:
+        if not callable(run):
+            raise TypeError(f"run must be a function that runs the model, got {type(run).__name__}")
+        if gpu is not None:
+            raise ValueError(f"gpu must be None with run=, which measures on the model's own device, got {gpu!r}")
+        return _measure(model, run)
     card = None if gpu is None else devices.named(gpu)
     by_part = "" not in layers.roots(model)
     kinds = Counter(

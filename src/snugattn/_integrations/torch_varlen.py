@@ -15,6 +15,7 @@ import torch
 from torch.nn import attention
 
 from .._compat import torch_internals
+from .._core import permission
 from .._front import stock_fallback
 from ..flash_attn import _cache, _call, _layouts
 
@@ -60,7 +61,7 @@ def _attend(call: dict[str, Any]) -> Any:
     with_lse = call["return_aux"] is not None and bool(call["return_aux"].lse)
     if table is None:
         layout = _layouts.varlen(q, k, *sequences, *band, seqused_k=used)
-        out, lse = _call.attend(layout, q, k, v, scoring, False, with_lse)
+        out, lse = _call.attend(layout, q, k, v, scoring, False, with_lse, permission.current())
     else:
         out, lse = _cache.attend_to_pages((q, k, v), sequences, table, *band, scoring, with_lse, used)
     if "out" in call:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core import permission
 from .._front import stock_fallback
 from .._front.api import attention
 from .._masks.bands import Causal, Window
@@ -21,6 +22,8 @@ from .internals import NAME, PAGED_NAME
 from .transformers_mask_forms import BOOLS_OR_NONE, EAGER_ONLY, FLOATS, mask_form
 from .transformers_masks import CAUSAL, FULL, DescribedMask, for_attention, is_packed_batch, make_mask, materialised
 from .transformers_towers import PACKING
+
+PRECISION = "_snugattn_precision"  # the attribute in which `enable` gives a layer its own
 
 _CAUSAL = Causal()
 _REFUSED = {
@@ -54,6 +57,13 @@ def _is_causal_without_a_mask(module: nn.Module, is_causal: bool | None) -> bool
     return said and (form != EAGER_ONLY or _mentions(type(module), "is_causal"))
 
 
+def _precision_of(layer: nn.Module) -> str:
+    """The precision that `enable` gave the layer. One that was chosen by name has the patch's."""
+    # The compiler guards on a missing attribute. But a module is slow to say that it lacks one.
+    own = getattr(layer, PRECISION, None) if torch.compiler.is_compiling() else vars(layer).get(PRECISION)
+    return own or permission.current()
+
+
 def _chosen_keys(indices: Tensor, keys: int) -> Tensor:
     """A bool mask from the (B, Lq, count) keys that sparse attention has chosen. A negative index stands for none."""
     chosen = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool)
@@ -72,7 +82,9 @@ def _for_pytorch(given: DescribedMask, queries: int, keys: int) -> Causal | Tens
     return mask if isinstance(mask, Tensor) else materialised(given)
 
 
-def _call_pytorchs(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Tensor | None, **options: Any) -> Any:
+def _call_pytorchs(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Tensor | None, precision: str, **options: Any
+) -> Any:
     """Makes the call as "sdpa" would, for whoever intercepts PyTorch's function, or to leave it to that."""
     if bias is not None:
         if isinstance(mask, Causal):
@@ -83,7 +95,8 @@ def _call_pytorchs(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: T
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     elif group > 1:
         options["enable_gqa"] = True
-    return interception.attend(query, key, value, attn_mask=None if is_causal else mask, is_causal=is_causal, **options)
+    dense = None if is_causal else mask
+    return interception.ATTEND[precision](query, key, value, attn_mask=dense, is_causal=is_causal, **options)
 
 
 def attend(
@@ -137,10 +150,11 @@ def attend(
         chosen = _chosen_keys(indices, keys)
         mask = chosen.tril() if isinstance(mask, Causal) else chosen if mask is None else mask.__and__(chosen)
     if calls_pytorchs:
-        output = _call_pytorchs(query, key, value, mask, bias, dropout_p=dropout, scale=scaling)
+        output = _call_pytorchs(query, key, value, mask, bias, _precision_of(module), dropout_p=dropout, scale=scaling)
         return output.transpose(1, 2).contiguous(), None
     inputs = [_as_one_row(x) for x in (query, key, value)] if as_one_row else (query, key, value)
     options: dict[str, Any] = {"mask": mask, "bias": bias, "scale": scaling, "dropout": dropout, "softcap": softcap}
+    options["precision"] = _precision_of(module)
     if sinks is None or sinks.numel() == heads:
         output = attention(*inputs, **options, sinks=None if sinks is None else sinks.flatten())
     else:  # each query has its own, (B, H, Lq, 1), which takes its share of the softmax

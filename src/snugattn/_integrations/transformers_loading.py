@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from .._core.precisions import EXACT
 from . import layers, rebinding, transformers_documents, transformers_models
 from .internals import NAME, implementation_of
 from .transformers import register
@@ -52,7 +53,7 @@ def _on_built(root: nn.Module, _: object) -> None:
     transformers_models.follow_packing(root)
     modules = {module for model in named for module in model.modules()}
     for module in modules:
-        rebinding.convert(module)
+        rebinding.convert(module, EXACT)
     found = [layer for layer in layers.find(root) if layer.module in modules]
     if troubles := layers.troubles(root, found):
         share = "only part" if any(layer.obstacle is None for layer in found) else "none"

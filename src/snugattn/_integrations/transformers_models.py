@@ -9,8 +9,8 @@ from torch import nn
 
 from . import rebinding, transformers_batching, transformers_documents, transformers_towers
 from .forward_analysis import words_in_forward
-from .internals import FUSED_FLAGS, INTERFACE_FLAG, NAME, SDPA_FLAG, choose, has_choice, implementation_of
-from .transformers import register
+from .internals import FUSED_FLAGS, INTERFACE_FLAG, NAME, SDPA_FLAG, choose, chosen_in, has_choice, implementation_of
+from .transformers import PRECISION, register
 from .transformers_documents import CALLS_PYTORCH
 from .transformers_mask_forms import PREVIOUS, is_model, package_of, remember, uses_interface
 from .transformers_masks import sdpa_mask_with_documents
@@ -64,6 +64,17 @@ def interface_layers(root: nn.Module) -> dict[nn.Module, str | None]:
     return {layer: reasons.get(id(model.config)) for layer, model in owners.items()}
 
 
+def layers_outside_models(root: nn.Module) -> dict[nn.Module, str | None]:
+    """Like `interface_layers`, for those whose model is not within `root`. That model has chosen for them."""
+    owners = _owners(root)
+    reason = "its transformers model has chosen another attention; enable that whole model first"
+    return {
+        layer: None if chosen_in(getattr(layer, "config", None)) == NAME else reason
+        for layer in root.modules()
+        if layer not in owners and uses_interface(layer)
+    }
+
+
 def _choices(root: nn.Module) -> dict[Any, bool]:
     """Whether each model can use ours, outermost first. One that holds others may make their masks."""
     layers, models = interface_layers(root), models_in(root)
@@ -93,7 +104,7 @@ def _calls_pytorch(model: nn.Module) -> bool:
     return any(map(rebinding.calls_attention, model.modules()))
 
 
-def convert(root: nn.Module) -> None:
+def convert(root: nn.Module, precision: str) -> None:
     choices = _choices(root)
     before = {model: implementation_of(model) for model in choices}
     if any(can and before[model] != NAME for model, can in choices.items()):
@@ -108,6 +119,8 @@ def convert(root: nn.Module) -> None:
             follow_documents(model)
     if any(choices.values()):
         follow_packing(root)
+    for layer in filter(uses_interface, root.modules()):
+        vars(layer)[PRECISION] = precision
 
 
 def fall_back(root: nn.Module) -> None:
@@ -125,6 +138,8 @@ def restore(root: nn.Module) -> None:
     models = models_in(root)
     for model in models:
         vars(model).pop(CALLS_PYTORCH, None)
+    for module in root.modules():
+        vars(module).pop(PRECISION, None)
     if all(implementation_of(model) != NAME for model in models):
         return
     _own_configurations(root)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from .. import _counts
 from .._compat.import_hook import when_imported
 from .._compat.requirements import check_torch_without_importing, require_torch
-from . import call_counts, comfyui_attention, compare, subprocesses
+from . import call_counts, comfyui_attention, compare, int8_options, subprocesses
 from .drop_ins import hints, provider
 from .startup.snugattn_notices import FOLDER_VARIABLE, say_left_alone, say_once
 
@@ -36,13 +36,15 @@ def _torch_passes(check: Callable[[], None]) -> bool:
     return not _torch_is_unfit
 
 
-def _patch() -> None:
+def _patch(int8: int8_options.Int8Options) -> None:
     global _is_patched
     if _torch_passes(require_torch):
         try:
             from .._integrations.patch import patch_torch
 
-            patch_torch()
+            if int8.kept_exact:
+                int8_options.keep_exact(int8.kept_exact, os.environ.get(FOLDER_VARIABLE, ""))
+            patch_torch(int8.precision)
             _is_patched = True
         except Exception as error:
             _leave_alone(error)
@@ -67,6 +69,7 @@ def _summarize_at_exit(folder: str, standard_error: os.stat_result) -> None:
 
 
 def switch_on() -> None:
+    int8 = int8_options.Int8Options.of(os.environ)
     _counts.listeners.append(_announce)
     if folder := os.environ.get(FOLDER_VARIABLE):
         _counts.listeners.append(call_counts.CallCounts(folder).add)
@@ -77,8 +80,10 @@ def switch_on() -> None:
             from .compare import hooks
 
             hooks.install(folder)
+        if int8.measures_error:
+            int8_options.measure_error(folder)
     subprocesses.install_hooks()
     # Libraries ask for xformers before they import torch, and with an old torch they must find their own.
     provider.install(lambda: _torch_passes(check_torch_without_importing))
     comfyui_attention.install_hooks(lambda: _is_patched)
-    when_imported("torch", _patch)
+    when_imported("torch", lambda: _patch(int8))

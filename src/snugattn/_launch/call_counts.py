@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._backends import registry
 from .._counts import STOCK
-from . import mapped_file
+from . import int8_options, mapped_file
 from .compare import RECORD_PREFIX
 from .drop_ins import hints
 from .startup.snugattn_notices import say
@@ -66,6 +66,6 @@ def summarize(folder: str) -> None:
 
             for line in report.lines(records.read(folder)):
                 say(line)
-        for line in hints.lines(folder):
+        for line in (*int8_options.lines(folder), *hints.lines(folder)):
             say(line)
         shutil.rmtree(folder, ignore_errors=True)

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from . import call_counts, compare, interpreters, isolated
+from . import call_counts, compare, int8_options, interpreters, isolated
 from .drop_ins import choices
 from .startup.snugattn_notices import FOLDER_VARIABLE, say
 
@@ -36,12 +36,19 @@ def _reached(command: list[str], environment: Mapping[str, str]) -> list[str]:
         return command
 
 
-def run(words: Sequence[str], comparing: bool = False, chosen: Mapping[str, str] = {}) -> NoReturn:
+def run(
+    words: Sequence[str],
+    comparing: bool = False,
+    chosen: Mapping[str, str] = {},
+    int8: int8_options.Int8Options = int8_options.DEFAULTS,
+) -> NoReturn:
     """Runs the program with the `chosen` drop-ins, and exits with its status. Raises OSError if it cannot start."""
     command, folder = interpreters.command_for(words), _shared_folder()
     paths = os.pathsep.join(filter(None, [str(isolated.STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, FOLDER_VARIABLE: folder, compare.VARIABLE: "1" * comparing}
     environment[choices.VARIABLE] = choices.encoded({**choices.for_program(words), **chosen})
+    environment |= int8.variables()
+    int8_options.prepare(int8, folder)
     try:
         command = _reached(command, environment)
         if interpreters.WINDOWS:

@@ -23,7 +23,8 @@ import torch
 from torch import Tensor
 
 from .._compat import torch_internals
-from .._core.problem import EXACT, Direction, Gradients, Inputs, Needs, Options
+from .._core.precisions import EXACT
+from .._core.problem import Direction, Gradients, Inputs, Needs, Options
 from .._core.visibility import Band
 from . import levels
 from .fields import ALIBI, PER_DIRECTION, picked, spread

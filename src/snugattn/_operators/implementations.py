@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from .. import _serve
 from .._backends.base import Point, Saved
 from .._core import memory_order
-from .._core.problem import EXACT, Direction, Needs, statistics_dtype
+from .._core.precisions import EXACT
+from .._core.problem import Direction, Needs, statistics_dtype
 from .fields import differentiable_fields, picked
 
 if TYPE_CHECKING:

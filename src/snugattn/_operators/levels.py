@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from .._compat import functorch, torch_internals
-from .._core.problem import EXACT, Direction
+from .._core.precisions import EXACT
+from .._core.problem import Direction
 from . import batching, derivatives, implementations
 from .fields import ALIBI, PER_DIRECTION
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._backends.dropout import draw_seed
 from .._core import validate
+from .._core.precisions import EXACT
 from .._core.problem import Inputs, Options, statistics_dtype
 from .._dropin.operands import BAD_INPUT, check_operands, keeping_halves
 from .._front import stock_fallback
@@ -72,7 +73,14 @@ def _with_seed(inputs: Inputs, options: Options) -> tuple[tuple[Any, ...], Any]:
 
 
 def attend(
-    layout: Dense, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, deterministic: bool, with_lse: bool
+    layout: Dense,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    deterministic: bool,
+    with_lse: bool,
+    precision: str = EXACT,
 ) -> tuple[Tensor, Any]:
     """Returns the output, which is contiguous, and the log-sum-exp or None. As in flash-attn, that has no gradient."""
     try:
@@ -82,7 +90,9 @@ def attend(
         else:
             operands = layout.queries(q), layout.keys(k), layout.keys(v)
             serve: Any = attention_or_stock if stock_fallback.applies(q.device) else attention
-            found = keeping_halves(serve, *operands, mask=layout.mask, return_lse=with_lse, **scoring.keywords())
+            found = keeping_halves(
+                serve, *operands, mask=layout.mask, return_lse=with_lse, precision=precision, **scoring.keywords()
+            )
     except BAD_INPUT:
         check_operands(layout.AXES, q, k, v)  # only now, to spare every good call its cost
         raise

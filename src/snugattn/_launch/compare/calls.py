@@ -17,7 +17,7 @@ from ..._masks.base import Mask
 _CAUSAL = Causal()
 _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _SCORE_COPIES = 4  # float32 tensors of the scores' size that PyTorch's math back end holds at once
-_COMPARED = ("scale", "dropout", "backend")  # of the options of `attention`, besides its mask and bias
+_COMPARED = ("scale", "dropout", "backend", "precision")  # of the options of `attention`, besides its mask and bias
 _OPERAND_COPIES = 4  # the output, gradients, casts and repeated heads
 
 

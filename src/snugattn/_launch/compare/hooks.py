@@ -66,13 +66,13 @@ class _Hooks:
         """Wraps the patch's `serve`. It loads in the middle of an import that may be ours, so this imports none."""
         from torch.compiler import is_compiling
 
-        watching = functools.cache(
-            lambda: self.watched(lambda *args, **kwargs: serve(args, kwargs), is_attention=False)
-        )
+        @functools.cache
+        def watching(precision: str | None) -> Function:
+            return self.watched(lambda *args, **kwargs: serve(args, kwargs, precision), is_attention=False)
 
         @functools.wraps(serve)
-        def serving(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return serve(args, kwargs) if is_compiling() else watching()(*args, **kwargs)
+        def serving(args: tuple[Any, ...], kwargs: dict[str, Any], precision: str | None = None) -> Any:
+            return serve(args, kwargs, precision) if is_compiling() else watching(precision)(*args, **kwargs)
 
         return serving
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._core import validate
+from ...._core import permission, validate
 from ...._front.api import attention as _attention
 from ...._front.arguments import autocast_dtype as _autocast_dtype
 from ...._masks.bands import Causal as _Causal
@@ -38,7 +38,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None, **options: An
         q, k, v = (x.reshape(-1, len(dense), *x.shape[-2:]) for x in (q, k, v))
     elif q.ndim == 3:
         q, k, v = q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
-    output: Tensor = _attention(q, k, v, **options)
+    output: Tensor = _attention(q, k, v, precision=permission.current(), **options)
     return output.reshape(shape)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...._compat.torch_internals import may_have_derivative
-from ...._core import validate
+from ...._core import permission, validate
 from ...._front import stock_fallback
 from ...._front.api import attention, attention_or_stock
 from ...._front.arguments import autocast_dtype
@@ -98,6 +98,7 @@ def attend(
     """Returns the output, contiguous in the query's layout, and the (B, [G,] H, Mq) log-sum-exp or None.
 
     As in xformers, autocast leaves the dtype alone. It decides only between dtypes that differ, which xformers refuses.
+    It has the patch's precision. But a call for the log-sum-exp is exact, since the program may run backward from it.
     """
     mask, bias, order = translate(query, key, value, attn_bias)
     dropout = p if type(p) is float and p == 0 else validate.probability("p", p)
@@ -108,7 +109,13 @@ def attend(
     if not q.dtype == k.dtype == v.dtype:
         dtype = cast or torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    options = {"mask": mask, "bias": None if bias is None else _bias_by_head(bias, query), "scale": scale}
+    options: dict[str, Any] = {
+        "mask": mask,
+        "bias": None if bias is None else _bias_by_head(bias, query),
+        "scale": scale,
+    }
+    if not return_lse:
+        options["precision"] = permission.current()
     serve: Any = attention_or_stock if stock_fallback.applies(q.device) else attention
     if cast in (None, q.dtype):
         found = serve(q, k, v, dropout=dropout, return_lse=return_lse, **options)
