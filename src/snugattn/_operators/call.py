@@ -47,8 +47,7 @@ SCHEMAS = {
 
 _SINGLES = len(Inputs._fields) - 1  # the inputs before the list of masks
 _FIRST_OPTION = len(Inputs._fields)
-_LEADING_OPTIONS = Options._fields.index("precision")
-_AFTER_OPTIONS = _FIRST_OPTION + _LEADING_OPTIONS
+_AFTER_OPTIONS = _FIRST_OPTION + Options._fields.index("precision")
 
 # A call's slots are its single inputs; output, statistics, d_output and d_lse; each direction; and the masks.
 _OUTPUT, _INCOMING, _FIRST_TANGENT = _SINGLES, _SINGLES + 2, _SINGLES + 4
@@ -94,10 +93,11 @@ class OperatorCall(NamedTuple):
         return self.call_operator() if torch.compiler.is_compiling() else _run_eagerly(self)
 
     def call_operator(self) -> Any:
-        fields = (*self.inputs, *self.options[:_LEADING_OPTIONS], self.needs, self.backend)
+        *options, precision = self.options  # torch 2.6 cannot compile a slice of a named tuple
+        fields = (*self.inputs, *options, self.needs, self.backend)
         arguments: list[Any] = [list(field) if isinstance(field, tuple) else field for field in fields]
         if self.output is None:
-            return torch.ops.snugattn.forward.default(*arguments, self.options.precision)
+            return torch.ops.snugattn.forward.default(*arguments, precision)
         tangents = [tangent for direction in self.directions for tangent in direction]
         has_tangent = [tangent is not None for tangent in tangents]
         arguments += [self.output, self.statistics, picked(tangents, has_tangent), has_tangent]
