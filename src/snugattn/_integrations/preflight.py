@@ -41,7 +41,10 @@ class _Outcome(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `preflight` found, which prints as a table. It is `ok` if snugattn serves a layer, and all such passed."""
+    """What `preflight` found, which prints as a table. It is `ok` if snugattn serves a layer, and all such passed.
+
+    With `run=`, it is `ok` if int8 served some call, and every error is finite.
+    """
 
     ok: bool
     _text: str
