@@ -22,9 +22,9 @@ def off_boundary(tensor):
 
 
 @pytest.mark.parametrize("keys", [5, 77])
-@pytest.mark.parametrize("shape", [(-1,), (3, -1), (4, 3, -1), (2, 1, 1, -1), (2, 1, 3, 1), ()])
+@pytest.mark.parametrize("shape", [(-1,), (3, -1), (2, 3, -1), (2, 1, 1, -1), (2, 1, 3, 1), ()])
 def test_masks_broadcast(site, shape, keys):
-    site.check(*operands(2, 4, 3, keys, 8, HALF), mask=some_mask(*(keys if size == -1 else size for size in shape)))
+    site.check(*operands(2, 2, 3, keys, 8, HALF), mask=some_mask(*(keys if size == -1 else size for size in shape)))
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5), (2, 5), (1, 2, 4, 3, 5)])
@@ -78,9 +78,9 @@ def test_only_the_bias_needs_a_gradient(site):
     assert_values(results["bias"], [-0.0799, -0.1301, -0.1167, 0.3267])
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 33, 33), (2, 1, 1, 33), (2, 1, 33, 33), (2, 4, 33, 33), (33, 1), (4, 1, 1)])
+@pytest.mark.parametrize("shape", [(1, 3, 33, 33), (2, 1, 1, 33), (2, 1, 33, 33), (2, 3, 33, 33), (33, 1), (3, 1, 1)])
 def test_a_bias_gradient_is_summed_where_it_broadcasts(site, shape):
-    results = site.check(*operands(2, 4, 33, 33, 16, HALF), bias=torch.randn(shape), d_lse=torch.randn(2, 4, 33))
+    results = site.check(*operands(2, 3, 33, 33, 16, HALF), bias=torch.randn(shape), d_lse=torch.randn(2, 3, 33))
     assert results["bias"].dtype == torch.float32
 
 
@@ -117,14 +117,15 @@ ODD_LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", ODD_LAYOUTS)
-@pytest.mark.parametrize("which", range(4), ids=["query", "key", "value", "d_output"])
-def test_an_odd_layout_right_after_a_usual_one(site, which, layout):
-    tensors = [torch.randn(2, 1, 33, 64).half() for _ in range(4)]
-    site.run(*tensors[:3], d_output=tensors[3])
-    tensors[which] = ODD_LAYOUTS[layout](tensors[which])
-    before = [tensor.clone() for tensor in tensors]
-    site.check(*tensors[:3], d_output=tensors[3])
-    assert all(map(torch.equal, tensors, before))
+def test_an_odd_layout_right_after_a_usual_one(site, layout):
+    usual = [torch.randn(2, 1, 33, 64).half() for _ in range(4)]  # the query, the key, the value and d_output
+    for which in range(4):
+        if which == 0 or not site.interpreted:  # the call cache keeps it, and the interpreter is slow to repeat it
+            site.run(*usual[:3], d_output=usual[3])
+        tensors = [ODD_LAYOUTS[layout](x) if place == which else x for place, x in enumerate(usual)]
+        before = [tensor.clone() for tensor in tensors]
+        site.check(*tensors[:3], d_output=tensors[3])
+        assert all(map(torch.equal, tensors, before))
 
 
 def test_the_gradient_of_a_plain_sum(site):
@@ -134,9 +135,9 @@ def test_the_gradient_of_a_plain_sum(site):
 @pytest.mark.parametrize("order", [*itertools.permutations(range(4))][::2], ids=str)
 @pytest.mark.parametrize("value_size", [8, 16])
 def test_the_output_has_the_querys_memory_order(site, order, value_size):
-    shape = (2, 3, 7, 8)
+    shape = (2, 2, 7, 8)
     query = torch.randn([shape[axis] for axis in order]).half().permute([order.index(axis) for axis in range(4)])
-    output = site.check(query, tokens(2, 3, 5, 8, HALF), tokens(2, 3, 5, value_size, HALF))["output"]
+    output = site.check(query, tokens(2, 2, 5, 8, HALF), tokens(2, 2, 5, value_size, HALF))["output"]
     assert output.permute(order).is_contiguous()
 
 

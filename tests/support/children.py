@@ -7,6 +7,8 @@ import textwrap
 from pathlib import Path
 
 TESTS = Path(__file__).parent.parent
+# Collections that scan torch's objects, as it loads and again at exit, take a quarter of a short child's time.
+_RARE_COLLECTIONS = "import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)\n"
 
 
 def start(*arguments, **variables):
@@ -29,4 +31,4 @@ def finish(child, code=0):
 
 
 def run_code(source, **variables):
-    return finish(start("-c", textwrap.dedent(source), **variables))[0]
+    return finish(start("-c", _RARE_COLLECTIONS + textwrap.dedent(source), **variables))[0]

@@ -72,6 +72,8 @@ def instructions_of(built):
 
 def spills_in_wgmma_loops(built):
     """The number of instructions that spill or reload a register, in the innermost loops that have a wgmma."""
+    if "wgmma" not in built._kernel.asm["ptx"]:
+        return 0
     names, loops = instructions_of(built)
     # A wait for an mbarrier retries from the kernel's end, and its jump back is no loop.
     loops = [loop for loop in loops if any("GMMA" in name for name in names[loop]) and "EXIT" not in names[loop]]

@@ -8,6 +8,7 @@ import torch
 
 import snugattn
 from snugattn import _dispatch, masks
+from snugattn._backends.triton.variant import Role
 from snugattn._core.kv_cache import CacheInputs
 from snugattn._core.problem import Direction, Options, Problem
 from snugattn._core.visibility import Band
@@ -15,6 +16,7 @@ from snugattn._hardware import devices
 from snugattn._hardware.cards import ARCHITECTURES
 
 from .children import run_code
+from .recording import RecordingKernel
 
 
 def blocks(size):
@@ -48,6 +50,20 @@ def _with_tangents():
 
 def limit_sm_86(shared_bytes):
     ARCHITECTURES["sm_86"] = ARCHITECTURES["sm_86"]._replace(shared_bytes=shared_bytes)
+
+
+def compile_only(is_wanted):
+    """Gives each other build a kernel that fits anywhere. It is for those that another test compiles."""
+    from snugattn._backends.compiler import compile
+
+    own = compile.kernel_for
+    compile.kernel_for = lambda build, *rest: own(build, *rest) if is_wanted(build) else RecordingKernel(build, None)
+
+
+def compile_helpers_once():
+    """Leaves out all but the first variant of the two small kernels that nearly every backward has."""
+    first, helpers = {}, (Role.PREPROCESS, Role.COMBINE_DKDV)
+    compile_only(lambda build: build.role not in helpers or first.setdefault(build.role, build) == build)
 
 
 def plan(gpu, size, dtype, queries=4096, keys=4096, *, batches=2, key_heads=8, training=True, jvp=False, **options):
@@ -91,7 +107,7 @@ def main_loops(every=False):
 
     found = []
     for (build, _), kernel in compile._compiled.items():
-        names, loops = instructions_of(kernel)
+        names, loops = instructions_of(kernel) if "mma" in kernel._kernel.asm["ptx"] else ([], [])
         with_matmuls = [names[loop] for loop in loops if any("MMA" in name for name in names[loop])]
         found += [(build.role.name, loop) for loop in with_matmuls[: None if every else 1]]
     return found

@@ -9,11 +9,11 @@ from support.versions import needs_triton
 
 pytestmark = [pytest.mark.fit, needs_triton]
 
-LARGE_HEAD = "plan('sm_86', 512, 'float16')"  # whose kernels compile quickly
+TWO_QUICK_KERNELS = "[plan('sm_86', 512, dtype, training=False) for dtype in ('float16', 'bfloat16')]"
 
 
 def test_a_later_process_finds_every_kernel_whatever_it_plans_first(tmp_path):
-    calls = ["plan('sm_86', 16, 'float16', 64, 64)", LARGE_HEAD]
+    calls = ["plan('sm_86', 16, 'float16', 64, 64)", "plan('sm_86', 512, 'float16')"]
     first = planned(f"[{', '.join(calls)}]", TRITON_CACHE_DIR=tmp_path)
     forbid = "import triton; triton.compile = None"
     assert planned(f"[{', '.join(calls[::-1])}]", forbid, TRITON_CACHE_DIR=tmp_path) == first[::-1]
@@ -21,11 +21,11 @@ def test_a_later_process_finds_every_kernel_whatever_it_plans_first(tmp_path):
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
-    """A cache folder, a copy of its contents, and the plan that filled it. Its records hold absolute paths."""
+    """A cache folder, a copy of its contents, and the plans that filled it. Its records hold absolute paths."""
     folder, copy = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("copy")
-    plan = planned(LARGE_HEAD, TRITON_CACHE_DIR=folder)
+    plans = planned(TWO_QUICK_KERNELS, TRITON_CACHE_DIR=folder)
     shutil.copytree(folder, copy, dirs_exist_ok=True)
-    return folder, copy, plan
+    return folder, copy, plans
 
 
 @pytest.mark.parametrize("trouble", ["damaged", "unwritable", "one byte of code", "short code and no index"])
@@ -40,7 +40,7 @@ def test_a_cache_that_is_of_no_use_is_ignored(filled, trouble):
         shutil.rmtree(folder / "snugattn")
     folder = path / "under a file" if trouble == "unwritable" else folder
     setup = "from snugattn._backends.compiler import cache_folder"
-    found, notices = planned(f"[{LARGE_HEAD}, cache_folder.notices()]", setup, TRITON_CACHE_DIR=folder)
+    found, notices = planned(f"[{TWO_QUICK_KERNELS}, cache_folder.notices()]", setup, TRITON_CACHE_DIR=folder)
     assert found == expected
     if trouble != "damaged":  # some releases of Triton replace a damaged record themselves
         assert ("cannot be written" if trouble == "unwritable" else "is damaged") in notices[0][0]

@@ -40,14 +40,16 @@ CASES = {
     "head 80": "80, 'float16'",
     "mask as bits": "64, 'float16', mask=dense_mask()",
 }
-# sm_86 and sm_90 get every case, since they have tiles of their own. The other targets have sm_86's tiles. Those with
-# their own matrix instructions get each kind of kernel, and those with sm_86's, and at least its memory, get two.
+# sm_86 and sm_90 get every case, since they have tiles of their own. The other targets have sm_86's tiles. AMD's two
+# have one compiler and 64 KiB, so they share the kinds of kernel. sm_100 has room for all, and gets those that take
+# most of its tensor memory. The rest have sm_86's matrix instructions and at least its memory.
 # With --whole-fit, every target gets every case.
-KINDS = [name for name in CASES if name not in ("cross", "head 80", "mask as bits")]
 USUAL = {
-    **dict.fromkeys(("sm_80", "sm_89", "sm_120"), ("cross", "large head")),
-    **dict.fromkeys(("sm_100", "gfx942"), KINDS),
-    "gfx1100": [*KINDS, "mask as bits"],
+    **dict.fromkeys(("sm_80", "sm_89"), ("decode",)),
+    "sm_120": ("cross", "large head"),
+    "sm_100": ("large head", "float32 head 160", "head 256", "decode", "jvp"),
+    "gfx942": ("head 160", "large head", "float32", "every option", "decode", "jvp"),
+    "gfx1100": ("float32 head 160", "head 256", "decode", "padded decode", "mask as bits"),
 }
 STEPS_DOWN = {("gfx942", "decode")}  # three stages of 64 keys take more than 64 KiB there
 
@@ -58,8 +60,10 @@ def pytest_generate_tests(metafunc):
 
 
 def test_first_choices_compile_and_fit(request, target):
-    names = CASES if request.config.getoption("--whole-fit") else USUAL.get(target, CASES)
-    found = planned("{" + ", ".join(f"{name!r}: plan({target!r}, {CASES[name]})" for name in names) + "}")
+    is_whole = request.config.getoption("--whole-fit")
+    names = CASES if is_whole else USUAL.get(target, CASES)
+    plans = ", ".join(f"{name!r}: plan({target!r}, {CASES[name]})" for name in names)
+    found = planned(f"{{{plans}}}", "" if is_whole or target == "sm_86" else "compile_helpers_once()")
     for name, plan in found.items():
         assert plan["backend"] == "triton", plan["text"]
         assert not plan["passed_over"] or (target, name) in STEPS_DOWN, (name, plan["passed_over"])
@@ -140,7 +144,7 @@ def test_a_kernel_that_reads_an_absent_mask_is_noticed():
 
 def test_float32_causal_blocks_of_128_fit_99_and_64_kib(request):
     cases = [(size, dropout) for size in (4, 32, 128) for dropout in (0.0, 0.1)]
-    cases = cases if request.config.getoption("--whole-fit") else [(4, 0.1), (32, 0.0), (128, 0.1)]
+    cases = cases if request.config.getoption("--whole-fit") else [(32, 0.0), (128, 0.1)]
     call = "plan('sm_86', size, 'float32', mask=blocks(128) & masks.Causal(), dropout=dropout)"
     found = planned(f"[(kib, limit_sm_86(kib * 1024) or {call}) for kib in (99, 64) for size, dropout in {cases}]")
     for kib, plan in found:

@@ -211,7 +211,10 @@ EXPLAIN = """
 
 COMPILE = """
     from snugattn._backends.compiler import ptx
+    from snugattn._backends.triton.variant import LISTS
     from support.machine_code import absent_arguments_in_use, spills_in_wgmma_loops
+    from support.planning import compile_only
+    compile_only(lambda build: type(build.role) is HopperRole or build.role in LISTS)  # test_fit.py has the others
     backends = [explain(*case[:2], **case[2]).backend for case in CASES]
     found = []
     for (build, _), kernel in compile._compiled.items():
