@@ -59,7 +59,7 @@ def run(
         ),
     ] = False,
 ) -> None:
-    """Run an unmodified program with snugattn in place of PyTorch's attention, xformers and flash-attn."""
+    """Run an unmodified program with snugattn in place of PyTorch's attention, xformers, flash-attn and others."""
     if compare and measure_error:
         fail("--measure-error would spoil the times of --compare; give them in separate runs", BAD_USAGE)
     kept = tuple(name for names in keep_exact or () for name in map(str.strip, names.split(",")) if name)
