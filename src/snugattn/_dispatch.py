@@ -13,7 +13,8 @@ from ._backends import registry
 from ._backends.base import Backend, Declined, Plan, Reason
 from ._compat import torch_internals
 from ._core import features, symbolic
-from ._core.problem import EXACT, Geometry, Needs, Options, Problem
+from ._core.precisions import EXACT
+from ._core.problem import Geometry, Needs, Options, Problem
 from ._decision import Decision, Unsupported
 from ._hardware import devices
 from ._hardware.devices import Device

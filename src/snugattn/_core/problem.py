@@ -10,10 +10,9 @@ import torch
 
 from .._compat import torch_internals
 from .memory_order import strides_like
+from .precisions import EXACT
 from .symbolic import pinned, present_values
 from .visibility import OPEN, Band
-
-EXACT, INT8 = PRECISIONS = ("exact", "int8")
 
 
 class Inputs(NamedTuple):

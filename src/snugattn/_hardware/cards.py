@@ -7,6 +7,7 @@ from typing import NamedTuple
 KIB = 1024
 MOST_STOCK_GIB = 2  # on a device that has only `tiled`, the memory that PyTorch's attention may take for scores
 TURING = "sm_75"
+INT8_TARGETS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_120", "sm_121")  # that the int8 kernels are built for
 
 
 class Architecture(NamedTuple):
@@ -164,3 +165,8 @@ def find(name: str) -> tuple[str, Architecture]:
     near = [spellings[spelling] for spelling in difflib.get_close_matches("".join(typed), spellings)]
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
     raise ValueError(f"{name!r} is not a known card or target.{hint} `snugattn gpus` lists them.")
+
+
+def is_geforce(name: str) -> bool:
+    """Whether this is a card of the RTX 20 to 50 series, on which float32 sums halve the rate of a float16 matmul."""
+    return re.search(r"RTX [2-5]0[5-9]0", name) is not None

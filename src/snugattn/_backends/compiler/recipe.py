@@ -15,6 +15,7 @@ from ..._core.symbolic import leaves, map_leaves
 
 TYPE_NAMES = {
     torch.bool: "u8",
+    torch.int8: "i8",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float16: "fp16",

@@ -3,18 +3,20 @@
 import torch
 
 from ..._core import features
+from ..._core.precisions import INT8
 from ..._core.problem import Problem
 from ..._hardware import releases
 from ..._hardware.devices import Device
 from .. import triton
 from ..base import Declined, Plan, Reason
 from ..compiler import toolchain
+from ..triton.heuristics import int8
 from ..triton.heuristics.kernel_choice import suits_large_head_backward
 from ..triton.variant import Access, variant_of
 from .heuristics import kernel_choice
 from .roles import HopperRole
 
-FEATURES = features.MASKS | {"bias", "softcap", "sinks", "return_lse", "deterministic"}
+FEATURES = features.MASKS | {"bias", "softcap", "sinks", "return_lse", "deterministic", features.PRECISION}
 WHY_NOT: dict[str, str] = {}
 
 _HEADS, _WIDE_HEADS = range(40, 257, 8), range(264, 513, 8)
@@ -60,6 +62,10 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         return [Reason("it needs an sm_90 GPU, such as an H100")]
     has_the_features = features.of_problem(problem) <= FEATURES
     found = [Reason(cause) for cause, applies in _refusals(problem, has_the_features).items() if applies]
+    if problem.options.precision == INT8:
+        found += [Reason(cause) for cause, applies in int8.why_none(problem).items() if applies]
+        if not (found or forced or kernel_choice.int8_pays(problem, device)):
+            return [Reason("int8 would be no faster here")]
     if toolchain.interpreting():
         found.append(Reason("Triton's interpreter does not run Gluon"))
     if found or not has_the_features:
@@ -67,7 +73,7 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     if not any(isinstance(role, HopperRole) for role in kernel_choice.roles(problem, device, forced)):
         return [Reason("triton is as fast at these sizes")]
     # Without their remedies: `triton` has the same trouble, and gives the one warning.
-    return [Reason(reason.cause) for reason in triton.reasons(problem, device, forced)] or _version_reasons()
+    return [Reason(reason.cause) for reason in triton.reasons(problem, device, True)] or _version_reasons()
 
 
 def plan(problem: Problem, device: Device, forced: bool, to_run: bool) -> Plan:

@@ -16,7 +16,7 @@ from ..triton.heuristics.splits import Splits
 from ..triton.kernel_set import GRADIENTS, OUTPUTS, PortableKernels, builds_of
 from ..triton.passes.context import Kernels, LaunchContext
 from ..triton.passes.forward import Forward
-from ..triton.variant import FORWARD_PASS, Build, Role, variant_of
+from ..triton.variant import FORWARD_PASS, QUANTISING, Build, Role, variant_of
 from . import signature
 from .heuristics import kernel_choice, schedules, tile_choice
 from .passes import HopperBackward, HopperForward
@@ -44,7 +44,8 @@ class HopperKernels(PortableKernels):
             return iter(())
         if isinstance(role, HopperRole):
             return iter([tile_choice.build_of(role, problem, device.sm_count)])
-        return super().candidates(role, problem, device)
+        builds = super().candidates(role, problem, device)
+        return iter([tile_choice.quantising_build(next(builds), problem)]) if role in QUANTISING else builds
 
     def dependent_builds(self, roles: Sequence[KernelRole], chosen: Mapping[KernelRole, Build]) -> list[Build]:
         tables = [

@@ -30,10 +30,10 @@ from .roles import HopperRole
 _TABLE = Slot("tile_table")
 
 
-def _descriptor(name: str, shape: tuple[int, ...], packed: bool) -> TmaSlot:
+def _descriptor(name: str, shape: tuple[int, ...], strides: tuple[Any, ...], packed: bool) -> TmaSlot:
     """For packed sequences the axis of rows comes twice; see `tma_coords`."""
     axes = (0, 1, 2, 2, 3) if packed else range(4)
-    return TmaSlot(name, tuple(shape[axis] for axis in axes), tuple(strides_of(name)[axis] for axis in axes))
+    return TmaSlot(name, tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
 
 
 def _descriptors(problem: Problem, build: Build, names: tuple[str, ...]) -> list[tuple[TmaSlot, ...]]:
@@ -41,7 +41,7 @@ def _descriptors(problem: Problem, build: Build, names: tuple[str, ...]) -> list
     qk, v = form_of(build)[:2]
     shapes = (problem.query.shape, problem.key.shape, problem.value.shape, problem.output_shape)
     return [
-        tuple(_descriptor(name, shape, build.variant.packed) for width in pair if width)
+        tuple(_descriptor(name, shape, strides_of(name), build.variant.packed) for width in pair if width)
         for name, shape, pair in zip(names, shapes, (qk, qk, v, v), strict=False)
     ]
 
@@ -70,9 +70,12 @@ class HopperForward(Forward):
         p, context, build = self.problem, self.context, self.kernel.build
         most_ctas = schedules.most_ctas(p, query_slots(p, build.tile.queries), context.splits.sm_count)
         schedule = Schedule(*schedules.forward_schedule(p, build, most_ctas), self.lists, _TABLE if self.tabling else 0)
-        sources = ForwardDescriptors(*_descriptors(p, build, OPERANDS))
+        query, key, value = _descriptors(p, build, OPERANDS)
+        if self.quantiser:
+            key = (_descriptor(*self.quantiser.keys[:3], build.variant.packed),) * len(key)
+        sources = ForwardDescriptors(query, key, value), *([self.quantiser.buffers] if self.quantiser else [])
         results = ForwardOutputs(self.output, *statistics)
-        arguments = sources, results, context.sinks, context.scoring, schedule, context.sizes
+        arguments = *sources, results, context.sinks, context.scoring, schedule, context.sizes
         return min(schedule.work_tiles, most_ctas), arguments
 
     def _steps(self, keep_statistics: bool) -> list[Step]:

@@ -31,7 +31,7 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     HopperRole.BACKWARD: backward.hopper_backward,
     HopperRole.POSTPROCESS: backward_pre_post.hopper_backward_postprocess,
 }
-fix_keys(*_FUNCTIONS.values())
+fix_keys(*_FUNCTIONS.values(), forward.hopper_forward_int8)
 _IN_PLAIN_TRITON = (HopperRole.PREPROCESS, HopperRole.POSTPROCESS)
 
 _REGISTERS = 1 << 16  # of an SM
@@ -57,6 +57,9 @@ def _spec(build: Build) -> HopperSpec:
         "key_rows": variant.bias is not None or padding_masks(variant) > 0,
         "softcap": variant.softcap,
         "sinks": variant.sinks,
+        "int8": variant.int8,
+        "folds_query_scale": variant.folds_query_scale,
+        "shares_scales": variant.shares_scales,
         "lse_gradient": variant.lse_gradient,
         "one_key_tile": variant.one_key_tile,
         "loads_base_early": form.loads_base_early,
@@ -80,9 +83,9 @@ def _tma_descriptor(dtype: torch.dtype, box: Sequence[int], layout: gl.NVMMAShar
 def _parameters(build: Build) -> dict[str, Any]:
     (role, variant, tile), form = build, form_of(build)
 
-    def descriptors(rows: int, widths: Widths) -> tuple[Scalar, ...]:
+    def descriptors(rows: int, widths: Widths, dtype: torch.dtype = variant.dtype) -> tuple[Scalar, ...]:
         boxes = (tma_box(rows, width, variant.packed) for width in widths if width)
-        return tuple(_tma_descriptor(variant.dtype, box, shared_layout(box[-1], len(box))) for box in boxes)
+        return tuple(_tma_descriptor(dtype, box, shared_layout(box[-1], len(box), 8 * dtype.itemsize)) for box in boxes)
 
     rows, floats = portable.view(variant.dtype, variant.alignment), pointer(torch.float32, 4)
     shared: dict[str, Any] = portable.parameters(variant) | {
@@ -93,10 +96,9 @@ def _parameters(build: Build) -> dict[str, Any]:
         "scale": FLOAT,
     }
     if role in FORWARDS:
+        keys = descriptors(tile.keys, form.qk, torch.int8 if variant.int8 else variant.dtype)
         return shared | {
-            "sources": ForwardDescriptors(
-                descriptors(ROWS, form.qk), descriptors(tile.keys, form.qk), descriptors(tile.keys, form.v)
-            ),
+            "sources": ForwardDescriptors(descriptors(ROWS, form.qk), keys, descriptors(tile.keys, form.v)),
             "results": ForwardOutputs(rows, pointer(torch.float32), COUNT),
             "schedule": Schedule(COUNT, COUNT, COUNT, COUNT, shared["lists"], shared["table"]),
         }
@@ -118,5 +120,6 @@ def recipe(build: Build) -> Recipe:
     if build.tile.registers:  # it is warp-specialised, and Gluon counts only the producer's warps
         # Each thread starts with an even share. The producer warpgroup then gives up what the consumers are to have.
         options |= {"num_warps": 4, "maxnreg": _REGISTERS // (32 * warps) // 8 * 8}
-    found = Recipe(_FUNCTIONS[build.role], _parameters(build), (_spec(build),), options)
+    function = forward.hopper_forward_int8 if build.variant.int8 else _FUNCTIONS[build.role]
+    found = Recipe(function, _parameters(build), (_spec(build),), options)
     return found if build.role in _IN_PLAIN_TRITON else found._replace(source_type=GluonSource)

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..._core.precisions import INT8
 from ..._core.problem import Problem
 from ..._hardware import cards
 from ..._hardware.devices import Device
 from ..base import Plan, Reason
 from ..compiler import toolchain
 from . import variant
-from .heuristics import kernel_choice
+from .heuristics import int8, kernel_choice
 
 if TYPE_CHECKING:
     from .kernel_set import PortableKernels
@@ -51,6 +52,8 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     }
     if problem.cache:
         refusals[f"it takes no KV cache at head size {problem.widest_head}"] = kernel_choice.has_large_head(problem)
+    if problem.options.precision == INT8:
+        refusals |= int8.refusals(problem, device, forced)
     if problem.tangents:
         refusals |= {
             "it takes derivatives along one direction only": len(problem.tangents) > 1,

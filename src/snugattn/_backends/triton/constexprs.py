@@ -9,7 +9,20 @@ import triton.language as tl
 from ..._core import mask_bits
 from ..runtime.kernel_set import KernelRole
 from .kernels.common.spec import Head, Spec, TableForm
-from .variant import BACKWARDS, FORWARDS, LISTS, SCANNED_TILES, Access, Build, Role, TableKind, Tile, Variant, pieces
+from .variant import (
+    BACKWARDS,
+    FORWARDS,
+    INT8_FEATURES,
+    LISTS,
+    SCANNED_TILES,
+    Access,
+    Build,
+    Role,
+    TableKind,
+    Tile,
+    Variant,
+    pieces,
+)
 
 # The flags that a `Variant` hands on under the same name.
 _FLAGS = [name for name in Spec._fields if isinstance(Variant._field_defaults.get(name), bool)]
@@ -29,6 +42,7 @@ class Dialect(NamedTuple):
     transposes_floats: bool = True
     vector_atomics: bool = False
     halves_heads: bool = False  # see `_heads`
+    takes_ptx: bool = False
 
 
 def _cells(size: int, block: int) -> int:
@@ -102,21 +116,24 @@ def _narrowest_values(role: KernelRole, variant: Variant, tile: Tile) -> int:
 
 
 def _head(size: int, narrowest: int = 16) -> Head:
-    return Head(*map(tl.constexpr, (size, *pieces(-(-size // narrowest) * narrowest))))
+    return Head(*map(tl.constexpr, (size, *pieces(size, narrowest))))
 
 
-def _halved(head: Head) -> Head:
-    is_one_piece = (head.main.value, head.tail.value) == (_HALVED, 0)
-    return Head(head.size, *[tl.constexpr(_HALVED // 2)] * 2) if is_one_piece else head
+def _halved(head: Head, width: int = _HALVED) -> Head:
+    is_one_piece = (head.main.value, head.tail.value) == (width, 0)
+    return Head(head.size, *[tl.constexpr(width // 2)] * 2) if is_one_piece else head
 
 
 def _heads(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> list[Head]:
     """The pieces of the queries and keys, and of the values."""
-    qk, v = _head(variant.head_size), _head(variant.value_size, _narrowest_values(role, variant, tile))
+    qk = _head(variant.head_size, INT8_FEATURES if variant.int8 else 16)
+    v = _head(variant.value_size, _narrowest_values(role, variant, tile))
     # Where an accumulator is wider than it is tall, Triton splits it among the warps by columns, and so sends the
     # weights through shared memory. The dK/dV pass has too few registers to do otherwise.
     if dialect.halves_heads and tile.queries == _HALVED // 2 and not loops_over_queries:
         return [_halved(qk), _halved(v)]
+    if variant.int8 and role is Role.FORWARD:
+        return [qk, _halved(v, 2 * tile.queries)]
     sums_apart = _precision(role, variant, tile, dialect) in ("tf32x3", "bf16x6")  # as `add_matmul_nt` does the pieces
     return [_halved(qk) if sums_apart else qk, v]
 
@@ -146,18 +163,22 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "transposed": loops_over_queries and role is not Role.D_BIAS,
         "one_loop": tile.one_loop or tested or paged,
         "all_inner": all_inner,
-        "branches": variant.sparse or variant.right,
+        "branches": variant.sparse or variant.right or variant.int8,
+        "chains_matmuls": variant.int8,
         "listed": listed,
         "by_length": listed and variant.by_length,
         "scanned_keys": SCANNED_TILES * tile.keys if variant.trims else 0,
         "prefetches_bias": role is Role.DECODE and variant.one_bias_row and not listed,
         "masks_read": _masks_read(role, variant),
         "tiles_at_once": _tiles_at_once(variant, tile) if role in LISTS else 0,
-        "lane_sums": dialect.lane_sums and tile.queries >= 16 * tile.warps,
+        "lane_sums": (dialect.lane_sums or variant.int8) and tile.queries >= 16 * tile.warps,
         "lse_delta_load": _lse_delta_load(variant, tile) if dialect.vector_lse_delta else 1,
         "pdl": dialect.pdl,
         "vector_atomics": dialect.vector_atomics,
         "precision": _precision(role, variant, tile, dialect),
+        "folds_query_scale": variant.folds_query_scale,
+        "scale_doublings": max(16 * tile.warps // tile.keys, 1).bit_length() - 1 if variant.int8 else 0,
+        "takes_ptx": dialect.takes_ptx,
         "transposes_values": dialect.transposes_floats and not paged and _transposes_values(variant, tile),
         "approximate_tanh": dialect.approximate_tanh and variant.dtype != torch.float32,
         "aligned": bool(variant.masks or variant.bias),
@@ -166,6 +187,7 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
     return Spec(
         qk=qk,
         v=v,
+        int8_keys=Head(qk.main + qk.tail, qk.main, qk.tail),
         masks=(*masks, tl.constexpr(0)),
         bias=_table_form(variant.bias, tile),
         bias_tangent=_table_form(variant.bias_tangent, tile),
@@ -174,7 +196,10 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
 
 
 def specs_of(build: Build, dialect: Dialect) -> tuple[Spec, ...]:
-    """The kernel's last arguments: its `Spec`, and a second one for a dK/dV pass."""
+    """The kernel's last arguments: its `Spec`, and a second one for a dK/dV pass or for int8's second main loop."""
     role, variant, tile = build
     first = _spec(role, variant, tile, dialect, role is Role.D_BIAS)
+    if variant.int8 and role is Role.FORWARD:  # that loop is rare, so it is kept small
+        changes = {"half_values": False, "one_loop": True, "branches": False}
+        return first, first._replace(**{name: tl.constexpr(value) for name, value in changes.items()})
     return (first, _spec(role, variant, tile.of_dkdv(), dialect, True)) if tile.dkdv else (first,)

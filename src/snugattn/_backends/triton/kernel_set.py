@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import torch
 
+from ..._core.precisions import INT8
 from ..._core.problem import Needs, Problem
 from ..._hardware import devices
 from ..._hardware.devices import Device
@@ -32,6 +33,7 @@ from .variant import LISTS, SOFTMAXES, Build, Role, variant_of
 
 # As a share of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
+_INT8_TOLERANCE = 0.12
 OUTPUTS, GRADIENTS = ("output", "lse"), ("query", "key", "value")
 
 
@@ -44,6 +46,8 @@ def _tolerance(result: str, problem: Problem, kernels: Kernels) -> float:
     dtypes = [torch.bfloat16 if Role.SOFTMAX in kernels else problem.dtype]
     if result == "bias" and problem.bias is not None:
         dtypes.append(problem.bias.dtype)
+    if problem.options.precision == INT8:
+        return _INT8_TOLERANCE
     if problem.allow_tf32:
         dtypes.append(torch.float16)
     return max(_TOLERANCES[dtype] for dtype in dtypes)
@@ -55,8 +59,8 @@ def _reference_plan(problem: Problem) -> Plan:
 
 class PortableKernels(KernelSet[Build]):
     method = "our fused Triton kernels"
-    # The results by which each kernel is checked. Preprocessing, the block lists and a large head's P and dS are seen
-    # only through the kernels that read them, which then fail with every tile.
+    # The results by which each kernel is checked. Preprocessing, quantising, the block lists and a large head's P and
+    # dS are seen only through the kernels that read them, which then fail with every tile.
     writes: ClassVar[Mapping[KernelRole, tuple[str, ...]]] = {
         **dict.fromkeys((Role.FORWARD, Role.DECODE, Role.COMBINE, Role.SOFTMAX), OUTPUTS),
         **dict.fromkeys((Role.BACKWARD, Role.DOUBLE_BACKWARD, Role.D_SOFTMAX, Role.D_PRODUCTS), GRADIENTS),
@@ -97,7 +101,8 @@ class PortableKernels(KernelSet[Build]):
             return derivatives.plan(context, kernels)
         forward = self._forward(context, kernels)
         backward = self._backward(context, kernels) if problem.training else None
-        return Fused(self.method, forward.results[0].strides, (forward.program(False), forward.program(True)), backward)
+        method = self.method + ", with int8 query-key products" * (Role.QUANTISE in kernels)
+        return Fused(method, forward.results[0].strides, (forward.program(False), forward.program(True)), backward)
 
     def _forward(self, context: LaunchContext, kernels: Kernels) -> Forward:
         if Role.DECODE in kernels:

@@ -16,7 +16,7 @@ from ..._core.visibility import FAR, Band
 from ..base import LARGEST_FUSED_HEAD
 from ..runtime.self_check import Sample
 from .heuristics.sizes import cdiv
-from .variant import ROW_ALIGNMENT, SCORE_CELL, Access, Build, Role, TableKind, Variant, variant_of
+from .variant import HALF_SUM_KEYS, ROW_ALIGNMENT, SCORE_CELL, Access, Build, Role, TableKind, Variant, variant_of
 
 _BATCHES = 2
 _LARGEST_HEAD = LARGEST_FUSED_HEAD + 8
@@ -32,6 +32,8 @@ def lengths_for(builds: Sequence[Build], variant: Variant) -> tuple[int, int]:
     spare = 2 if variant.masks or variant.left or variant.packed else 1  # tiles that the pipeline does not get
     queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
     keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
+    if variant.int8:
+        keys += HALF_SUM_KEYS
     if any(build.variant.whole_tiles for build in builds):
         step = max(max(tile.queries, tile.keys) for tile in tiles)
         return cdiv(queries, step) * step, cdiv(keys, step) * step
@@ -84,6 +86,9 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
         seed=normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         masks=tuple(map(table, variant.masks)),
     )
+    if variant.int8:  # the keys need smoothing, and one head or sequence has values too far apart for float16 sums
+        inputs.key.add_(4.0)
+        inputs.value[-1, -1, 0] *= 2.0**-20
     directions: tuple[Direction, ...] = ()
     if problem.tangents:
         rows = [normal(*x.shape) if given else None for x, given in zip(inputs[:3], problem.tangents[0], strict=False)]

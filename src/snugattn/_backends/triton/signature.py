@@ -21,6 +21,7 @@ from .kernels.combine import attention_combine
 from .kernels.common.backward_operands import Operands
 from .kernels.common.block_lists import BlockLists
 from .kernels.common.dropout import Dropout
+from .kernels.common.int8 import Quantised
 from .kernels.common.mask_loads import Table
 from .kernels.common.score_block import ScoreBlock
 from .kernels.common.scores import Scoring
@@ -30,10 +31,12 @@ from .kernels.common.tile_ops import View
 from .kernels.decode import SplitKV, attention_decode
 from .kernels.double_backward import attention_double_backward
 from .kernels.forward import attention_forward
+from .kernels.forward_int8 import attention_forward_int8
 from .kernels.jvp import attention_jvp
 from .kernels.large_head_products import Total, Totals, large_head_products
 from .kernels.large_head_scores import large_head_scores
 from .kernels.large_head_softmax import RowLengths, softmax_gradient_rows, softmax_rows
+from .kernels.quantise import quantise_keys, summarise_keys
 from .variant import ROW_ALIGNMENT, Access, Build, Role, TableKind, Variant
 
 _FUNCTIONS: dict[KernelRole, Any] = {
@@ -54,8 +57,10 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     Role.APPEND: attention_append,
     Role.D_SCORES: large_head_scores,
     Role.D_PRODUCTS: large_head_products,
+    Role.SUMMARISE: summarise_keys,
+    Role.QUANTISE: quantise_keys,
 }
-fix_keys(*_FUNCTIONS.values())
+fix_keys(*_FUNCTIONS.values(), attention_forward_int8)
 
 
 def view(dtype: torch.dtype, alignment: int) -> View:
@@ -108,6 +113,13 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "block": ScoreBlock(*[pointer(variant.dtype, ROW_ALIGNMENT)] * 2, *[COUNT] * 6),
         "totals": Totals(*[Total(rows, pointer(torch.float32, 4), COUNT, COUNT)] * 3),
         "scale": FLOAT,
+        "quantised": Quantised(
+            pointer(torch.int8, 16),
+            pointer(torch.float32, 2),
+            pointer(torch.float16, 8),
+            pointer(torch.float32, 4),
+            COUNT,
+        ),
     }
 
 
@@ -127,6 +139,7 @@ def _dialect(device: Device | None) -> Dialect:
         transposes_floats=hopper,
         vector_atomics=hopper,
         halves_heads=turing,
+        takes_ptx=True,
     )
 
 
@@ -137,4 +150,6 @@ def recipe(build: Build, device: Device | None) -> Recipe:
         options["launch_pdl"] = True
     if build.tile.registers and device is not None and (device.host or device).is_nvidia:
         options["maxnreg"] = build.tile.registers
-    return Recipe(_FUNCTIONS[build.role], parameters(build.variant), specs_of(build, dialect), options)
+    is_int8 = build.variant.int8 and build.role is Role.FORWARD
+    function = attention_forward_int8 if is_int8 else _FUNCTIONS[build.role]
+    return Recipe(function, parameters(build.variant), specs_of(build, dialect), options)

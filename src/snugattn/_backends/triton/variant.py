@@ -9,15 +9,19 @@ from typing import NamedTuple
 import torch
 
 from ..._core import features, mask_bits
+from ..._core.precisions import INT8
 from ..._core.problem import CacheKind, Needs, Problem, TableLayout
 from ..runtime.kernel_set import KernelRole
 
 # What a variant can express, and so what the portable kernels serve.
 FEATURES = features.MASKS | {"bias", "dropout", "softcap", "alibi", "sinks", "return_lse", "tangents", "deterministic"}
-FEATURES |= {features.KV_CACHE}
+FEATURES |= {features.KV_CACHE, features.PRECISION}
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 SCANNED_TILES = 32  # of a mask, that a decode CTA which `trims` reads before its main loop
+INT8_FEATURES = 32  # that one int8 MMA sums over
+INT8_KEY_PADDING = 64  # quantised keys are stored in multiples of this, which is the portable kernel's longest tile
+HALF_SUM_KEYS = 1024  # whose weighted values an int8 forward sums in float16, before it adds them to float32
 SCORE_CELL = 128  # queries and keys; see kernels/common/score_block.py
 _LARGEST_COMPILED_PAGE = 1024
 _BIAS_TILE = 64
@@ -28,6 +32,8 @@ class Role(KernelRole):
     """The portable kernels."""
 
     APPEND = "append to the cache"
+    SUMMARISE = "summary of the keys"  # these two prepare for a forward in int8
+    QUANTISE = "keys to int8"
     KEY_LIST = "forward list of tiles"
     FORWARD = "forward"
     DECODE = "forward over split keys"  # in place of FORWARD, for few queries
@@ -51,7 +57,8 @@ class Role(KernelRole):
 
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
 FORWARDS = (Role.FORWARD, Role.DECODE, Role.JVP)  # a problem has one of these at most
-FORWARD_PASS = (Role.APPEND, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
+QUANTISING = (Role.SUMMARISE, Role.QUANTISE)
+FORWARD_PASS = (Role.APPEND, *QUANTISING, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
 BACKWARDS = (Role.BACKWARD, Role.DOUBLE_BACKWARD)  # and one of these at most
 SOFTMAXES = (Role.SOFTMAX, Role.D_SOFTMAX)
 LARGE_HEAD_BACKWARD = (Role.PREPROCESS, Role.D_SCORES, Role.D_PRODUCTS)
@@ -110,6 +117,9 @@ class Variant(NamedTuple):
     value_tangent: bool = False
     bias_tangent: TableKind | None = None
     cache: CacheKind | None = None  # its page size is 0 unless the kernel is compiled for it
+    int8: bool = False  # query-key products are in int8
+    shares_scales: bool = False  # and keys that one thread holds share a scale
+    half_values: bool = False  # and P @ V takes a float16 copy of the values
 
     @property
     def aligned_keys(self) -> bool:
@@ -147,6 +157,10 @@ class Variant(NamedTuple):
         return sum(map(bool, (self.bias, self.dropout, self.alibi, self.softcap, self.dense_masks)))
 
     @property
+    def folds_query_scale(self) -> bool:
+        return self.int8 and self.folded and not self.softcap
+
+    @property
     def alignment(self) -> int:
         return alignment_of(self.dtype, self.head_size, self.value_size)
 
@@ -159,6 +173,9 @@ class Variant(NamedTuple):
         bare = Variant(self.dtype, self.head_size, self.value_size)
         if role in (Role.COMBINE_DKDV, Role.COMBINE):
             return bare
+        if role in QUANTISING:
+            copies = self.half_values and role is Role.QUANTISE
+            return bare._replace(lengths=self.lengths, packed=self.packed, int8=True, half_values=copies)
         if role is Role.APPEND:
             return bare._replace(packed=self.packed, cache=self.cache)
         if role is Role.PREPROCESS:
@@ -269,11 +286,14 @@ def variant_of(problem: Problem) -> Variant:
         value_tangent=tangents.value,
         bias_tangent=problem.bias_tangent and _table_kind(problem.bias_tangent, problem.keys),
         cache=problem.cache and _cache_kind(problem.cache),
+        int8=options.precision == INT8,
+        half_values=options.precision == INT8,
     )
 
 
-def pieces(size: int) -> tuple[int, int]:
-    """Two widths, each a power of two from 16 up or 0, that together cover a head."""
+def pieces(size: int, narrowest: int = 16) -> tuple[int, int]:
+    """Two widths, each a power of two from `narrowest` up or 0, that together cover a head."""
+    size = -(-size // narrowest) * narrowest
     whole = max(1 << (size - 1).bit_length(), 16)
     main = whole // 2
     tail = max(1 << (size - main - 1).bit_length(), 16)

@@ -3,13 +3,13 @@
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
-from ...triton.heuristics import costs
+from ...triton.heuristics import costs, int8
 from ...triton.heuristics import kernel_choice as portable
 from ...triton.heuristics.sizes import cdiv, key_tiles, keys_per_query, query_tiles
-from ...triton.variant import FORWARD_PASS, LARGE_HEAD_BACKWARD, Role, variant_of
+from ...triton.variant import FORWARD_PASS, LARGE_HEAD_BACKWARD, QUANTISING, Role, variant_of
 from ..roles import HopperRole
 from . import sparse_choice
-from .tile_choice import bare_variant, forward_has_table, has_one_key_tile, is_short
+from .tile_choice import bare_variant, forward_has_table, has_one_key_tile, is_short, shares_scales
 from .tile_shapes import ROWS, backward_tile, forward_tile, has_layout, short_forward_tile
 
 # A tile takes about 2 microseconds longer to start than a portable one, which short main loops do not repay (H200).
@@ -25,6 +25,7 @@ _LARGEST_QUICK_PORTABLE_HEAD = 160  # above it the portable backward is slow, so
 _FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
 # Microseconds at head size 512 (H200): for a wave of 64 x 64 scores, fused and by blocks, and to start the latter.
 _WIDE_STEP, _BLOCKS_STEP, _BLOCKS_START = 1.5, 3.2, 30
+_SMALLEST_INT8_HEAD, _LEAST_INT8_REUSE = 128, 12288  # (H200)
 
 
 def takes_layout(problem: Problem) -> bool:
@@ -78,6 +79,12 @@ def _backward_pays(problem: Problem, sm_count: int) -> bool:
     return rows >= _FEWEST_QUERIES or (crowded and problem.queries > 3 * ROWS)
 
 
+def int8_pays(problem: Problem, device: Device) -> bool:
+    """Whether int8 is faster. The softmax takes as long as ever, so it saves little, and only with shared scales."""
+    is_long = problem.head_size >= _SMALLEST_INT8_HEAD and int8.reuse(problem) >= _LEAST_INT8_REUSE
+    return is_long and shares_scales(variant_of(problem)) and query_tiles(problem, 2 * ROWS) >= device.sm_count
+
+
 def _takes_forward(problem: Problem, device: Device) -> bool:
     if sparse_choice.is_sparse(problem):
         return sparse_choice.takes_forward(problem, device.sm_count)
@@ -109,6 +116,7 @@ def roles(problem: Problem, device: Device, forced: bool) -> list[KernelRole]:
         return [*table, HopperRole.WIDE_FORWARD, *(LARGE_HEAD_BACKWARD if problem.training else ())]
     if forced or (Role.DECODE not in usual and _takes_forward(problem, device)):
         forward = [Role.KEY_LIST, HopperRole.FORWARD] if has_layout(variant) else [*table, HopperRole.FORWARD]
+        forward = [*QUANTISING, *forward] if variant.int8 else forward
     # One pass saves nothing unless both kinds of gradient are needed, and it adds to dQ in no fixed order.
     one_pass = needs.query and (needs.key or needs.value) and (has_one_key_tile(problem) or not problem.deterministic)
     if one_pass and _backward_can(problem) and (forced or _takes_backward(problem, device)):

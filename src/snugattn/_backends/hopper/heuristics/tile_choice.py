@@ -9,7 +9,7 @@ import torch
 
 from ...._core.problem import Problem
 from ...triton.heuristics.sizes import cdiv, keys_per_query, query_tiles
-from ...triton.variant import Build, Tile, Variant, variant_of
+from ...triton.variant import Build, Role, Tile, Variant, variant_of
 from ..roles import FORWARDS, HopperRole
 from .tile_shapes import (
     ROWS,
@@ -17,6 +17,7 @@ from .tile_shapes import (
     can_split_keys,
     forward_tile,
     has_layout,
+    padding_masks,
     short_forward_tile,
     wide_forward_tile,
 )
@@ -33,6 +34,21 @@ _SCORE_OPTIONS = (*_BOUNDS, "masks", "bias", "softcap")
 def bare_variant(problem: Problem) -> Variant:
     """The problem's dtype and head sizes, with no option."""
     return Variant(problem.dtype, problem.head_size, problem.value_size)
+
+
+def shares_scales(variant: Variant) -> bool:
+    """Whether int8 keys may share scales: tiles must be counted from the sequence's start, and no mask may hide a key
+    that would set the scale of others. Nothing may come between a product and its exponential either."""
+    return variant.folds_query_scale and not (variant.left or padding_masks(variant))
+
+
+def quantising_build(portable: Build, problem: Problem) -> Build:
+    """A portable quantising kernel, as forward here needs it."""
+    role, variant, tile = portable
+    shares = role is Role.QUANTISE and shares_scales(variant_of(problem))
+    if shares:  # its tile must be forward's largest
+        tile = tile._replace(keys=2 * ROWS, warps=8 if problem.head_size <= 2 * ROWS else 16)
+    return Build(role, variant._replace(half_values=False, shares_scales=shares), tile)
 
 
 def has_one_key_tile(problem: Problem) -> bool:
@@ -81,7 +97,7 @@ def _forward_build(problem: Problem, variant: Variant, sm_count: int) -> Build:
     if is_short(problem, sm_count):
         return Build(HopperRole.FORWARD, variant, short_forward_tile(variant))
     pair = Build(HopperRole.FORWARD, variant, forward_tile(variant, 2))
-    if has_layout(variant):
+    if has_layout(variant) or variant.int8:
         return pair
     # Being able to split the keys costs up to 6% (H200), so the calls that would not do it get a plain kernel.
     thin = not problem.shares_card and _splitting_pays(problem, forward_tile(variant), sm_count)
@@ -96,6 +112,8 @@ def build_of(role: HopperRole, problem: Problem, sm_count: int) -> Build:
     scored = variant._replace(**{name: getattr(whole, name) for name in _SCORE_OPTIONS})
     if role in FORWARDS:
         scored = scored._replace(sinks=whole.sinks, tabled=forward_has_table(problem))
+        if whole.int8:
+            scored = scored._replace(int8=True, folded=whole.folded, shares_scales=shares_scales(whole))
         is_wide = role is HopperRole.WIDE_FORWARD
         return Build(role, scored, wide_forward_tile(variant)) if is_wide else _forward_build(problem, scored, sm_count)
     if role is HopperRole.BACKWARD:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...triton.variant import Build, Tile, Variant, pieces
+from ...triton.variant import INT8_FEATURES, Build, Tile, Variant, pieces
 from ..roles import HopperRole
 
 ROWS = 64  # the M of one wgmma, and so the rows that a consumer warpgroup owns
@@ -47,7 +47,8 @@ def _unpieced(size: int) -> Widths:
 
 
 def _widths(variant: Variant) -> tuple[Widths, Widths]:
-    return _unpieced(variant.head_size), _unpieced(variant.value_size)
+    qk = pieces(variant.head_size, INT8_FEATURES) if variant.int8 else _unpieced(variant.head_size)
+    return qk, _unpieced(variant.value_size)
 
 
 def _held_registers(*sizes: int) -> int:
@@ -132,7 +133,7 @@ def form_of(build: Build) -> Form:
         v = pieces(variant.value_size)  # which leaves a head of 40 room for its queries
         output = (v[0], 8) if v[0] + 8 == variant.value_size else v
         spare -= 3 * tile.keys // 4 + sum(output) // 2  # scores, weights and the output
-        return Form(qk, v, output, tile.queries // ROWS, _held_registers(variant.head_size) <= spare)
+        return Form(qk, v, output, tile.queries // ROWS, variant.int8 or _held_registers(variant.head_size) <= spare)
     spare -= ROWS + sum(qk + v) // 2  # scores, dP, dK and dV
     spare -= _OPTION_REGISTERS * (variant.left + bool(variant.masks or variant.bias))
     held, by_consumers = _held_registers(variant.head_size, variant.value_size), _dq_by_consumers(variant)

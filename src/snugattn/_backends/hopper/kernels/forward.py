@@ -9,11 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
+from ...triton.kernels.common.int8 import Quantised, within_values
 from ...triton.kernels.common.mask_loads import Table
 from ...triton.kernels.common.pdl import wait_for_earlier_kernels
 from ...triton.kernels.common.scores import LOG2_E, Scoring
 from ...triton.kernels.common.seqlen import Range, Sizes
-from . import tile_ops
+from . import forward_int8, tile_ops
 from .combine import combine_warpgroups, new_combine_buffers
 from .compiler_fences import scheduling_fence
 from .forward_epilogue import output_scale, save_statistics, store_output
@@ -89,19 +90,24 @@ def _load_keys(
     params: KernelParams,
     spec: HopperSpec,
 ) -> None:
-    """Starts the work tile's `tile`-th load of keys, and writes their key row if they have one."""
+    """Starts the work tile's `tile`-th load of keys, and writes their key row and scales if they have them."""
     storage = params.storage
     stage = stage_of(storage.key, step)
-    if spec.key_rows:  # the row is loaded before the wait, which hides that load's latency
-        keys = key_tile_start(work, tile, spec) + gl.arange(0, spec.block_k, tile_ops.vector_layout())
+    keys = key_tile_start(work, tile, spec) + gl.arange(0, spec.block_k, tile_ops.vector_layout())
+    if spec.int8:  # these are loaded before the wait, which hides their latency
+        scales = forward_int8.load_key_scales(work, keys, params, spec)
+    if spec.key_rows:
         row = gl.zeros_like(keys).to(gl.float32)
         if has_key_row(work, spec):
             row = load_key_row(params.scoring, params.sizes, work.sequence.batch, work.head, keys, spec)
     producer_wait(storage.key, step, first_single)
+    if spec.int8:
+        params.keys.scales.index(stage).store(scales)
     if spec.key_rows:
         storage.key_rows.index(stage).store(row)
+    if spec.int8 or spec.key_rows:
         warpgroup_sync()
-    barrier = expect_bytes(storage.key, step, spec.block_k * 2 * (spec.qk.main + spec.qk.tail))
+    barrier = expect_bytes(storage.key, step, spec.block_k * (1 if spec.int8 else 2) * (spec.qk.main + spec.qk.tail))
     tile_ops.tma_load_tile(source, key_coords(work, tile, params.sizes, spec), storage.smem.key, stage, barrier)
 
 
@@ -151,19 +157,38 @@ def _release_queries(storage: ForwardStorage, wave: gl.tensor, spec: HopperSpec)
 
 
 @gluon.jit
+def _start_scores(q: gl.tuple, keys: gl.tuple, spec: HopperSpec) -> gl.tensor:
+    return forward_int8.start_products(q, keys) if spec.int8 else tile_ops.start_matmul_nt(q, keys, spec.qk)
+
+
+@gluon.jit
 def _take_scores(
-    pending: gl.tensor, own: ConsumerWork, state: PipelineState, params: KernelParams, spec: HopperSpec
-) -> gl.tensor:
-    """Waits for Q @ K.T, and releases the keys as soon as nothing more of their stage is needed."""
+    pending: gl.tensor,
+    own: ConsumerWork,
+    state: PipelineState,
+    leaves_sums: gl.constexpr,
+    params: KernelParams,
+    spec: HopperSpec,
+) -> gl.tuple:
+    """Waits for Q @ K.T, and releases the keys as soon as nothing more of their stage is needed.
+
+    Returns (the scores, the keys' int8 scales). With `leaves_sums` the scales are shared, and have not been applied.
+    """
     pipeline = for_one_consumer(params.storage.key, own.work.split)
-    qk = warpgroup_mma_wait(0, deps=[pending])
+    if spec.int8:
+        key_scales = forward_int8.key_scales_of(state.stage, leaves_sums, params, spec)
+        qk = forward_int8.wait_for_sums(pending)
+        if not leaves_sums:
+            qk = forward_int8.products_of(qk, key_scales, params, spec)
+    else:
+        qk, key_scales = warpgroup_mma_wait(0, deps=[pending]), 1.0
     if spec.key_rows:
         scores = scores_of(qk, own.work, state.stage, params, spec)
         consumer_release(pipeline, state)
     else:
         consumer_release(pipeline, state)
         scores = scores_of(qk, own.work, state.stage, params, spec)
-    return scores
+    return scores, key_scales
 
 
 @gluon.jit
@@ -187,13 +212,14 @@ def _mainloop(
     previous = state_at(key_pipeline, own.steps.first)
     keys = tile_ops.tile_at(storage.smem.key, consumer_wait(key_pipeline, previous))
     pingpong_wait(warpgroup)
-    pending_scores = tile_ops.start_matmul_nt(own.q, keys, spec.qk)
+    pending_scores = _start_scores(own.q, keys, spec)
     pingpong_signal(warpgroup, spec)
-    scores = _take_scores(pending_scores, own, previous, params, spec)
+    scores, _scales = _take_scores(pending_scores, own, previous, False, params, spec)  # a ragged tile shares none
     if spec.rows_in_registers:  # no sooner, or the fence would wait for the last work tile's stores
         _release_queries(storage, wave, spec)
     scores = _masked(scores, own, own.steps.first, True, spec)
     stats, weights, _rescale = rescaling_step(softmax_init(spec), scores, gain, spec)
+    weights = forward_int8.shrunk(weights, params, spec)
     acc = tile_ops.zeros(spec.output)
     for step in range(own.steps.first + stride, own.steps.stop, stride):
         state = advanced(key_pipeline, previous, stride)
@@ -201,15 +227,19 @@ def _mainloop(
         values = tile_ops.tile_at(storage.smem.value, consumer_wait(value_pipeline, previous))
         pingpong_wait(warpgroup)
         pending_acc = tile_ops.start_matmul(acc, tile_ops.unpack_pairs(weights, spec), values)
-        pending_scores = tile_ops.start_matmul_nt(own.q, keys, spec.qk)
+        pending_scores = _start_scores(own.q, keys, spec)
         pingpong_signal(warpgroup, spec)
         acc = tile_ops.wait_matmul(pending_acc, len(own.q))
         consumer_release(value_pipeline, previous)
-        scores = _take_scores(pending_scores, own, state, params, spec)
+        scores, key_scales = _take_scores(pending_scores, own, state, spec.shares_scales, params, spec)
         if spec.splits_keys:
             # Without it the release sinks below the exponentials, and a consumer waits for its own stage.
             scheduling_fence(step)
-        stats, acc, weights, _rescaled = softmax_step(stats, acc, _masked(scores, own, step, False, spec), gain, spec)
+        scores = _masked(scores, own, step, False, spec)
+        if spec.int8:
+            stats, acc, weights = forward_int8.softmax_step(stats, acc, scores, key_scales, params, spec)
+        else:
+            stats, acc, weights, _rescaled = softmax_step(stats, acc, scores, gain, spec)
         previous = state
     if not spec.rows_in_registers:
         _release_queries(storage, wave, spec)
@@ -249,25 +279,32 @@ def _consumer(
         stop = step + work.steps
         unneeded = Range(step, gl.where(work.split, step, stop - seen.stop))
         needed = Range(gl.where(work.split, step + warpgroup, unneeded.stop), stop - seen.first)
-        q = tile_ops.a_operand(tile_ops.tile_at(storage.smem.query, warpgroup), spec.qk, spec.block_k, spec)
+        q = tile_ops.tile_at(storage.smem.query, warpgroup)
+        if spec.int8:
+            needs_offset = results.keep_statistics != 0 if spec.folds_query_scale and not spec.sinks else True
+            q, own_params = forward_int8.quantise_queries(q, work, needs_offset, params, spec)
+        else:
+            q, own_params = tile_ops.a_operand(q, spec.qk, spec.block_k, spec), params
         own = ConsumerWork(q, work, query_tile_start(work.sequence.queries, queries.first, spec), needed, stop - 1)
         _skip_tiles(unneeded, storage, warpgroup, spec)
         stats = softmax_init(spec)
         acc = tile_ops.zeros(spec.output)
         if seen.stop > 0:
-            stats, acc = _mainloop(own, wave, params, warpgroup, spec)
+            stats, acc = _mainloop(own, wave, own_params, warpgroup, spec)
         else:
             _release_queries(storage, wave, spec)
         if spec.left:
             _skip_tiles(Range(needed.stop, stop), storage, warpgroup, spec)
         if spec.splits_keys:  # noqa: SIM102 - only this is known at compile time
             if work.split:
-                gain = params.scoring.gain * LOG2_E
+                gain = own_params.scoring.gain * LOG2_E
                 stats, acc = combine_warpgroups(stats, acc, combine_buffers[0], gain, warpgroup, spec)
         if (warpgroup == 0) | ~work.split:
-            out = tile_ops.scale_rows(acc, output_scale(work, stats, params, spec))
+            out = tile_ops.scale_rows(acc, output_scale(work, stats, own_params, spec))
+            if spec.int8:
+                out = within_values(out, own_params.queries.summary)
             store_output(results, work, queries, out, 0, spec)
-            save_statistics(results, work, queries, stats, params, spec)
+            save_statistics(results, work, queries, stats, own_params, spec)
         step = stop
         wave += 1
         place = receive_place(storage, wave)
@@ -276,8 +313,9 @@ def _consumer(
 
 
 @gluon.jit
-def hopper_forward(
+def _forward(
     sources: ForwardDescriptors,
+    quantised: gl.tuple,
     results: ForwardOutputs,
     sinks: Table,
     scoring: Scoring,
@@ -287,7 +325,7 @@ def hopper_forward(
 ) -> None:
     smem = ForwardDescriptors(
         tile_ops.allocate(spec.warpgroups, ROWS, spec.qk, spec),
-        tile_ops.allocate(spec.stages, spec.block_k, spec.qk, spec),
+        tile_ops.allocate(spec.stages, spec.block_k, spec.qk, spec, spec.int8),
         tile_ops.allocate(spec.stages, spec.block_k, spec.v, spec),
     )
     storage = new_storage(
@@ -301,9 +339,12 @@ def hopper_forward(
     if spec.splits_keys:
         gl.static_assert(spec.stages == spec.warpgroups)
         combine_buffers = (new_combine_buffers(spec),)
+    int8_keys = ()
+    if spec.int8:
+        int8_keys = forward_int8.Int8Keys(quantised, tile_ops.allocate_vectors(gl.float32, spec.stages, spec.block_k))
     fence_async_shared()
     wait_for_earlier_kernels()
-    params = KernelParams(storage, sinks, scoring, schedule, sizes)
+    params = KernelParams(storage, sinks, scoring, schedule, sizes, int8_keys, ())
     if spec.warpgroups == 2:
         gl.warp_specialize(
             [
@@ -325,3 +366,30 @@ def hopper_forward(
             [4, 4, 4],
             [spec.registers, spec.registers, spec.registers],
         )
+
+
+@gluon.jit
+def hopper_forward(
+    sources: ForwardDescriptors,
+    results: ForwardOutputs,
+    sinks: Table,
+    scoring: Scoring,
+    schedule: Schedule,
+    sizes: Sizes,
+    spec: HopperSpec,
+) -> None:
+    _forward(sources, (), results, sinks, scoring, schedule, sizes, spec)
+
+
+@gluon.jit
+def hopper_forward_int8(
+    sources: ForwardDescriptors,
+    quantised: Quantised,
+    results: ForwardOutputs,
+    sinks: Table,
+    scoring: Scoring,
+    schedule: Schedule,
+    sizes: Sizes,
+    spec: HopperSpec,
+) -> None:
+    _forward(sources, quantised, results, sinks, scoring, schedule, sizes, spec)

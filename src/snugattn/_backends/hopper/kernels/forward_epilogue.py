@@ -14,8 +14,15 @@ from .tile_scheduler import ForwardWorkTile
 
 
 @gluon.jit
-def _sink_of(work: ForwardWorkTile, params: KernelParams) -> gl.tensor:
-    return gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
+def _offset(params: KernelParams) -> gl.tensor:
+    """What the smoothing of int8 keys has taken off each row's scores."""
+    return params.queries.scales.offset * params.scoring.gain
+
+
+@gluon.jit
+def _sink_of(work: ForwardWorkTile, params: KernelParams, spec: HopperSpec) -> gl.tensor:
+    sink = gl.load(head_table(params.sinks, work.sequence.batch, work.head).pointer)
+    return sink - _offset(params) if spec.folds_query_scale else sink
 
 
 @gluon.jit
@@ -24,8 +31,8 @@ def output_scale(work: ForwardWorkTile, stats: SoftmaxState, params: KernelParam
     scale = output_scale_of(stats, params.scoring.gain, spec)
     if spec.sinks:
         row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
-        scale = with_sink(row_max, row_sum, scale, _sink_of(work, params))[2]
-    return scale
+        scale = with_sink(row_max, row_sum, scale, _sink_of(work, params, spec))[2]
+    return scale / params.queries.shrink if spec.int8 else scale
 
 
 @gluon.jit
@@ -41,7 +48,9 @@ def save_statistics(
     if results.keep_statistics != 0:
         row_max, row_sum = statistics_of(stats, params.scoring.gain, spec)
         if spec.sinks:
-            row_max, row_sum, _scale = with_sink(row_max, row_sum, 1.0, _sink_of(work, params))
+            row_max, row_sum, _scale = with_sink(row_max, row_sum, 1.0, _sink_of(work, params, spec))
+        if spec.folds_query_scale:
+            row_max += _offset(params)
         queries = query_tile_start(work.sequence.queries, own.first, spec) + gl.arange(0, ROWS, row_sum.type.layout)
         saved = statistics_at(results.statistics, params.sizes, work.sequence, work.head)
         store_statistics(saved, queries, (queries >= own.first) & (queries < own.stop), row_max, row_sum)

@@ -52,6 +52,8 @@ class KernelParams(NamedTuple):
     scoring: Scoring
     schedule: Schedule
     sizes: Sizes
+    keys: gl.tuple  # `Int8Keys`, or empty
+    queries: gl.tuple  # in a consumer, its work tile's `Int8Queries`, or empty
 
 
 @gluon.jit

@@ -292,7 +292,7 @@ def hopper_forward_wide(
     )
     fence_async_shared()
     wait_for_earlier_kernels()
-    params = KernelParams(storage, sinks, scoring, schedule, sizes)
+    params = KernelParams(storage, sinks, scoring, schedule, sizes, (), ())
     gl.warp_specialize(
         [
             (_producer, (sources, params, spec)),

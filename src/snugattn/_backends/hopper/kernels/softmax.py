@@ -71,7 +71,7 @@ def _by_row(values: gl.tensor, stats: SoftmaxState) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _halvings(count: int) -> int:
+def halvings(count: int) -> int:
     return count.bit_length() - 1
 
 
@@ -79,7 +79,7 @@ def _halvings(count: int) -> int:
 def _lane_values(tile: gl.tensor) -> gl.tuple:
     """Takes a wgmma's result apart into tensors of (queries, LANES): one for each value that a thread has of a row."""
     blocks = (tile,)
-    for _halving in gl.static_range(_halvings(tile.shape[1] // (2 * LANES))):
+    for _halving in gl.static_range(halvings(tile.shape[1] // (2 * LANES))):
         halves = ()
         for index in gl.static_range(len(blocks)):
             both = gl.reshape(blocks[index], [ROWS, 2, blocks[index].shape[1] // 2])
@@ -110,9 +110,9 @@ def _weights_of(scores: gl.tensor, row_max: gl.tensor, gain: gl.tensor, spec: Ho
 
 
 @gluon.jit
-def _exponentiate(scores: gl.tensor, row_max: gl.tensor, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
+def exponentiate(scores: gl.tensor, row_max: gl.tensor, gain: gl.tensor, spec: HopperSpec) -> gl.tuple:
     """Returns (the weights, packed in pairs; their sums by lane)."""
-    weights = _weights_of(scores, row_max[:, None], gain, spec)
+    weights = _weights_of(scores, row_max, gain, spec)
     return tile_ops.pack_pairs(weights, spec), _reduce_by_lane(weights, False)
 
 
@@ -134,7 +134,7 @@ def rescaling_step(stats: SoftmaxState, scores: gl.tensor, gain: gl.tensor, spec
     max_score = gl.maximum(stats.max_score, _by_row(gl.max(_reduce_by_lane(scores, True), 1), stats))
     row_max = row_max_of(max_score, gain, spec)
     rescale = rescale_factor(stats.max_score, max_score, gain, spec)
-    weights, sums = _exponentiate(scores, finite(row_max), gain_for(max_score, gain)[:, None], spec)
+    weights, sums = exponentiate(scores, finite(row_max)[:, None], gain_for(max_score, gain)[:, None], spec)
     if not spec.bias:
         row_max = gl.where(is_huge(max_score, gain), float("nan"), row_max)
     row_sum = stats.row_sum * _by_lane(rescale) + sums
@@ -158,6 +158,11 @@ def any_above(values: gl.tensor, limits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def needs_higher_max(sums: gl.tensor) -> gl.tensor:
+    return any_above(sums, gl.full_like(sums, _MAX_LANE_SUM))
+
+
+@gluon.jit
 def _rounding_of(scores: gl.tensor, stats: SoftmaxState, gain: gl.tensor, spec: HopperSpec) -> gl.tensor:
     """What rounding adds to each lane's largest weight of a tile."""
     top = _weights_of(_reduce_by_lane(scores, True), _by_lane(stats.row_max), gain, spec)
@@ -170,10 +175,10 @@ def softmax_step(stats: SoftmaxState, acc: gl.tuple, scores: gl.tensor, gain: gl
 
     Warps may take different branches. Against a row max of -inf the sums are NaN, which has the tile done again.
     """
-    weights, sums = _exponentiate(scores, stats.row_max, gain, spec)
+    weights, sums = exponentiate(scores, stats.row_max[:, None], gain, spec)
     rescale = gl.full_like(stats.row_max, 1.0)
     if any_above(sums, _by_lane(stats.lane_limit)):
-        if any_above(sums, gl.full_like(sums, _MAX_LANE_SUM)):
+        if needs_higher_max(sums):
             stats, weights, rescale = rescaling_step(stats, scores, gain, spec)
             acc = tile_ops.scale_rows(acc, rescale)
         else:

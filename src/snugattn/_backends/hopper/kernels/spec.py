@@ -46,6 +46,9 @@ class HopperSpec(NamedTuple):
     key_rows: gl.constexpr  # there is such a mask or bias; see key_rows.py
     softcap: gl.constexpr  # scores are capped by tanh
     sinks: gl.constexpr  # each head has an attention sink in its softmax denominator
+    int8: gl.constexpr  # Q @ K.T is in int8; see forward_int8.py
+    folds_query_scale: gl.constexpr  # a query's int8 scale is folded into its row's gain
+    shares_scales: gl.constexpr  # and so are the keys', of which each thread meets only two in a tile
     lse_gradient: gl.constexpr  # the log-sum-exp has a gradient too
     one_key_tile: gl.constexpr  # one backward CTA has all of a head's keys, so it writes dQ with no accumulator
     loads_base_early: gl.constexpr  # backward loads `MINUS_BASE` while its first matmul runs, in 16 more registers

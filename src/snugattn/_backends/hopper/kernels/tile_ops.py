@@ -15,8 +15,8 @@ from .spec import ROWS, HopperSpec
 
 
 @gluon.constexpr_function
-def shared_layout(width: int, rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(2 * width, 128), 16, rank)
+def shared_layout(width: int, rank: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(width * bits // 8, 128), bits, rank)
 
 
 @gluon.constexpr_function
@@ -77,18 +77,21 @@ def _staged(stages: int, box: list[int]) -> list[int]:
 
 @gluon.jit
 def allocate_piece(
-    stages: gl.constexpr, count: gl.constexpr, width: gl.constexpr, spec: HopperSpec
+    stages: gl.constexpr, count: gl.constexpr, width: gl.constexpr, spec: HopperSpec, int8: gl.constexpr = False
 ) -> gl.shared_memory_descriptor:
     box: gl.constexpr = tma_box(count, width, spec.sequences.packed)
-    return gl.allocate_shared_memory(spec.dtype, _staged(stages, box), shared_layout(width, len(box)))
+    layout: gl.constexpr = shared_layout(width, len(box), 8 if int8 else 16)
+    return gl.allocate_shared_memory(gl.int8 if int8 else spec.dtype, _staged(stages, box), layout)
 
 
 @gluon.jit
-def allocate(stages: gl.constexpr, count: gl.constexpr, head: Head, spec: HopperSpec) -> gl.tuple:
+def allocate(
+    stages: gl.constexpr, count: gl.constexpr, head: Head, spec: HopperSpec, int8: gl.constexpr = False
+) -> gl.tuple:
     """Shared memory for `stages` tiles of `count` rows."""
-    smem = (allocate_piece(stages, count, head.main, spec),)
+    smem = (allocate_piece(stages, count, head.main, spec, int8),)
     if head.tail > 0:
-        smem = (smem[0], allocate_piece(stages, count, head.tail, spec))
+        smem = (smem[0], allocate_piece(stages, count, head.tail, spec, int8))
     return smem
 
 

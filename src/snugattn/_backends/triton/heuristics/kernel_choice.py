@@ -2,6 +2,7 @@
 
 import torch
 
+from ...._core.precisions import INT8
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...base import LARGEST_FUSED_HEAD
@@ -57,12 +58,15 @@ def roles(problem: Problem, device: Device) -> list[Role]:
             return [Role.SOFTMAX, *LARGE_HEAD_BACKWARD]
         return [Role.SOFTMAX, Role.D_SOFTMAX] if problem.training else [Role.SOFTMAX]
     needs, tangents = problem.needs, bool(problem.tangents)
-    decodes = not tangents and decode.suits(problem, device)
+    int8 = problem.options.precision == INT8
+    decodes = not (tangents or int8) and decode.suits(problem, device)
     backward = needs.query or needs.key or needs.value
     # Over few keys, making a block list would cost more than it can save. A layout's is made only once.
     listed = bool(problem.masks) and (problem.keys > FEW_KEYS or max(problem.options.blocks) > 1)
     wanted = {
         Role.APPEND: problem.cache is not None and problem.cache.appends,
+        Role.SUMMARISE: int8,
+        Role.QUANTISE: int8,
         Role.KEY_LIST: listed and not (decodes and decode.variant(problem).trims),
         Role.FORWARD: not decodes and not tangents,
         Role.JVP: tangents,

@@ -7,7 +7,7 @@ from ...._core.problem import Problem
 from ...._hardware.devices import Device
 from ...runtime.kernel_set import KernelRole
 from ..variant import BACKWARDS, Build, Role
-from . import costs, decode, score_blocks
+from . import costs, decode, int8, score_blocks
 from .score_blocks import BlockShape
 from .sizes import cdiv, key_tiles, keys_per_query, largest_divisor
 
@@ -30,6 +30,7 @@ class Splits(NamedTuple):
     sm_count: int = 3  # for a persistent kernel. The default gives each CTA several tiles in the first-use check
     unlisted: tuple[Role, ...] = ()  # the block lists that are made only for constant masks, which share them
     block: BlockShape = BlockShape(2, 2, 2)  # of a large head's backward. The default gives its check several
+    quantising: int = 3  # the splits of a sequence's keys, in the kernels that prepare for int8
 
 
 def _swizzle(problem: Problem, device: Device) -> int:
@@ -75,6 +76,8 @@ def splits_of(problem: Problem, device: Device, builds: Mapping[KernelRole, Buil
         query_splits = max(_query_splits(problem, room_for_splits(problem, device, ctas)), 1)
     swizzle, unlisted = _swizzle(problem, device), _unlisted(problem, device, builds)
     splits = Splits(packed_heads, key_splits, query_splits, 0, swizzle, device.sm_count, unlisted)
+    if Role.QUANTISE in builds:
+        return splits._replace(quantising=int8.quantising_splits(problem, device))
     if Role.D_PRODUCTS in builds:
         return splits._replace(block=score_blocks.block_shape(problem, builds[Role.D_PRODUCTS].tile, device.sm_count))
     return splits

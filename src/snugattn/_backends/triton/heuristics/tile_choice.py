@@ -13,8 +13,8 @@ from ...._hardware.devices import Device
 from ...base import LARGEST_FUSED_HEAD
 from ...runtime.kernel_set import KernelRole
 from ...tiled.passes import operand_dtype
-from ..variant import BACKWARDS, FORWARDS, LISTS, SOFTMAXES, Build, Role, Tile, Variant, variant_of
-from . import decode, large_head_tiles, tile_tables
+from ..variant import BACKWARDS, FORWARDS, LISTS, QUANTISING, SOFTMAXES, Build, Role, Tile, Variant, variant_of
+from . import decode, int8, large_head_tiles, tile_tables
 from .sizes import FEW_KEYS, query_tiles
 
 _TALLEST = 128
@@ -102,6 +102,10 @@ def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
 
 def _first_tile(role: KernelRole, problem: Problem, variant: Variant, device: Device) -> Tile:
     float32 = problem.dtype == torch.float32
+    if role in QUANTISING:
+        return int8.quantising_tile(problem)
+    if variant.int8:
+        return _for_layouts(int8.forward_tile(problem, variant), problem)
     if role in _TABLED:
         if device.target == "sm_90":
             family = tile_tables.HOPPER_FLOAT32 if float32 else tile_tables.HOPPER_HALF

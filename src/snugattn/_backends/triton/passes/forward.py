@@ -16,6 +16,7 @@ from ..variant import Role
 from . import kv_cache
 from .block_lists import NO_LISTS, BlockListPass
 from .context import OPERANDS, Kernels, LaunchContext, PortableKernel, view
+from .quantise import QuantisePass
 
 
 def _in_float32(sinks: Tensor) -> Tensor:
@@ -30,6 +31,7 @@ class Forward:
         self.of_cache = kv_cache.preparation(p, kernels.get(Role.APPEND), context.sizes) if p.cache else []
         self.lister = None if lister is None else BlockListPass(context, lister)
         self.lists = NO_LISTS if self.lister is None else self.lister.lists
+        self.quantiser = QuantisePass(context, kernels) if Role.QUANTISE in kernels else None
         strides = operands.writable_strides(p.query, p.output_shape, context.alignment)
         self.output = view("output", strides)
         self.results = (
@@ -43,7 +45,8 @@ class Forward:
     def _launch(self, statistics: tuple[Any, int]) -> tuple[Any, tuple[Any, ...]]:
         """The CTAs and the arguments, given the statistics' pointer and the flag that has them stored."""
         count = query_slots(self.problem, self.kernel.build.tile.queries)
-        return count, (*map(view, OPERANDS), self.output, *statistics, *self._last_arguments())
+        sources = (view("query"), view("value"), self.quantiser.buffers) if self.quantiser else map(view, OPERANDS)
+        return count, (*sources, self.output, *statistics, *self._last_arguments())
 
     def _steps(self, keep_statistics: bool) -> list[Step]:
         launch = self._launch((Slot("statistics"), 1) if keep_statistics else (0, 0))
@@ -54,6 +57,7 @@ class Forward:
         instructions = self.of_cache + self.context.preparation()
         if self.problem.sinks:
             instructions.append(Let("sinks", _in_float32, (Slot("sinks"),)))
+        instructions += self.quantiser.steps if self.quantiser else ()
         instructions += (*(self.lister.instructions if self.lister else ()), *self._steps(keep_statistics))
         return self.context.program((), instructions, (Slot("output"), Slot("statistics") if keep_statistics else None))
 

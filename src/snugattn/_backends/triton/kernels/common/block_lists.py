@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .block_range import BlockRange
+from .block_range import BlockRange, part_of
 from .spec import Spec
 
 
@@ -79,6 +79,11 @@ def load_entry(block_list: BlockList, index: tl.tensor, stop: tl.tensor) -> tl.t
 
 
 @triton.jit
+def _first_entry(block_list: BlockList, entries: BlockRange, spec: Spec) -> tl.tensor:
+    return load_entry(block_list, entries.first if spec.one_loop else entries.inner_first, entries.stop)
+
+
+@triton.jit
 def tile_iterator(
     bounds: BlockRange,
     lists: BlockLists,
@@ -94,5 +99,28 @@ def tile_iterator(
     next_entry = bounds.first
     if spec.listed:
         entries = _entry_range(block_list, bounds, block)
-        next_entry = load_entry(block_list, entries.first if spec.one_loop else entries.inner_first, entries.stop)
+        next_entry = _first_entry(block_list, entries, spec)
+    return TileIterator(bounds, block_list, entries, next_entry)
+
+
+@triton.jit
+def tile_count(tiles: TileIterator, block: tl.constexpr, spec: Spec) -> tl.tensor:
+    return (
+        tiles.entries.stop - tiles.entries.first
+        if spec.listed
+        else tl.cdiv(tiles.bounds.stop - tiles.bounds.first, block)
+    )
+
+
+@triton.jit
+def some_tiles(
+    tiles: TileIterator, skipped: tl.tensor, count: tl.constexpr, block: tl.constexpr, spec: Spec
+) -> TileIterator:
+    """At most `count` of the tiles, after the first `skipped`."""
+    bounds, block_list, entries, next_entry = tiles
+    if spec.listed:
+        entries = part_of(entries, entries.first + skipped, count)
+        next_entry = _first_entry(block_list, entries, spec)
+    else:
+        bounds = part_of(bounds, bounds.first + skipped * block, count * block)
     return TileIterator(bounds, block_list, entries, next_entry)

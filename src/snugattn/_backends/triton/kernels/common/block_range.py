@@ -47,7 +47,12 @@ def empty_if(bounds: BlockRange, condition: tl.tensor) -> BlockRange:
 def split_of(bounds: BlockRange, split: tl.tensor, splits: tl.tensor, block: tl.constexpr) -> BlockRange:
     """The tiles of one of `splits` equal splits of the range. The last splits may be short or empty."""
     length = tl.cdiv(tl.cdiv(bounds.stop - bounds.first, block), splits) * block
-    first = bounds.first + split * length
+    return part_of(bounds, bounds.first + split * length, length)
+
+
+@triton.jit
+def part_of(bounds: BlockRange, first: tl.tensor, length: tl.tensor) -> BlockRange:
+    """The tiles of the range that lie within `length` of `first`, which is on a tile's boundary."""
     inner_first = tl.minimum(tl.maximum(bounds.inner_first, first), first + length)
     inner_stop = tl.minimum(tl.maximum(bounds.inner_stop, first), first + length)
     return BlockRange(first, inner_first, inner_stop, tl.minimum(bounds.stop, first + length))

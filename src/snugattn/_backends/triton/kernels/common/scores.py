@@ -78,6 +78,14 @@ def scorer_at(scoring: Scoring, sizes: Sizes, sequence: SeqlenInfo, head: tl.ten
 
 
 @triton.jit
+def with_gain(scoring: Scoring, gain: tl.tensor) -> Scoring:
+    """The scoring with another gain. In a folded forward that may differ from row to row."""
+    return Scoring(
+        scoring.scale, gain, scoring.scale_over_cap, scoring.masks, scoring.bias, scoring.alibi, scoring.dropout
+    )
+
+
+@triton.jit
 def approximate_tanh(x: tl.tensor) -> tl.tensor:
     """An NVIDIA card's own tanh, which has half precision."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -221,8 +229,13 @@ def compute_scores(
     if spec.alibi:
         diagonal = inputs.queries + (scorer.sequence.keys.stop - scorer.sequence.queries.stop)
         scores = tl.fma(-scorer.slope, tl.abs(diagonal.to(tl.float32) - inputs.keys.to(tl.float32)), scores)
+    unmasked = scores
     if apply_mask:
         scores = tl.where(visible_keys(scorer, inputs, spec), scores, -float("inf"))
+    if spec.chains_matmuls:
+        # Triton gives each warp whole rows only if it sees that one matmul feeds the next, and it cannot see through a
+        # branch. This choice is never taken, which only LLVM finds out.
+        scores = tl.where((inputs.start | 1) == 0, unmasked, scores)
     return scores
 
 
@@ -236,7 +249,7 @@ def apply_dropout(values: tl.tensor, scorer: Scorer, queries: tl.tensor, keys: t
 @triton.jit
 def is_huge(max_score: tl.tensor, gain: tl.tensor) -> tl.tensor:
     """Whether a folded row's max is beyond `_HUGE_MAX`. The gain is in base 2."""
-    return tl.abs(max_score) > _HUGE_MAX / gain
+    return tl.abs(max_score) > tl.cast(_HUGE_MAX, tl.float32) / gain
 
 
 @triton.jit

@@ -74,17 +74,26 @@ def exp_below(values: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rescale_between(row_max: tl.tensor, higher: tl.tensor, spec: Spec) -> tl.tensor:
+    """The factor that brings sums of weights from a state's row max to a higher one, which must be `finite`."""
+    return tl.exp2((row_max - higher) * (1.0 if spec.folded else LOG2_E))
+
+
+@triton.jit
 def softmax_step(softmax: SoftmaxState, scores: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tuple:
     """Takes in a tile. Returns (the new state, its unnormalised weights, the factor that rescales the accumulator)."""
     max_score = tl.maximum(softmax.max_score, tl.max(scores, 1))
     row_max = max_score
     gain = tl.full(max_score.shape, 1.0, tl.float32)
     if spec.folded:
-        gain = gain_for(max_score, scorer.scoring.gain * LOG2_E)
+        gain = scorer.scoring.gain * LOG2_E
+        gain = (
+            tl.broadcast_to(gain, max_score.shape) if spec.half_values else gain_for(max_score, gain)
+        )  # no row is huge
         row_max = tl.fma(max_score, gain, 0.0)
     base = finite(row_max)
     weights = unnormalised_weights(scores, base[:, None], gain[:, None], spec)
-    rescale = tl.exp2((softmax.row_max - base) * (1.0 if spec.folded else LOG2_E))
+    rescale = rescale_between(softmax.row_max, base, spec)
     if spec.lane_sums:
         lanes = lane_sums_of(weights, spec)
         row_sum = softmax.row_sum * rescale[:, None] + lanes

@@ -38,6 +38,7 @@ class Spec(NamedTuple):
     block_d: tl.constexpr  # features in a tile, where a large head is taken in slices
     qk: Head  # the head dimension of queries and keys
     v: Head  # the head dimension of values and outputs
+    int8_keys: Head  # that of quantised keys, which are stored with the padding of their pieces
     masks: tuple[TableForm | tl.constexpr, ...]  # at least one mask's form, then a constant that means nothing
     mask_count: tl.constexpr  # how many masks the call has
     bias: TableForm  # the additive bias
@@ -46,6 +47,7 @@ class Spec(NamedTuple):
     loops_over_queries: tl.constexpr  # the pass sums over queries, so those outside the sequence must be hidden
     one_loop: tl.constexpr  # one main loop takes both inner and edge tiles, in place of a loop for each kind
     branches: tl.constexpr  # that one loop skips the masking of inner tiles by a run-time branch
+    chains_matmuls: tl.constexpr  # the compiler is shown that Q @ K.T feeds P @ V across that branch
     whole_tiles: tl.constexpr  # no tile reaches outside the sequence
     all_inner: tl.constexpr  # every tile in the block list is wholly visible
     masks_read: tl.constexpr  # when dense masks are loaded: "never", or as `load_tile_inputs` explains
@@ -60,6 +62,12 @@ class Spec(NamedTuple):
     pdl: tl.constexpr  # the kernel starts by programmatic dependent launch
     vector_atomics: tl.constexpr  # atomic adds take vectors, and so are quicker than a load and a store
     precision: tl.constexpr  # of matmuls: "ieee", "tf32", or with float32's accuracy "tf32x3" or "bf16x6"
+    int8: tl.constexpr  # Q @ K.T is in int8; see int8.py
+    folds_query_scale: tl.constexpr  # a query's int8 scale is folded into its row's gain
+    shares_scales: tl.constexpr  # each tile of keys has only `SCALE_PERIOD` int8 scales, which repeat
+    scale_doublings: tl.constexpr  # of a tile of the keys' scales, until it has an element for each thread
+    half_values: tl.constexpr  # P @ V takes a float16 copy of the values, and has float16 sums; see half_sums.py
+    takes_ptx: tl.constexpr  # inline PTX can be compiled
     transposes_values: tl.constexpr  # V is loaded in the order that Hopper's TF32 matmul needs
     folded: tl.constexpr  # the softmax scale is folded into the argument of exp2; see scores.py
     approximate_tanh: tl.constexpr  # softcap uses the card's own tanh, which has half precision
