@@ -250,7 +250,7 @@ def bench(modules, monkeypatch):
     libraries = discovery.installed().libraries
     libraries = [library._replace(version="4.1") for library in libraries if library.name in (FOUR, TWO)]
     spoil(modules["flash_attn.flash_attn_interface"], has_a_wrong_gradient)
-    monkeypatch.setattr(discovery, "for_device", lambda device: (libraries, {"ffpa": "it failed to import"}))
+    monkeypatch.setattr(discovery, "for_device", lambda *_: (libraries, {"ffpa": "it failed to import"}))
     monkeypatch.setattr(measure, "best_device", lambda: CPU)
     monkeypatch.setattr(timing, "wall_times", times)
     monkeypatch.setattr(workloads, "ON_CPU", (FEW, FEW._replace(name="other")))

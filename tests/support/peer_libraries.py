@@ -1,4 +1,4 @@
-"""Stand-ins for flash-attn, FlashInfer and ffpa: their signatures and conventions, over the plain formula.
+"""Stand-ins for the benchmark's peer libraries: their signatures and conventions, over the plain formula.
 
 Each signature has the library's own parameters in its own order, up to the last that the benchmark passes.
 """
@@ -227,7 +227,26 @@ def ffpa():
 # fmt: on
 
 
+def sageattention():
+    def sageattn(q, k, v, tensor_layout="HND", is_causal=False):
+        assert tensor_layout == "HND"
+        k -= k.mean(2, keepdim=True)  # as release 1.0.6 does
+        return on_batches(*(x.transpose(1, 2) for x in (q, k, v)), None, None, is_causal).transpose(1, 2)
+
+    return module_of("sageattention", sageattn)
+
+
+def comfy_kitchen():
+    def int8_attention(q, k, v, *, scale=None, attn_mask=None):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q.float() @ k.float().mT / math.sqrt(q.shape[3])
+        if attn_mask is not None:
+            scores += attn_mask.float().log() if attn_mask.dtype == torch.bool else attn_mask
+        return (scores.softmax(3) @ v.float()).to(q.dtype)
+
+    return module_of("comfy_kitchen", int8_attention)
+
+
 def every_module():
-    return {
-        module.__name__: module for module in (flash_attn_2(), flash_attn_3(), flash_attn_4(), flashinfer(), ffpa())
-    }
+    modules = flash_attn_2(), flash_attn_3(), flash_attn_4(), flashinfer(), ffpa(), sageattention(), comfy_kitchen()
+    return {module.__name__: module for module in modules}

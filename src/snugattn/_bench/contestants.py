@@ -12,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._backends import registry
 from .._compat.torch_internals import stock_attention
+from .._core.precisions import EXACT, INT8
 from .._counts import stats
-from .._decision import Unsupported
+from .._decision import Decision, Unsupported
 from .._front.api import attention, explain
 from .._front.kv_cache import attention_with_cache
 from .._hardware import devices
@@ -57,11 +58,11 @@ def _options(case: Case) -> dict[str, Any]:
     }
 
 
-def ours(backend: str | None) -> Attend:
+def ours(backend: str | None, precision: str = EXACT) -> Attend:
     def attend(case: Case) -> Tensor:
         if case.cache is not None:
             return attention_with_cache(case.query, backend=backend, **case.cache)  # type: ignore[no-any-return]
-        return attention(case.query, case.key, case.value, backend=backend, **_options(case))  # type: ignore[no-any-return]
+        return attention(case.query, case.key, case.value, backend=backend, precision=precision, **_options(case))  # type: ignore[no-any-return]
 
     return attend
 
@@ -73,6 +74,12 @@ def served_by(case: Case, mode: str, backend: str | None = None) -> str:
             ours(backend)(case)
             return next(name for name, calls in stats().items() if calls > before.get(name, 0))
         return explain(case.query, case.key, case.value, backend=backend, **_options(case)).backend
+
+
+def in_int8(case: Case, backend: str | None) -> Decision:
+    """How the case's forward is served when int8 is permitted."""
+    with torch.no_grad():
+        return explain(case.query, case.key, case.value, backend=backend, precision=INT8, **_options(case))
 
 
 def own_backend(case: Case, mode: str, default: str) -> str:

@@ -1,6 +1,6 @@
 """Measurements as tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
@@ -8,6 +8,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from .._core.precisions import EXACT, INT8
 from .workloads import MODES
 
 Data = dict[str, Any]
@@ -16,10 +17,11 @@ _BAR_CELLS = 10  # the length of the bar for a ratio of 2
 _WAY_TITLES = {"patch": "under patch_torch()", "enable": "after enable()", "name": "with transformers, by name"}
 
 
-def machine_line(machine: Data) -> str:
+def machine_line(machine: Data, precision: str = EXACT) -> str:
     line = f"{machine['device']}; torch {machine['torch']}, Triton {machine['triton'] or 'not installed'}"
     libraries = ", ".join(f"{name} {version}" for name, version in machine.get("libraries", {}).items())
-    return f"{line}\nPeers beside PyTorch's: {libraries}" if libraries else line
+    peers = "8-bit peers" if precision == INT8 else "Peers beside PyTorch's"
+    return f"{line}\n{peers}: {libraries}" if libraries else line
 
 
 def duration(microseconds: float | None) -> str:
@@ -71,7 +73,8 @@ def _both_sides(race: Data, key: str, written: Callable[[Any], str]) -> str:
 
 
 def _job_table(results: Data, way: str) -> Table:
-    title = f"Whole jobs {_WAY_TITLES[way]}: stock PyTorch / snugattn"
+    permitted = ", with int8 permitted" * (results.get("precision") == INT8)
+    title = f"Whole jobs {_WAY_TITLES[way]}{permitted}: stock PyTorch / snugattn"
     table = _table(title, [""], ["calls", "wall ms", "GPU ms", "peak MiB", "ratio", "quartiles"])
     table.show_edge, table.caption = False, " "  # so that it fits in 80 columns
     for job in (job for job in results["jobs"] if way in job["ways"]):
@@ -91,6 +94,20 @@ def _job_table(results: Data, way: str) -> Table:
     return table
 
 
+def _error(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"
+
+
+def _int8_calls(results: Data) -> Iterator[str]:
+    for job in results["jobs"]:
+        for way, race in job["ways"].items():
+            if found := race.get("int8"):
+                share = f"{found['calls']} of {sum(race['calls'].values())} calls took int8"
+                worst = f", with an error of at most {_error(found['worst_error'])}" if found["calls"] else ""
+                others = f". Exact ones: {'; '.join(found['why_exact'])}" if found["why_exact"] else ""
+                yield f"{job['name']} ({way}): {share}{worst}{others}"
+
+
 def job_tables(results: Data) -> Group:
     legend = (
         "A ratio is stock's wall time over ours, as the median over pairs of steps.\n"
@@ -98,7 +115,7 @@ def job_tables(results: Data) -> Group:
         "* marks a job in which some calls went to a kernel borrowed from PyTorch.\n"
     )
     ways = [way for way in _WAY_TITLES if any(way in job["ways"] for job in results["jobs"])]
-    return Group(*(_job_table(results, way) for way in ways), legend)
+    return Group(*(_job_table(results, way) for way in ways), *_int8_calls(results), legend)
 
 
 def _speed_table(results: Data, mode: str) -> Table:
@@ -174,6 +191,29 @@ def _left_out(results: Data) -> list[str]:
         *(f"{name} is left out: {reason}" for name, reason in unusable.items()),
         *(f"{name} is left out of {', '.join(rows)}: {reason}" for (name, reason), rows in lost.items()),
     ]
+
+
+def int8_tables(results: Data) -> Group:
+    table = _table("Forward in int8", ["", "contestant"], ["time", "error", "ratio", "by default"])
+    for row in results["rows"]:
+        race = row["forward"]
+        ours, default = race["contestants"]["int8"]["microseconds"], race["by_default"]
+        for name, found in race["contestants"].items():
+            who = f"{race['backend'][name]} {name}" if name in race["backend"] else name
+            figures = who, duration(found["microseconds"]), _error(found["error"])
+            if name == "int8":
+                table.add_row(row["name"], *figures, "", f"{default['backend']} {default['precision']}")
+            else:
+                mark = "*" if name == race["fastest_peer"] else " "
+                table.add_row("", *figures, _ratio(found["microseconds"] / ours) + mark)
+    legend = (
+        "A ratio is that contestant's time over our int8 kernel's. * marks the fastest peer.\n"
+        "Times include quantising. An error is the relative L2 error against float64.\n"
+        "By default is what a call gets that permits int8 and forces no back end."
+    )
+    if not results["machine"]["libraries"]:
+        legend += "\nThere is no peer: SageAttention and comfy-kitchen are used if installed, and only on a real card."
+    return Group(table, *_left_out(results), legend)
 
 
 def bench_tables(results: Data) -> Group:

@@ -17,6 +17,7 @@ _DROPPED_TURNS = 2
 _EAGER_TURN = 2e-2
 _REPLAYED_TURN = 2e-3
 _MOST_CALLS = 20
+_SUSTAINED_TURN = 0.5  # seconds, in which a card's clock settles at what its power limit allows for the kernel
 
 
 def wait(device: torch.device) -> None:
@@ -54,6 +55,21 @@ def wall_times(calls: Mapping[str, Contestant], device: torch.device, turns: int
     counts = {name: _calls_in_a_turn(call, _EAGER_TURN, device) for name, call in calls.items()}
     laps = [{name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(turns)]
     return {name: statistics.median(times[name] for times in laps) * 1e6 for name in calls}
+
+
+def _sustained_calls(call: Contestant, device: torch.device) -> int:
+    brief = _calls_in_a_turn(call, _SUSTAINED_TURN / 10, device)
+    return max(round(_SUSTAINED_TURN / _seconds(call, brief, device)), 1)
+
+
+def sustained_laps(calls: Mapping[str, Contestant], device: torch.device, turns: int) -> dict[str, list[float]]:
+    """Each eager call's time in each of its long turns, in microseconds, after one turn that warms the card.
+
+    A turn ends with a wait for the whole device, so a kernel counts whichever stream it is launched on.
+    """
+    counts = {name: _sustained_calls(call, device) for name, call in calls.items()}
+    laps = [{name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(1 + turns)]
+    return {name: [times[name] * 1e6 for times in laps[1:]] for name in calls}
 
 
 def _captured(call: Contestant, count: int) -> torch.cuda.CUDAGraph:

@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import io
@@ -17,7 +18,19 @@ from .._bench.jobs import catalog
 from .._bench.jobs.catalog import Job, LeftOut, Way
 from .._bench.report import Data
 from .._bench.workloads import Workload
-from .common import BAD_USAGE, FAULT, Json, dtype_name, fail, print_json, show, using_torch, with_progress
+from .._core.precisions import EXACT, INT8
+from .common import (
+    BAD_USAGE,
+    FAULT,
+    Json,
+    dtype_name,
+    fail,
+    precision_name,
+    print_json,
+    show,
+    using_torch,
+    with_progress,
+)
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
@@ -44,19 +57,36 @@ def _check_chart(chart: Path) -> None:
 
 
 @contextmanager
-def switched(model: Any, way: Way | None) -> Iterator[None]:
+def switched(model: Any, way: Way | None, precision: str = EXACT) -> Iterator[None]:
     """Serves the model's attention by one way in until the block ends. None leaves it to PyTorch."""
     with ExitStack() as undo:
         if way is Way.PATCH:
-            undo.enter_context(snugattn.patch_torch())
+            undo.enter_context(snugattn.patch_torch(precision))
         elif way is Way.ENABLE:
             undo.callback(snugattn.disable, model)
             with redirect_stderr(io.StringIO()):  # it says what it converted, each time
-                snugattn.enable(model)
+                snugattn.enable(model, precision)
         elif way is Way.NAME:
             undo.callback(model.set_attn_implementation, "sdpa")
             model.set_attn_implementation("snugattn")
+            if precision != EXACT:  # a model that chose us by name has the patch's precision
+                undo.enter_context(snugattn.patch_torch(precision))
         yield
+
+
+def _int8_calls(step: Callable[[], object]) -> Data:
+    """How many of a step's calls take int8, their worst error against the exact kernel, and why the others do not."""
+    from .._integrations.error_meter import Meter
+
+    meter = Meter()
+    with meter.installed():
+        step()
+    kinds = meter.rows.values()
+    return {
+        "calls": sum(kind.calls for kind in kinds if not kind.why_exact),
+        "worst_error": max((error for kind in kinds for error in kind.worst.values()), default=None),
+        "why_exact": [*dict.fromkeys(why for kind in kinds if kind.why_exact for why in kind.why_exact.split("; "))],
+    }
 
 
 def _each(rows: Sequence[Any], measure: Callable[[Any], Any], loss: str = "is left out") -> list[Data]:
@@ -77,8 +107,10 @@ def _each(rows: Sequence[Any], measure: Callable[[Any], Any], loss: str = "is le
     return measured
 
 
-def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, dtype: str | None) -> Data:
-    from .._bench import measure
+def _measure(
+    patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, dtype: str | None, precision: str
+) -> Data:
+    from .._bench import int8, measure
     from .._bench.jobs import race, steps
     from .._bench.libraries import discovery
 
@@ -90,26 +122,29 @@ def _measure(patterns: list[str], with_jobs: bool, ways: list[Way], turns: int, 
         singles = [workload._replace(dtype=dtype_name(dtype, tuple(measure.ERROR_LIMITS))) for workload in singles]
     if not chosen and not singles:
         fail("--no-jobs leaves nothing to time, since only jobs are selected", BAD_USAGE)
+    is_int8, switch = precision == INT8, functools.partial(switched, precision=precision)
+    tally, race_row = (_int8_calls, int8.race) if is_int8 else (None, measure.race)
     try:
-        jobs = _each([*chosen.values()], lambda job: race.measure(job, device, switched, ways, turns))
+        jobs = _each([*chosen.values()], lambda job: race.measure(job, device, switch, ways, turns, tally))
     except race.InvalidRace as error:
         fail(error, FAULT)
-    libraries, left_out = discovery.for_device(device) if singles else discovery.Found([], {})
-    rows = _each(singles, lambda workload: measure.race(workload, device, turns, libraries))
+    libraries, left_out = discovery.for_device(device, precision) if singles else discovery.Found([], {})
+    rows = _each(singles, lambda workload: race_row(workload, device, turns, libraries))
     if device.type == "cuda":
         races = {job["name"]: job["ways"] for job in jobs}
         _each(
             [chosen[name] for name in races],
-            lambda job: race.add_gpu_times(steps.build(job, device), switched, races[job.name]),
+            lambda job: race.add_gpu_times(steps.build(job, device), switch, races[job.name]),
             "has no GPU time",
         )
     versions = {library.name: library.version for library in libraries}
     return {
         "machine": measure.machine(device) | {"libraries": versions, "libraries_left_out": left_out},
+        "precision": precision,
         "jobs": jobs,
         "job_summary": race.summary(jobs),
         "rows": rows,
-        "summary": measure.summary(rows),
+        "summary": {} if is_int8 else measure.summary(rows),
     }
 
 
@@ -129,24 +164,30 @@ def bench(
     dtype: Annotated[
         str | None, typer.Option(help="float16, bfloat16 or float32, for single calls.", show_default="each row's own")
     ] = None,
+    precision: Annotated[
+        str, typer.Option(help="exact, or int8 to time 8-bit forward calls and jobs that permit them.")
+    ] = EXACT,
 ) -> None:
     """Time whole jobs, then single calls, against PyTorch's attention.
 
-    Single calls are also timed against flash-attn, FlashInfer and ffpa, if they are installed. Without a GPU there are
-    only smaller calls, in float32.
+    Single calls are also timed against flash-attn, FlashInfer and ffpa, if they are installed, or in int8 against our
+    exact kernel, SageAttention and comfy-kitchen. Without a GPU there are only smaller calls, in float32.
     """
+    precision = precision_name(precision)
     if chart is not None:
+        if precision == INT8:
+            fail("--chart cannot be joined with --precision int8", BAD_USAGE)
         _check_chart(chart)
     with using_torch():
-        results = _measure(rows or [], not no_jobs, ways or [Way.PATCH], turns, dtype)
+        results = _measure(rows or [], not no_jobs, ways or [Way.PATCH], turns, dtype, precision)
     if as_json:
         print_json(results)
     else:
-        show(report.machine_line(results["machine"]))
+        show(report.machine_line(results["machine"], precision))
         if results["jobs"]:
             show(report.job_tables(results))
         if results["rows"]:
-            show(report.bench_tables(results))
+            show(report.int8_tables(results) if precision == INT8 else report.bench_tables(results))
     if not results["jobs"] and not results["rows"]:
         fail("nothing could be measured", FAULT)
     if chart is not None:

@@ -17,7 +17,7 @@ class Way(str, Enum):
 
 
 class LeftOut(Exception):
-    """The reason why a job cannot run here."""
+    """The reason why a job or a row cannot run here."""
 
 
 class Job(NamedTuple):
@@ -32,6 +32,10 @@ class Job(NamedTuple):
     @property
     def in_mean(self) -> bool:
         return not self.name.startswith("more-")
+
+    @property
+    def trains(self) -> bool:
+        return self.task in ("lora", "train")
 
     def shrunk(self) -> Job:
         """The same job with a few narrow layers and short inputs, in float32, which a CPU runs in milliseconds."""

@@ -139,4 +139,4 @@ def make(job: Job, device: torch.device, dtype: torch.dtype) -> Any:
         if job.task == "lora":
             # Both factors start at random, as in mid-training. With the usual zeros, half of the gradients are zero.
             inject(configure(r=_LORA_RANK, target_modules=_LORA_TARGETS[library], init_lora_weights=False), model)
-    return model.train(job.task in ("lora", "train"))
+    return model.train(job.trains)

@@ -19,6 +19,8 @@ from .steps import Built
 Data = dict[str, Any]
 # Serves a model by one way in for the length of a block, or by none. The caller gives it, as the ways in import us.
 Switch = Callable[[Any, Way | None], AbstractContextManager[None]]
+# Runs a step, and says which of its calls took int8. The caller gives it for the same reason.
+Tally = Callable[[steps.Step], Data]
 
 
 class InvalidRace(RuntimeError):
@@ -82,13 +84,24 @@ def race(built: Built, switched: Switch, way: Way, pairs: int) -> Data:
     }
 
 
-def measure(job: Job, device: torch.device, switched: Switch, ways: Sequence[Way], pairs: int) -> Data:
-    """Builds a job once, and races it by each of these ways that reaches it. GPU times are left to `add_gpu_times`."""
+def measure(
+    job: Job, device: torch.device, switched: Switch, ways: Sequence[Way], pairs: int, int8: Tally | None = None
+) -> Data:
+    """Builds a job once, and races it by each of these ways that reaches it. GPU times are left to `add_gpu_times`.
+
+    Where `switched` permits int8, `int8` is given one more step of each way, which is not timed.
+    """
+    if int8 is not None and job.trains:
+        raise LeftOut("it trains, and a call that needs a derivative is exact")
     reaching = models.ways_into(job)
     if not set(ways) & set(reaching):
         raise LeftOut(f"only --way {' or '.join(way.value for way in reaching)} reaches its attention")
     built = steps.build(job, device)
     races = {way.value: race(built, switched, way, pairs) for way in reaching if way in ways}
+    if int8 is not None:
+        for name, found in races.items():
+            with switched(built.model, Way(name)):
+                found["int8"] = int8(built.step)
     return {"name": job.name, "dtype": built.job.dtype, "in_mean": job.in_mean, "ways": races}
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..._core.precisions import EXACT, INT8
 from ..._hardware import devices
 from ..case import Attend, Case
-from . import ffpa, flash_attn, flashinfer
+from . import eight_bit, ffpa, flash_attn, flashinfer
 from .failures import Unfit, guarded
 
 # Prepares a library's call for a case and a mode, or returns None if it has no form for them.
@@ -21,6 +22,7 @@ class _Known(NamedTuple):
     module: str
     distribution: str
     peers: Mapping[str, Adapter]
+    precision: str = EXACT  # of our kernels that it is compared with
 
 
 _KNOWN = {
@@ -30,6 +32,8 @@ _KNOWN = {
     "flash-attn-2": _Known("flash_attn.flash_attn_interface", "flash-attn", {"flash-attn-2": flash_attn.release_2}),
     "flashinfer": _Known("flashinfer", "flashinfer-python", {"flashinfer": flashinfer.peer}),
     "ffpa": _Known("ffpa_attn", "ffpa-attn", {"ffpa": ffpa.cute, "ffpa-triton": ffpa.triton}),
+    "sageattention": _Known("sageattention", "sageattention", {"sageattention": eight_bit.sageattention}, INT8),
+    "comfy-kitchen": _Known("comfy_kitchen", "comfy-kitchen", {"comfy-kitchen": eight_bit.comfy_kitchen}, INT8),
 }
 
 
@@ -67,17 +71,17 @@ def _version(module: ModuleType, distribution: str) -> str:
         return str(getattr(module, "__version__", "unknown"))
 
 
-def installed() -> Found:
+def installed(precision: str = EXACT) -> Found:
     found = Found([], {})
     for name, known in _KNOWN.items():
         try:
-            if module := _imported(known.module):
+            if known.precision == precision and (module := _imported(known.module)):
                 found.libraries.append(Library(name, _version(module, known.distribution), module, known.peers))
         except Unfit as reason:
             found.left_out[name] = str(reason)
     return found
 
 
-def for_device(device: torch.device) -> Found:
+def for_device(device: torch.device, precision: str = EXACT) -> Found:
     """There are none on a CPU, or on a pretended card, for which they would use the real card's instructions."""
-    return installed() if device.type == "cuda" and devices.describe(device).host is None else Found([], {})
+    return installed(precision) if device.type == "cuda" and devices.describe(device).host is None else Found([], {})

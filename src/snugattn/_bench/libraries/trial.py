@@ -35,21 +35,21 @@ def _check(case: Case, results: list[Tensor], limit: float, failure: str) -> Non
         raise Unfit(f"{failure} (an error of {error:.0e})")
 
 
-def _try(case: Case, call: Callable[[], list[Tensor]], limit: float) -> None:
+def _try(case: Case, call: Callable[[], list[Tensor]], limit: float, in_graphs: bool) -> None:
     served = stats()
     _check(case, call(), limit, "its result is wrong")
     if stats() != served:
         raise Unfit("it hands the call to snugattn")
     with _WithoutStockAttention():
         call()
-    if _is_timed_in_graphs(case):
+    if in_graphs and _is_timed_in_graphs(case):
         with guarded("it cannot be captured in a CUDA graph"):
             results = timing.replayed(call)
         _check(case, results, limit, "its result is wrong in a CUDA graph")
 
 
 def admit(
-    libraries: Sequence[Library], case: Case, mode: str, limit: float
+    libraries: Sequence[Library], case: Case, mode: str, limit: float, *, in_graphs: bool = True
 ) -> tuple[dict[str, Attend], dict[str, str]]:
     """The peers that serve this case within the error limit, and why each that ought to does not."""
     admitted, left_out = {}, {}
@@ -58,7 +58,7 @@ def admit(
             try:
                 with guarded("it raised an exception"):
                     if attend := adapter(library.module, case, mode):
-                        _try(case, functools.partial(getattr(case, mode), attend), limit)
+                        _try(case, functools.partial(getattr(case, mode), attend), limit, in_graphs)
                         admitted[name] = attend
             except Unfit as reason:
                 left_out[name] = str(reason)
