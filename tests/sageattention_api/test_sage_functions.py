@@ -164,15 +164,15 @@ def test_a_device_without_our_kernels_leaves_small_calls_to_pytorch(request, is_
 @pytest.mark.parametrize("way", ["HND", "NHD", "varlen", "padded", "compiled"])
 def test_a_long_call_is_quantised_unless_it_needs_a_gradient(way):
     with torch.device("cuda"):
-        inputs, padding = operands(1, 16, 8192, 8192, 128, torch.float16), torch.arange(8192) < 8000
+        inputs, padding = operands(1, 8, 16384, 16384, 128, torch.float16), torch.arange(16384) < 16000
     attend = {
         "HND": sageattn,
         "NHD": lambda *inputs: sageattn(*(x.transpose(1, 2) for x in inputs), "NHD").transpose(1, 2),
-        "varlen": lambda *inputs: packed(*inputs, [8192], [8000]).transpose(0, 1)[None],
+        "varlen": lambda *inputs: packed(*inputs, [16384], [16000]).transpose(0, 1)[None],
         "padded": lambda *inputs: sageattn(*inputs, attn_mask=padding),
         "compiled": torch.compile(sageattn, fullgraph=True),
     }[way]
-    (q, k, v), keys = inputs, 8000 if way in ("varlen", "padded") else 8192
+    (q, k, v), keys = inputs, 16000 if way in ("varlen", "padded") else 16384
     expected = (q[:, :, ::64].double() @ k[:, :, :keys].double().mT / 128**0.5).softmax(3) @ v[:, :, :keys].double()
     before = [x.clone() for x in inputs]
     quantised, exact = ((attend(*x)[:, :, ::64] - expected).norm() / expected.norm() for x in (inputs, leaves(*inputs)))

@@ -2,7 +2,7 @@
 
 Against float64, the L2 error of a result may be twice that of plain PyTorch operations in the same dtype, plus
 FLOOR x eps x the norm of the same formula taken on absolute values. Where the plain operations are not finite, only
-the floor applies.
+the floor applies. For an int8 call, the plain operations round each query and each smoothed key to int8.
 """
 
 import math
@@ -30,6 +30,17 @@ def rounded_once(left, right):
     return plain + (left_high @ right_high + rest - plain.detach()).nan_to_num(0, 0, 0)
 
 
+def _in_int8(rows):
+    step = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return (rows / step).round() * step
+
+
+def int8_matmul(query, keys_as_columns):
+    rows, keys = query.float(), keys_as_columns.mT.float()
+    mean = keys.mean(2, keepdim=True)
+    return (_in_int8(rows) @ _in_int8(keys - mean).mT + rows @ mean.mT).to(query.dtype)
+
+
 @dataclass
 class Definition:
     """One call, spelt out with dense tensors."""
@@ -47,6 +58,7 @@ class Definition:
     penalties: torch.Tensor | None = None  # ALiBi's, which are subtracted from the scores
     sinks: torch.Tensor | None = None
     tangents: dict = field(default_factory=dict)  # of some of the inputs, by name
+    precision: str | None = None
 
     def __post_init__(self):
         if self.scale is None:
@@ -150,7 +162,8 @@ def assert_accurate(definition, results, estimate_float64=False):
     estimates = estimate_float64 and definition.query.dtype == torch.float64
     exact = definition.evaluate(torch.float64, rounded_once if estimates else torch.matmul)
     magnitudes = definition.magnitudes()
-    plain, narrower = definition.evaluate(), definition.evaluate(torch.float32) if estimates else None
+    plain = definition.evaluate(matmul=int8_matmul if definition.precision == "int8" else torch.matmul)
+    narrower = definition.evaluate(torch.float32) if estimates else None
     for name, result in results.items():
         assert result.shape == exact[name].shape, name
         # The log-sum-exp of a row with no visible key is -inf, which must be matched exactly.

@@ -219,7 +219,7 @@ class Site(NamedTuple):
                 given = [_poisoned(*pair) for pair in zip(given, in_use.values(), strict=True)]
                 given_tangents |= {name: _poisoned(tangents[name], in_use[name]) for name in in_use if name in moving}
         results = self.run(*given, mask=pattern.mask(), d_output=d_output, tangents=given_tangents, **options)
-        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks")}
+        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks", "precision")}
         spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors, "tangents": tangents}
         assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results, estimate_float64)
         return results

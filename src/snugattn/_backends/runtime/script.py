@@ -33,13 +33,8 @@ _Opcode = enum.IntEnum(
     "CONFORM CONTIGUOUS ALLOCATE DROP OFFSET TENSOR_MAP LAUNCH SUM_LIKE IF_CONSTANT RECALL KEEP STRIDES SIZE",
     start=0,
 )
-_SCALAR_TYPES = {
-    torch.int8: 1,
-    torch.int32: 3,
-    torch.float16: 5,
-    torch.float32: 6,
-    torch.bfloat16: 15,
-}  # c10::ScalarType
+# As c10::ScalarType numbers them.
+_SCALAR_TYPES = {torch.int8: 1, torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 
 
 class Script(NamedTuple):

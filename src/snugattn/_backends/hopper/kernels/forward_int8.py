@@ -71,7 +71,7 @@ def quantise_queries(
             features = piece * spec.qk.main + gl.arange(0, steps[piece].shape[1], gl.SliceLayout(0, layout))
             offset += gl.sum(steps[piece] * gl.load(record + features)[None, :], 1)
     scoring = params.scoring
-    scales = QueryScales(_by_row(int8.query_scale_of(magnitudes, summary, scoring), spec), _by_row(offset, spec))
+    scales = int8.query_scales(_by_row(magnitudes, spec), _by_row(offset, spec), work.sequence, summary, scoring)
     if spec.folds_query_scale:
         scoring = with_gain(scoring, int8.row_gains(scales, scoring))
     queries = Int8Queries(scales, summary, int8.weight_shrink(summary))

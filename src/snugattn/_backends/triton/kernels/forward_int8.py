@@ -52,14 +52,14 @@ class Int8Params(NamedTuple):
 
 
 @triton.jit
-def _quantise_queries(q: tl.tuple, record: tl.tensor, summary: Summary, scoring: Scoring, spec: Spec) -> tl.tuple:
-    """Returns (the tile in int8, its `QueryScales`)."""
+def _quantise_queries(q: tl.tuple, record: tl.tensor, spec: Spec) -> tl.tuple:
+    """Returns (the tile in int8, each row's magnitude, its product with the centre)."""
     magnitudes = int8.row_magnitudes(q)
     steps = int8.in_steps(q, magnitudes)
     offset = tl.sum(steps[0] * tl.load(record + tl.arange(0, spec.qk.main))[None, :], 1)
     if len(q) > 1:
         offset += tl.sum(steps[1] * tl.load(record + spec.qk.main + tl.arange(0, spec.qk.tail))[None, :], 1)
-    return int8.rounded_tile(steps), QueryScales(int8.query_scale_of(magnitudes, summary, scoring), offset)
+    return int8.rounded_tile(steps), magnitudes, offset
 
 
 @triton.jit
@@ -152,7 +152,8 @@ def attention_forward_int8(
     sequence, head, key_head = tile.sequence, tile.head, tile.key_head
     record = int8.record_of(quantised, sizes, sequence, key_head, spec.qk, spec)
     summary = int8.load_summary(record, spec.qk)
-    q, scales = _quantise_queries(load_query_rows(query, tile, spec.qk, spec), record, summary, scoring, spec)
+    q, magnitudes, offsets = _quantise_queries(load_query_rows(query, tile, spec.qk, spec), record, spec)
+    scales = int8.query_scales(magnitudes, offsets, sequence, summary, scoring)
     offset = 0.0  # that the scores lack
     if spec.folds_query_scale:
         gains = int8.row_gains(scales, scoring)

@@ -151,10 +151,14 @@ def rounded_tile(steps: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def query_scale_of(magnitude: tl.tensor, summary: Summary, scoring: Scoring) -> tl.tensor:
-    """`scale_of` for queries. It falls short only where a score could otherwise exceed 2^122."""
+def query_scales(
+    magnitudes: tl.tensor, offsets: tl.tensor, sequence: SeqlenInfo, summary: Summary, scoring: Scoring
+) -> QueryScales:
+    """A scale falls short only where a score could otherwise exceed 2^122. Queries without keys may hold anything."""
     room = 64.0 / tl.maximum(summary.largest_key, 64.0) * _MOST
-    return scale_of(magnitude, room / tl.maximum(tl.abs(scoring.scale), 1.0))
+    scales = scale_of(magnitudes, room / tl.maximum(tl.abs(scoring.scale), 1.0))
+    has_keys = sequence.keys.stop > sequence.keys.first
+    return QueryScales(tl.where(has_keys, scales, 0.0), tl.where(has_keys, offsets, 0.0))
 
 
 @triton.jit

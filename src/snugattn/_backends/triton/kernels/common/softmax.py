@@ -87,9 +87,8 @@ def softmax_step(softmax: SoftmaxState, scores: tl.tensor, scorer: Scorer, spec:
     gain = tl.full(max_score.shape, 1.0, tl.float32)
     if spec.folded:
         gain = scorer.scoring.gain * LOG2_E
-        gain = (
-            tl.broadcast_to(gain, max_score.shape) if spec.half_values else gain_for(max_score, gain)
-        )  # no row is huge
+        # Float16 sums are taken only where no score is huge.
+        gain = tl.broadcast_to(gain, max_score.shape) if spec.half_values else gain_for(max_score, gain)
         row_max = tl.fma(max_score, gain, 0.0)
     base = finite(row_max)
     weights = unnormalised_weights(scores, base[:, None], gain[:, None], spec)
