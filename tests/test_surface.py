@@ -57,7 +57,7 @@ RELEASED_OPTIONS = {
     "doctor": "--python --gpu --binary --from --no-trials --timeout --markdown --json",
     "explain": "--head-size --gpu --training --dtype --batch --heads --key-heads --queries --keys --value-size "
     "--causal --mask --bias --dropout --backend --precision --json",
-    "bench": "--turns --chart --json --way --no-jobs --dtype",
+    "bench": "--turns --chart --json --way --no-jobs --dtype --precision",
     "gpus": "--json",
     "comfyui": "--per-model --json",
     "run": "--compare --provide --without --precision --keep-exact --measure-error",

@@ -54,7 +54,7 @@ def test_each_mask(site, name):
 def test_options_see_the_scores_that_smoothing_took_away(site, names):
     query, key, value = operands(1, 2, 70, 150, 64, HALF)
     options = {"bias": torch.randn(1, 1, 1, 150).half(), "softcap": 3.0, "sinks": torch.randn(2) + 4, "scale": 0.2}
-    site.check(query, key + torch.randn(64).half(), value, **{name: options[name] for name in names})
+    site.check(query, key + torch.randn(64).half(), value + 1, **{name: options[name] for name in names})
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -71,6 +71,13 @@ def test_an_offset_in_the_keys_costs_no_accuracy(site):
     key += 30 * torch.randn(1, 2, 1, 64).half()
     right = Definition(query, key, value, query).evaluate(torch.float64)["output"]
     assert (site.attention(query, key, value) - right).norm() < 0.015 * right.norm()
+
+
+def test_an_offset_in_the_values_costs_only_the_rounding_of_the_output(site):
+    query, key, value = operands(1, 1, 16, HALF_SUM_KEYS, 64, HALF)
+    value += 30 * torch.randn(64).half()
+    right = Definition(query, key, value, query).evaluate(torch.float64)["output"]
+    assert (site.attention(query, key, value) - right).norm() < 1.1 * (right.half() - right).norm()
 
 
 def test_the_rule_rejects_one_dropped_key_and_a_scale_that_is_off():

@@ -174,8 +174,7 @@ class Variant(NamedTuple):
         if role in (Role.COMBINE_DKDV, Role.COMBINE):
             return bare
         if role in QUANTISING:
-            copies = self.half_values and role is Role.QUANTISE
-            return bare._replace(lengths=self.lengths, packed=self.packed, int8=True, half_values=copies)
+            return bare._replace(lengths=self.lengths, packed=self.packed, int8=True, half_values=self.half_values)
         if role is Role.APPEND:
             return bare._replace(packed=self.packed, cache=self.cache)
         if role is Role.PREPROCESS:

@@ -58,8 +58,8 @@ def quantise_queries(
     """Returns (the left side of `start_products`, the parameters for this work tile)."""
     layout: gl.constexpr = gl.DotOperandLayout(0, _sums_layout(spec.block_k), 4)
     key_head = work.head // params.sizes.group
-    record = int8.record_of(params.keys.quantised, params.sizes, work.sequence, key_head, spec.qk, spec.sequences)
-    summary = int8.load_summary(record, spec.qk)
+    record = int8.record_of(params.keys.quantised, params.sizes, work.sequence, key_head, spec.sequences)
+    summary = int8.load_summary(record)
     q = ()
     for piece in gl.static_range(len(tile)):
         q = q + (tile[piece].load(layout),)
@@ -69,7 +69,7 @@ def quantise_queries(
     if needs_offset:
         for piece in gl.static_range(len(steps)):
             features = piece * spec.qk.main + gl.arange(0, steps[piece].shape[1], gl.SliceLayout(0, layout))
-            offset += gl.sum(steps[piece] * gl.load(record + features)[None, :], 1)
+            offset += gl.sum(steps[piece] * gl.load(record + int8.KEY_CENTRE + features)[None, :], 1)
     scoring = params.scoring
     scales = int8.query_scales(_by_row(magnitudes, spec), _by_row(offset, spec), work.sequence, summary, scoring)
     if spec.folds_query_scale:

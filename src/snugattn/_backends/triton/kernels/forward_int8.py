@@ -26,6 +26,7 @@ from .common.scores import LOG2_E, Scorer, Scoring, compute_scores, load_tile_in
 from .common.seqlen import Sizes, inside
 from .common.softmax import (
     finite,
+    reduce_lane_sums,
     rescale_between,
     softmax_finalize,
     softmax_init,
@@ -52,13 +53,19 @@ class Int8Params(NamedTuple):
 
 
 @triton.jit
-def _quantise_queries(q: tl.tuple, record: tl.tensor, spec: Spec) -> tl.tuple:
+def _centre_at(place: tl.tensor, piece: tl.constexpr, tile: tl.tuple) -> tl.tensor:
+    """The features of a centre that go with one piece of a row tile."""
+    return tl.load(place + piece * tile[0].shape[1] + tl.arange(0, tile[piece].shape[1]))[None, :]
+
+
+@triton.jit
+def _quantise_queries(q: tl.tuple, centre: tl.tensor) -> tl.tuple:
     """Returns (the tile in int8, each row's magnitude, its product with the centre)."""
     magnitudes = int8.row_magnitudes(q)
     steps = int8.in_steps(q, magnitudes)
-    offset = tl.sum(steps[0] * tl.load(record + tl.arange(0, spec.qk.main))[None, :], 1)
+    offset = tl.sum(steps[0] * _centre_at(centre, 0, q), 1)
     if len(q) > 1:
-        offset += tl.sum(steps[1] * tl.load(record + spec.qk.main + tl.arange(0, spec.qk.tail))[None, :], 1)
+        offset += tl.sum(steps[1] * _centre_at(centre, 1, q), 1)
     return int8.rounded_tile(steps), magnitudes, offset
 
 
@@ -122,6 +129,15 @@ def _attend(params: Int8Params, key_tiles: TileIterator, spec: Spec) -> tl.tuple
 
 
 @triton.jit
+def _with_centre(output: tl.tuple, shares: tl.tensor, centre: tl.tensor) -> tl.tuple:
+    """Gives each row its share of the values' centre, which is less than all if it has a sink or sees no key."""
+    result = ()
+    for piece in tl.static_range(len(output)):
+        result = result + (tl.fma(shares[:, None], _centre_at(centre, piece, output), output[piece]),)
+    return result
+
+
+@triton.jit
 def _has_modest_scores(scorer: Scorer, summary: Summary, spec: Spec) -> tl.tensor:
     """Whether no score can reach 2^23, so that the rounding of a folded row max leaves every weight below 1.5."""
     largest = tl.cast(0.0, tl.float32)
@@ -150,9 +166,9 @@ def attention_forward_int8(
     wait_for_inputs(spec)
     tile, key_tiles = query_prologue(tl.program_id(0), sizes, lists, spec)
     sequence, head, key_head = tile.sequence, tile.head, tile.key_head
-    record = int8.record_of(quantised, sizes, sequence, key_head, spec.qk, spec)
-    summary = int8.load_summary(record, spec.qk)
-    q, magnitudes, offsets = _quantise_queries(load_query_rows(query, tile, spec.qk, spec), record, spec)
+    record = int8.record_of(quantised, sizes, sequence, key_head, spec)
+    summary = int8.load_summary(record)
+    q, magnitudes, offsets = _quantise_queries(load_query_rows(query, tile, spec.qk, spec), record + int8.KEY_CENTRE)
     scales = int8.query_scales(magnitudes, offsets, sequence, summary, scoring)
     offset = 0.0  # that the scores lack
     if spec.folds_query_scale:
@@ -163,7 +179,8 @@ def attention_forward_int8(
     queries = tile.first_query + tl.arange(0, spec.block_q)
     keys = int8.rows_of(quantised.key, spec.int8_keys.size, sizes, sequence, key_head, spec)
     key_scales = int8.rows_of(quantised.key_scales, 2, sizes, sequence, key_head, spec).pointer
-    if int8.fits_half(summary) & _has_modest_scores(scorer, summary, spec):
+    takes_copies = int8.fits_half(summary) & _has_modest_scores(scorer, summary, spec)
+    if takes_copies:
         factor = int8.half_scale(summary)
         copies = KeyValue(keys, int8.rows_of(quantised.value, spec.v.size, sizes, sequence, key_head, spec))
         softmax, acc = _attend(Int8Params(q, scales, queries, copies, key_scales, factor, scorer), key_tiles, spec)
@@ -175,7 +192,9 @@ def attention_forward_int8(
         )
     sink = tl.load(head_table(sinks, sequence.batch, head).pointer) - offset if spec.sinks else 0.0
     row_max, row_sum, output_scale = softmax_finalize(softmax, sink, scorer, tl.float32, spec)
-    store_query_rows(output, tile, int8.within_values(scaled(acc, (output_scale / factor)[:, None]), summary), spec.v)
+    shares = tl.where(takes_copies, reduce_lane_sums(softmax.row_sum, spec) * output_scale, 0.0)
+    out = _with_centre(scaled(acc, (output_scale / factor)[:, None]), shares, record + int8.VALUE_CENTRE)
+    store_query_rows(output, tile, int8.within_values(out, summary), spec.v)
     if keep_statistics != 0:
         saved = statistics_at(statistics, sizes, sequence, head)
         store_statistics(saved, queries, inside(sequence.queries, queries), row_max + offset, row_sum)

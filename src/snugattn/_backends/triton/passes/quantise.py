@@ -9,7 +9,7 @@ from ...runtime.arguments import Slot
 from ...runtime.instructions import Buffer, Step, float32_buffer
 from ..heuristics import int8
 from ..heuristics.sizes import cdiv
-from ..kernels.common.int8 import SUMMARY_SCALARS, Quantised
+from ..kernels.common.int8 import RECORD_SIZE, Quantised
 from ..variant import INT8_FEATURES, INT8_KEY_PADDING, Role, pieces
 from .context import Kernels, LaunchContext, view
 
@@ -28,7 +28,7 @@ class QuantisePass:
             _dense("half_values", (*rows, p.value_size), torch.float16) if quantise.build.variant.half_values else None
         )
         heads = int8.summaries(p)
-        summaries = float32_buffer("summaries", heads * (splits + 1) * (width + SUMMARY_SCALARS.value))
+        summaries = float32_buffer("summaries", heads * (splits + 1) * RECORD_SIZE.value)
         scales = float32_buffer("key_scales", *rows, 2)
         self.buffers = Quantised(
             Slot(self.keys.name),

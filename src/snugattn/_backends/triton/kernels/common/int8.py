@@ -2,7 +2,8 @@
 
 Each query and each key has its own scale. The keys are smoothed first: their sequence's `centre` is subtracted, which
 takes the same `offset` off all of a query's scores, and so changes no weight. Queries are quantised by the CTA that
-owns them, and keys by quantise.py, which also leaves a `Summary` of each sequence and key head.
+owns them, and keys by quantise.py, which also leaves a record for each sequence and key head: its `Summary`, and its
+centres. The portable kernel's float16 copy of the values has a centre taken off too, which the output gets back.
 """
 
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ....base import LARGEST_FUSED_HEAD
 from ...variant import INT8_KEY_PADDING
 from .scores import Scoring
 from .seqlen import QUERIES, Range, SeqlenInfo, Sizes, find_sequence, up_to
-from .spec import Head, Spec
+from .spec import Spec
 from .tile_ops import Matrix, scaled
 
 # Adding this to a float32 below 2^22 rounds it to an integer, which is then in its low bits. The other way round, an
@@ -21,11 +23,16 @@ from .tile_ops import Matrix, scaled
 MAGIC = tl.constexpr(1.5 * 2.0**23)
 MAGIC_BITS = tl.constexpr(0x4B400000)
 SCALE_PERIOD = tl.constexpr(8)  # where a tile's keys share scales, it has this many: two for each thread of an MMA
-SUMMARY_SCALARS = tl.constexpr(4)  # after the centre, in a record: the centre's weight, then those of `Summary`
+
+# The places in a record, after its `Summary`. Each has room for a row of features, and then a weight.
+_ROOM = LARGEST_FUSED_HEAD + 4
+KEY_CENTRE, VALUE_CENTRE, KEY_MEAN, RECORD_SIZE = (tl.constexpr(4 + place * _ROOM) for place in range(4))
+WEIGHT = tl.constexpr(LARGEST_FUSED_HEAD)
 
 _KEY_PADDING = tl.constexpr(INT8_KEY_PADDING)
-_LEAST = tl.constexpr(2.0**-100)  # the bounds of a scale or a gain, which keep every score finite and every gain normal
-_MOST = tl.constexpr(2.0**100)
+_LEAST = tl.constexpr(2.0**-100)  # of a scale or a gain, which is then a normal number
+_MOST = tl.constexpr(2.0**100)  # of the product of two scales, which keeps every score finite
+_MOST_OF_KEY = tl.constexpr(2.0**64)  # so that a huge key, which may be hidden, leaves room for the queries' scales
 _HUGE_VALUE = tl.constexpr(2.0**80)  # from which a sum of weighted values could overflow float32
 _SHRINK = tl.constexpr(2.0**-48)
 _INFINITY = tl.constexpr(float("inf"))
@@ -36,7 +43,7 @@ class Quantised(NamedTuple):
 
     key: tl.tensor  # int8, with the head padded to its pieces
     key_scales: tl.tensor  # two for each key; see `scale_pairs`
-    value: tl.tensor  # the portable kernel's copy: in float16, times `half_scale`
+    value: tl.tensor  # the portable kernel's copy: in float16, less its centre and times `half_scale`
     summaries: tl.tensor  # for each batch, sequence and key head: a record for each split, and then one for all
     splits: tl.tensor  # the CTAs that share a sequence's keys in each head
 
@@ -58,32 +65,23 @@ class QueryScales(NamedTuple):
 
 @triton.jit
 def record_at(
-    quantised: Quantised,
-    sizes: Sizes,
-    batch: tl.tensor,
-    index: tl.tensor,
-    key_head: tl.tensor,
-    split: tl.tensor,
-    head: Head,
+    quantised: Quantised, sizes: Sizes, batch: tl.tensor, index: tl.tensor, key_head: tl.tensor, split: tl.tensor
 ) -> tl.tensor:
     sequence = tl.cast(batch, tl.int64) * tl.maximum(sizes.sequences, 1) + index
     record = (sequence * (sizes.heads // sizes.group) + key_head) * (quantised.splits + 1) + split
-    return quantised.summaries + record * (head.main + head.tail + SUMMARY_SCALARS)
+    return quantised.summaries + record * RECORD_SIZE
 
 
 @triton.jit
-def record_of(
-    quantised: Quantised, sizes: Sizes, sequence: SeqlenInfo, key_head: tl.tensor, head: Head, spec: Spec
-) -> tl.tensor:
-    """The record of a whole sequence that has queries. It starts with the centre."""
+def record_of(quantised: Quantised, sizes: Sizes, sequence: SeqlenInfo, key_head: tl.tensor, spec: Spec) -> tl.tensor:
+    """The record of a whole sequence that has queries."""
     index = find_sequence(sizes, sequence.batch, QUERIES, sequence.queries.first, 1, 0, spec) if spec.packed else 0
-    return record_at(quantised, sizes, sequence.batch, index, key_head, quantised.splits, head)
+    return record_at(quantised, sizes, sequence.batch, index, key_head, quantised.splits)
 
 
 @triton.jit
-def load_summary(record: tl.tensor, head: Head) -> Summary:
-    scalars = record + (head.main + head.tail)
-    return Summary(tl.load(scalars + 1), tl.load(scalars + 2), tl.load(scalars + 3))
+def load_summary(record: tl.tensor) -> Summary:
+    return Summary(tl.load(record), tl.load(record + 1), tl.load(record + 2))
 
 
 @triton.jit
@@ -135,7 +133,7 @@ def in_steps(tile: tl.tuple, magnitudes: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def scale_of(magnitude: tl.tensor, most: tl.tensor = _MOST) -> tl.tensor:
+def scale_of(magnitude: tl.tensor, most: tl.tensor = _MOST_OF_KEY) -> tl.tensor:
     """What undoes `in_steps`. It is NaN for a row that is not finite, so that its scores are too."""
     return tl.where(
         magnitude < _INFINITY, tl.minimum(tl.maximum(magnitude, _LEAST) * (1.0 / 127.0), most), float("nan")
@@ -155,7 +153,7 @@ def query_scales(
     magnitudes: tl.tensor, offsets: tl.tensor, sequence: SeqlenInfo, summary: Summary, scoring: Scoring
 ) -> QueryScales:
     """A scale falls short only where a score could otherwise exceed 2^122. Queries without keys may hold anything."""
-    room = 64.0 / tl.maximum(summary.largest_key, 64.0) * _MOST
+    room = _MOST / tl.clamp(summary.largest_key * (2.0 / 127.0), 1.0, _MOST_OF_KEY)  # smoothing may double a key
     scales = scale_of(magnitudes, room / tl.maximum(tl.abs(scoring.scale), 1.0))
     has_keys = sequence.keys.stop > sequence.keys.first
     return QueryScales(tl.where(has_keys, scales, 0.0), tl.where(has_keys, offsets, 0.0))
@@ -188,15 +186,15 @@ def whole_products(products: tl.tensor, scales: QueryScales) -> tl.tensor:
 
 @triton.jit
 def half_scale(summary: Summary) -> tl.tensor:
-    """The power of two that brings the largest value to between 16 and 32, so that no float16 sum can overflow."""
+    """The power of two that brings the largest value below 16. Smoothed ones are below 32, so no span's sum overflows."""
     exponent = tl.maximum(summary.largest_value, _LEAST).to(tl.int32, bitcast=True) >> 23
-    return ((258 - exponent) << 23).to(tl.float32, bitcast=True)
+    return ((257 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def fits_half(summary: Summary) -> tl.tensor:
     """Whether float16 holds the smallest values beside the largest. Masks may hide the largest, so both matter."""
-    return (summary.least_value * half_scale(summary) >= 2.0**-12) & (summary.largest_value < _INFINITY)
+    return (summary.least_value * half_scale(summary) >= 2.0**-13) & (summary.largest_value < _INFINITY)
 
 
 @triton.jit
