@@ -198,6 +198,9 @@ def _become(module: torch.nn.Module, kind: type) -> None:
     """Changes the module's class, and the bound methods that the offloading hooks of accelerate and diffusers hold."""
     changed = _rebound_methods(stock_class(module), EXACT)
     vars(object)["__class__"].__set__(module, kind)  # a converted processor hides this attribute
+    # torch 2.11's compiler checks a module's class again only if its dictionary has been written to.
+    vars(module)[_STOCK] = None
+    del vars(module)[_STOCK]
     for holder in (module, *internals.hook_records(module)):
         for name, held in list(vars(holder).items()):
             if isinstance(held, MethodType) and held.__self__ is module and held.__name__ in changed:
