@@ -25,7 +25,8 @@ _LARGEST_QUICK_PORTABLE_HEAD = 160  # above it the portable backward is slow, so
 _FORWARD_SAVES, _BACKWARD_SAVES = 0.12, 0.65
 # Microseconds at head size 512 (H200): for a wave of 64 x 64 scores, fused and by blocks, and to start the latter.
 _WIDE_STEP, _BLOCKS_STEP, _BLOCKS_START = 1.5, 3.2, 30
-_SMALLEST_INT8_HEAD, _LEAST_INT8_REUSE = 128, 12288  # (H200)
+# Int8 pays for heads that fill its widest tiles, from this `reuse` times their size (H200).
+_INT8_HEAD_STEP, _LEAST_INT8_WORK = 128, 12288 * 128
 
 
 def takes_layout(problem: Problem) -> bool:
@@ -81,7 +82,7 @@ def _backward_pays(problem: Problem, sm_count: int) -> bool:
 
 def int8_pays(problem: Problem, device: Device) -> bool:
     """Whether int8 is faster. The softmax takes as long as ever, so it saves little, and only with shared scales."""
-    is_long = problem.head_size >= _SMALLEST_INT8_HEAD and int8.reuse(problem) >= _LEAST_INT8_REUSE
+    is_long = problem.head_size % _INT8_HEAD_STEP == 0 and int8.reuse(problem) * problem.head_size >= _LEAST_INT8_WORK
     return is_long and shares_scales(variant_of(problem)) and query_tiles(problem, 2 * ROWS) >= device.sm_count
 
 

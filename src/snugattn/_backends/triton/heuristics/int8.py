@@ -24,8 +24,10 @@ _SPLIT_KEYS = 128  # the fewest that are worth a CTA of the quantising kernels
 _CTAS_PER_SM = 4  # with which those keep the memory busy
 _TILE_ELEMENTS = 4096  # of their tiles
 
+_ALL_REGISTERS = 255  # left to itself, ptxas may spill to fit a third CTA
+
 # By the largest head that each is for. A warp with 32 queries reads half as much shared memory as two with 16.
-_TILES = ((64, Tile(128, 64, 4, 3, registers=168)), (128, Tile(128, 64, 4, 2)), (256, Tile(128, 64, 8, 2)))
+_TILES = ((64, Tile(128, 64, 4, 3)), (128, Tile(128, 64, 4, 2)), (256, Tile(128, 64, 8, 2)))
 _BUSY_TILES = ((64, Tile(128, 32, 4, 3)), (128, Tile(128, 32, 4, 2)), (256, Tile(128, 32, 8, 2)))
 
 
@@ -82,5 +84,5 @@ def quantising_tile(problem: Problem) -> Tile:
 
 def forward_tile(problem: Problem, variant: Variant) -> Tile:
     rows = _BUSY_TILES if variant.score_extras else _TILES
-    tile = next(tile for largest, tile in rows if problem.widest_head <= largest)._replace(one_loop=True)
-    return tile._replace(registers=None) if variant.right or variant.sparse else tile  # their masking would spill
+    tile = next(tile for largest, tile in rows if problem.widest_head <= largest)
+    return tile._replace(one_loop=True, registers=_ALL_REGISTERS)
