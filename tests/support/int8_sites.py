@@ -6,10 +6,16 @@ import torch
 import snugattn
 from snugattn._hardware import cards, devices
 
+from .accuracy import Definition
 from .sites import Site, needs_hopper, needs_interpreter
 
 _LACKS_INT8 = torch.cuda.is_available() and devices.describe(torch.device("cuda")).target not in cards.INT8_TARGETS
 needs_int8 = pytest.mark.skipif(_LACKS_INT8, reason="this card has no int8 kernel")
+
+
+def relative_error(output, *inputs, visible=None):
+    right = Definition(*inputs, inputs[0], visible).evaluate(torch.float64)["output"]
+    return float((output.double() - right).norm() / right.norm())
 
 
 class Int8Site(Site):

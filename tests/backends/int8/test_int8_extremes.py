@@ -8,13 +8,8 @@ import torch
 from snugattn import masks
 from snugattn._backends.triton.variant import HALF_SUM_KEYS
 
-from support.accuracy import Definition
+from support.int8_sites import relative_error
 from support.sites import operands
-
-
-def relative_error(output, *inputs, visible=None):
-    right = Definition(*inputs, inputs[0], visible).evaluate(torch.float64)["output"]
-    return float((output.double() - right).norm() / right.norm())
 
 
 def extreme_rows(kind, like):

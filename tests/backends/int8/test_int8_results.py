@@ -9,7 +9,7 @@ from snugattn._backends.triton.variant import HALF_SUM_KEYS
 
 from support.accuracy import Definition, assert_accurate
 from support.draws import Draws, random_operands, random_options, random_pattern, sometimes
-from support.int8_sites import Int8Site
+from support.int8_sites import Int8Site, relative_error
 from support.patterns import Pattern, causal, random_layout
 from support.sites import operands
 from support.soak import Replayed, on_a_busy_stream
@@ -69,8 +69,7 @@ def test_a_later_span_of_keys_may_raise_the_row_max_or_not(site, listed):
 def test_an_offset_in_the_keys_costs_no_accuracy(site):
     query, key, value = operands(1, 2, 64, 200, 64, HALF)
     key += 30 * torch.randn(1, 2, 1, 64).half()
-    right = Definition(query, key, value, query).evaluate(torch.float64)["output"]
-    assert (site.attention(query, key, value) - right).norm() < 0.015 * right.norm()
+    assert relative_error(site.attention(query, key, value), query, key, value) < 0.015
 
 
 def test_an_offset_in_the_values_costs_only_the_rounding_of_the_output(site):
@@ -78,6 +77,12 @@ def test_an_offset_in_the_values_costs_only_the_rounding_of_the_output(site):
     value += 30 * torch.randn(64).half()
     right = Definition(query, key, value, query).evaluate(torch.float64)["output"]
     assert (site.attention(query, key, value) - right).norm() < 1.1 * (right.half() - right).norm()
+
+
+def test_smoothing_does_not_round_all_values_the_same_way(site):
+    """Equal weights over many keys give a small output, in which such a bias would stand out."""
+    query, key, value = operands(1, 1, 16, 2 * HALF_SUM_KEYS, 64, HALF)
+    assert relative_error(site.attention(query * 0, key, value), query * 0, key, value) < 2e-3
 
 
 def test_the_rule_rejects_one_dropped_key_and_a_scale_that_is_off():

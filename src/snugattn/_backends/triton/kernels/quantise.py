@@ -153,6 +153,16 @@ def _centre(places: tl.tensor, exists: tl.tensor, head: Head) -> tl.tuple:
 
 
 @triton.jit
+def _on_half_grid(centre: tl.tuple, summary: Summary) -> tl.tuple:
+    """Rounds the values' centre to the coarsest step of their copies, which would otherwise all be rounded one way."""
+    steps_per_unit = int8.half_scale(summary) * 64.0
+    result = ()
+    for piece in tl.static_range(len(centre)):
+        result = result + (tl.floor(centre[piece] * steps_per_unit + 0.5) / steps_per_unit,)
+    return result
+
+
+@triton.jit
 def _combined(own: KeySplit, splits: tl.tensor, spec: Spec) -> tl.tuple:
     """Returns the whole sequence's (`Summary`, keys' centre, values' centre). There are at most `block_q` splits."""
     records, exists = own.records + tl.arange(0, spec.block_q) * int8.RECORD_SIZE, tl.arange(0, spec.block_q) < splits
@@ -160,7 +170,7 @@ def _combined(own: KeySplit, splits: tl.tensor, spec: Spec) -> tl.tuple:
     summary = _overall(Summary(largest_keys, largest_values, tl.load(records + 2, exists, float("inf"))))
     typical = tl.sqrt(_total_weight(records + int8.KEY_MEAN, exists) / _total_weight(records + int8.KEY_CENTRE, exists))
     place = tl.where(summary.largest_key <= typical * _OUTLIER, int8.KEY_MEAN, int8.KEY_CENTRE)
-    of_values = _centre(records + int8.VALUE_CENTRE, exists, spec.v) if spec.half_values else ()
+    of_values = _on_half_grid(_centre(records + int8.VALUE_CENTRE, exists, spec.v), summary) if spec.half_values else ()
     return summary, _centre(records + place, exists, spec.qk), of_values
 
 
