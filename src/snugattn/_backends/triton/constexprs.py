@@ -27,6 +27,7 @@ from .variant import (
 # The flags that a `Variant` hands on under the same name.
 _FLAGS = [name for name in Spec._fields if isinstance(Variant._field_defaults.get(name), bool)]
 _SMALLEST_SCALAR_PAGE = 16  # smaller pages are so many to a tile that each key looks up its own
+_LARGEST_CHAINED_HEAD = 64  # at 128 whole rows spill, and are up to 3% slower (an H200 running sm_86's code)
 _HALVED = 128  # the width of a piece that may be held as two
 
 
@@ -43,6 +44,7 @@ class Dialect(NamedTuple):
     vector_atomics: bool = False
     halves_heads: bool = False  # see `_heads`
     takes_ptx: bool = False
+    warp_mma: bool = False  # each warp makes its own matmuls, as on Ampere
 
 
 def _cells(size: int, block: int) -> int:
@@ -138,6 +140,13 @@ def _heads(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loo
     return [_halved(qk) if sums_apart else qk, v]
 
 
+def _gains_by_chaining(role: KernelRole, variant: Variant, tile: Tile, loops_over_queries: bool) -> bool:
+    """Whether Triton, once it sees that the matmuls are chained, gives each warp whole rows that it has room for."""
+    rows, head = tile.keys if loops_over_queries else tile.queries, max(variant.head_size, variant.value_size)
+    has_room = rows >= max(16 * tile.warps, head) and head <= _LARGEST_CHAINED_HEAD
+    return has_room and role in (Role.FORWARD, Role.BACKWARD) and variant.dtype != torch.float32
+
+
 def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
     qk, v = _heads(role, variant, tile, dialect, loops_over_queries)
     listed = role in (*FORWARDS, *BACKWARDS) and (
@@ -150,6 +159,8 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
     all_inner = all_inner and (tile.one_loop or not loops_over_queries)  # else the edge's loop serves shifted rows
     page_size = variant.cache.page_size if variant.cache else 0
     paged = variant.cache is not None and variant.cache.pages is not None
+    one_loop, branches = tile.one_loop or tested or paged, variant.sparse or variant.right or variant.int8
+    may_chain = dialect.warp_mma and _gains_by_chaining(role, variant, tile, loops_over_queries)
     constants = {
         "cached": variant.cache is not None,
         "paged": paged,
@@ -161,10 +172,10 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "mask_count": len(variant.masks),
         "loops_over_queries": loops_over_queries,
         "transposed": loops_over_queries and role is not Role.D_BIAS,
-        "one_loop": tile.one_loop or tested or paged,
+        "one_loop": one_loop,
         "all_inner": all_inner,
-        "branches": variant.sparse or variant.right or variant.int8,
-        "chains_matmuls": variant.int8,
+        "branches": branches,
+        "chains_matmuls": variant.int8 or (may_chain and one_loop and branches),
         "listed": listed,
         "by_length": listed and variant.by_length,
         "scanned_keys": SCANNED_TILES * tile.keys if variant.trims else 0,

@@ -140,6 +140,7 @@ def _dialect(device: Device | None) -> Dialect:
         vector_atomics=hopper,
         halves_heads=turing,
         takes_ptx=True,
+        warp_mma=device.target.startswith(("sm_8", "sm_12")),
     )
 
 
