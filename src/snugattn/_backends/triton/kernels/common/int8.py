@@ -186,7 +186,7 @@ def whole_products(products: tl.tensor, scales: QueryScales) -> tl.tensor:
 
 @triton.jit
 def half_scale(summary: Summary) -> tl.tensor:
-    """The power of two that brings the largest value below 16. Smoothed ones are below 32, so no span's sum overflows."""
+    """The power of two that brings the values below 16, and smoothed ones below 32, so no float16 sum overflows."""
     exponent = tl.maximum(summary.largest_value, _LEAST).to(tl.int32, bitcast=True) >> 23
     return ((257 - exponent) << 23).to(tl.float32, bitcast=True)
 
