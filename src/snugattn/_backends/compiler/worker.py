@@ -25,6 +25,7 @@ _HOST_MODULES = (
     "snugattn._backends.triton.variant",
     "snugattn._backends.hopper",
     "snugattn._backends.hopper.heuristics.tile_shapes",
+    "snugattn._backends.base",
     "snugattn._backends.dropout",
     "snugattn._backends.runtime.operands",
     "snugattn._core.mask_bits",
