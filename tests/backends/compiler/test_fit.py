@@ -152,6 +152,19 @@ def test_float32_causal_blocks_of_128_fit_99_and_64_kib(request):
         assert all(0 < plan["shared_bytes"][name] <= kib * 1024 for name in ("forward", "backward dQ dK dV"))
 
 
+def test_a_clash_in_pythons_parser_costs_no_tile():
+    setup = """
+import ast, triton, snugattn._backends.triton.signature
+parse, clashes = ast.parse, [SystemError("AST constructor recursion depth mismatch")]
+def clashing(source, *rest, **options):
+    if clashes and source.startswith("def query_prologue"):
+        raise clashes.pop()
+    return parse(source, *rest, **options)
+ast.parse, triton.knobs.compilation.always_compile = clashing, True
+"""
+    assert planned("[plan('sm_86', 16, 'float16', training=False)['passed_over'], clashes]", setup) == [[], []]
+
+
 def test_tiles_step_down_and_the_last_refusal_has_its_numbers():
     call = "limit_sm_86(n) or plan('sm_86', 80, 'float16', training=False)"
     roomy, tight, none = planned(f"[{call} for n in (101376, 25000, 1000)]")

@@ -30,7 +30,9 @@ def _leave_damaged_cache(error: Exception) -> bool:
     return cache_folder.leave(f"is damaged or full ({toolchain.summary(error)})", "Delete it")
 
 
-def _compile(build: B, recipe_of: Callable[[B, Device | None], Recipe], device: Device) -> Compiled[B] | Reason:
+def _compile(
+    build: B, recipe_of: Callable[[B, Device | None], Recipe], device: Device, retries: int = 2
+) -> Compiled[B] | Reason:
     try:
         try:
             return Compiled(build, recipe_of(build, device), device)
@@ -38,6 +40,9 @@ def _compile(build: B, recipe_of: Callable[[B, Device | None], Recipe], device: 
             _leave_damaged_cache(error)
             return Compiled(build, recipe_of(build, device), device)
     except Exception as error:  # the compiler's own failures have no common type
+        # Some releases of Python, such as 3.11.7, now and then raise this when two threads parse source at once.
+        if retries and isinstance(toolchain.first_cause(error), SystemError):
+            return _compile(build, recipe_of, device, retries - 1)
         cause = f"Triton {triton.__version__} could not compile {build.role.value} ({toolchain.summary(error)})"
         return Reason(cause, PLEASE_REPORT)
 

@@ -77,10 +77,13 @@ def launcher_failure(error: Exception) -> Reason:
     )
 
 
+def first_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else first_cause(error.__cause__)
+
+
 def summary(error: BaseException) -> str:
     """The type of the error's first cause, and the line of its message that says the most."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = first_cause(error)
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith(_ASSEMBLER_NOISE)] or [""]
     return f"{type(error).__name__}: {lines[-1][:200]}"
 
