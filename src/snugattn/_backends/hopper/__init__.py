@@ -72,7 +72,8 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
         return found
     if not any(isinstance(role, HopperRole) for role in kernel_choice.roles(problem, device, forced)):
         return [Reason("triton is as fast at these sizes")]
-    # Without their remedies: `triton` has the same trouble, and gives the one warning.
+    # Without their remedies: `triton` has the same trouble, and gives the one warning. It is asked as if it were
+    # forced, since its own int8 kernel need not be fast enough.
     return [Reason(reason.cause) for reason in triton.reasons(problem, device, True)] or _version_reasons()
 
 

@@ -43,7 +43,7 @@ class Dialect(NamedTuple):
     transposes_floats: bool = True
     vector_atomics: bool = False
     halves_heads: bool = False  # see `_heads`
-    takes_ptx: bool = False
+    takes_ptx: bool = False  # inline PTX can be compiled
     warp_mma: bool = False  # each warp makes its own matmuls, as on Ampere
 
 
@@ -134,7 +134,7 @@ def _heads(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loo
     # weights through shared memory. The dK/dV pass has too few registers to do otherwise.
     if dialect.halves_heads and tile.queries == _HALVED // 2 and not loops_over_queries:
         return [_halved(qk), _halved(v)]
-    if variant.int8 and role is Role.FORWARD:
+    if variant.int8 and role is Role.FORWARD:  # whose accumulator is wider than it is tall at head size 256
         return [qk, _halved(v, 2 * tile.queries)]
     sums_apart = _precision(role, variant, tile, dialect) in ("tf32x3", "bf16x6")  # as `add_matmul_nt` does the pieces
     return [_halved(qk) if sums_apart else qk, v]

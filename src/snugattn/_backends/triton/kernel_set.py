@@ -33,7 +33,7 @@ from .variant import LISTS, SOFTMAXES, Build, Role, variant_of
 
 # As a share of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
-_INT8_TOLERANCE = 0.12
+_INT8_TOLERANCE = 0.12  # right kernels reached 0.045 (H200)
 OUTPUTS, GRADIENTS = ("output", "lse"), ("query", "key", "value")
 
 
@@ -42,12 +42,12 @@ def builds_of(kernels: Kernels) -> dict[KernelRole, Build]:
 
 
 def _tolerance(result: str, problem: Problem, kernels: Kernels) -> float:
+    if problem.options.precision == INT8:
+        return _INT8_TOLERANCE
     # The matmuls around a large head's softmax are PyTorch's, and may have been allowed any precision.
     dtypes = [torch.bfloat16 if Role.SOFTMAX in kernels else problem.dtype]
     if result == "bias" and problem.bias is not None:
         dtypes.append(problem.bias.dtype)
-    if problem.options.precision == INT8:
-        return _INT8_TOLERANCE
     if problem.allow_tf32:
         dtypes.append(torch.float16)
     return max(_TOLERANCES[dtype] for dtype in dtypes)

@@ -5,7 +5,7 @@ int8, with their scales.
 
 Any centre gives the same weights, and the mean gives the least error. But keys that a mask hides may hold anything. So
 if any key is far larger than most, each counts by the inverse square of its magnitude, and cannot drag the centre away
-from the others. Values always count so, since a query may attend to none but small ones.
+from the others. The values' centre is always weighted that way, since a query may attend to none but small values.
 """
 
 from typing import NamedTuple
@@ -21,12 +21,13 @@ from .common.seqlen import Range, SeqlenInfo, Sizes, inside, sequence_at
 from .common.spec import Head, Spec
 from .common.tile_ops import View, added, load_tile, scaled, store_tile, zero_unless, zeros
 
-_WEIGHED = tl.constexpr(2.0**45)  # larger keys have no weight, and the weights of smaller ones than 1 / this are equal
-_OUTLIER = tl.constexpr(8.0)  # times the typical magnitude
+# A row above this magnitude has no weight, and rows below its inverse all have the same, so no weighted sum overflows.
+_LARGEST_WEIGHED = tl.constexpr(2.0**45)
+_OUTLIER = tl.constexpr(8.0)  # a key is an outlier at this many times the typical magnitude
 
 
 class WeightedSum(NamedTuple):
-    """It is kept apart for each row of a tile, so that a loop's step adds nothing across threads."""
+    """A sum of weighted rows. Each row of a tile has a partial sum of its own, so no step adds across threads."""
 
     rows: tl.tuple
     weights: tl.tensor
@@ -70,8 +71,8 @@ def _with_rows(total: WeightedSum, tile: tl.tuple, weights: tl.tensor) -> Weight
 
 @triton.jit
 def _inverse_squares(magnitudes: tl.tensor) -> tl.tensor:
-    inverse = 1.0 / tl.maximum(magnitudes, 1.0 / _WEIGHED)
-    return tl.where((magnitudes > 0.0) & (magnitudes < _WEIGHED), inverse * inverse, 0.0)
+    inverse = 1.0 / tl.maximum(magnitudes, 1.0 / _LARGEST_WEIGHED)
+    return tl.where((magnitudes > 0.0) & (magnitudes < _LARGEST_WEIGHED), inverse * inverse, 0.0)
 
 
 @triton.jit
@@ -144,7 +145,7 @@ def _total_weight(places: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _centre(places: tl.tensor, exists: tl.tensor, head: Head) -> tl.tuple:
-    """From the weighted sums of the splits."""
+    """Returns the weighted mean of a sequence's rows, from the sums of its splits."""
     sums = (tl.load(places[:, None] + tl.arange(0, head.main), exists[:, None], 0.0),)
     if head.tail > 0:
         sums = (sums[0], tl.load(places[:, None] + head.main + tl.arange(0, head.tail), exists[:, None], 0.0))
@@ -155,7 +156,7 @@ def _centre(places: tl.tensor, exists: tl.tensor, head: Head) -> tl.tuple:
 @triton.jit
 def _on_half_grid(centre: tl.tuple, summary: Summary) -> tl.tuple:
     """Rounds the values' centre to the coarsest step of their copies, which would otherwise all be rounded one way."""
-    steps_per_unit = int8.half_scale(summary) * 64.0
+    steps_per_unit = int8.half_scale(summary) * 64.0  # float16's step below 32 is 1 / 64
     result = ()
     for piece in tl.static_range(len(centre)):
         result = result + (tl.floor(centre[piece] * steps_per_unit + 0.5) / steps_per_unit,)
@@ -183,7 +184,7 @@ def _smoothed(tile: tl.tuple, centre: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _shared(magnitudes: tl.tensor) -> tl.tensor:
+def _shared_magnitudes(magnitudes: tl.tensor) -> tl.tensor:
     """Gives each of a tile's keys the largest magnitude among those that are a multiple of `SCALE_PERIOD` from it."""
     groups = tl.reshape(magnitudes, (magnitudes.shape[0] // int8.SCALE_PERIOD, int8.SCALE_PERIOD))
     return tl.reshape(tl.broadcast_to(tl.max(groups, 0)[None, :], groups.shape), magnitudes.shape)
@@ -213,7 +214,9 @@ def quantise_keys(key: View, value: View, quantised: Quantised, sizes: Sizes, sp
         smoothed = _smoothed(k, key_centre)
         magnitudes = int8.row_magnitudes(smoothed)
         if spec.shares_scales:
-            magnitudes = _shared(tl.where(start + tl.arange(0, spec.block_k) < own.sequence.keys.stop, magnitudes, 0.0))
+            magnitudes = _shared_magnitudes(
+                tl.where(start + tl.arange(0, spec.block_k) < own.sequence.keys.stop, magnitudes, 0.0)
+            )
         steps = int8.rounded_tile(int8.in_steps(smoothed, magnitudes))
         store_tile(int8_keys, start, steps, spec.int8_keys)
         positions = start + tl.arange(0, spec.block_k)[:, None]
