@@ -26,7 +26,7 @@ DOCUMENTED = {"_replace", "_make", "_asdict", "_fields", "_field_defaults"}  # o
 # Each may gain parameters at its end, and nothing else.
 RELEASED = {
     "attention": "query, key, value, *, mask=None, bias=None, scale=None, dropout=0.0, softcap=None, alibi=None, "
-    "sinks=None, return_lse=False, backend=None, precision='exact'",
+    "sinks=None, return_lse=False, backend=None, score=None, precision='exact'",
     "attention_with_cache": "query, key_cache, value_cache, lengths, *, key=None, value=None, pages=None, "
     "q_offsets=None, mask=None, scale=None, softcap=None, alibi=None, sinks=None, return_lse=False, backend=None",
     "scaled_dot_product_attention": "query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, "
@@ -48,7 +48,8 @@ RELEASED = {
     "masks.KeyLengths": "lengths",
     "masks.Packed": "q_offsets, k_offsets=None, *, k_lengths=None",
     "masks.BlockSparse": "layout, block_size",
-    "masks.Causal.to_dense": "self, queries, keys",
+    "masks.Function": "rule",
+    "masks.Causal.to_dense": "self, queries, keys, *, batches=None, heads=None",
     "masks.Causal.picture": "self, queries=None, keys=None, *, batch=0, head=0",
 }
 RELEASED_OPTIONS = {

@@ -22,13 +22,13 @@ def route(
     inputs: Inputs, options: Options, needs: Needs, backend: str | None, directions: Sequence[Direction] = ()
 ) -> _dispatch.Route:
     """The call's route. One with nothing but a query, key and value is found again without describing its problem."""
-    query, key, value, bias, sinks, alibi, lengths, packing, seed, masks = inputs
-    if masks or not bias is sinks is alibi is lengths is packing is seed is None:
+    query, key, value, bias, sinks, _, alibi, lengths, packing, seed, masks, captured = inputs
+    if masks or captured or not bias is sinks is alibi is lengths is packing is seed is None:
         return _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
     absent = [tangent is None for direction in directions for tangent in direction]
     tf32 = query.dtype is torch.float32 and torch_internals.allows_tf32()
-    kind = options[2:], needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
-    geometry = options[:2], query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
+    kind = options[2:-2], needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
+    geometry = options, query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
     family = _dispatch.families.get(kind) or _dispatch.add_family(kind)
     found: _dispatch.Route | None = family.known.get(geometry)
     if found is None:

@@ -1,13 +1,16 @@
 """The private names of torch that we use, except those in `tracing`. Every supported release has them all."""
 
+import functools
+import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import _C, _compile
+from torch import _C, _compile, _decomp
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _python_dispatch, _pytree
 
@@ -142,6 +145,42 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Dynamo's own answer to this question is always yes in some releases, and torch 2.6 does not have it."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+@constant_when_compiled
+def autograd_functions_being_traced() -> int:
+    """How many calls of `autograd.Function.apply` Dynamo is inside. It shows the code within no sign of them."""
+    return sum(frame.f_code.co_name == "call_apply" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def unary_operator_behind(tensor: torch.Tensor) -> str:
+    """Under Dynamo, the name of the Python operator that made a tensor from one other, such as "abs", or nothing."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_operator)
+    return _noted_operator()
+
+
+_noted = threading.local()
+_UNARY = (operator.abs, operator.neg, operator.pos, operator.invert)
+
+
+def _note_operator(context: Any) -> None:
+    node = context.get_local("tensor").as_proxy().node
+    _noted.operator = ""
+    if node.target in _UNARY and getattr(node.args[0], "target", None) not in _UNARY:
+        _noted.operator = node.target.__name__
+
+
+@constant_when_compiled
+def _noted_operator() -> str:
+    return _noted.operator  # type: ignore[no-any-return]
+
+
 def running_modules() -> list[torch.nn.Module]:
     """The modules that this thread is inside a call of, innermost first."""
     found, code = [], torch.nn.Module._call_impl.__code__
@@ -172,6 +211,45 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return not torch.compiler.is_compiling() and tracing.is_transformed()
+
+
+def may_be_learnt(tensor: torch.Tensor) -> bool:
+    """Whether a float tensor may be asked for a derivative: now, or when the program that is being exported runs."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or tracing.is_transformed() or _is_exporting()
+
+
+class PlainDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that is never used under the compiler, and so need not import it, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(_decomp.decomposition_table)
+
+
+def decomposition_of(overload: Any) -> Callable[..., Any] | None:
+    """The function that computes an ATen operator with simpler ones, if PyTorch has one."""
+    return _decompositions().get(overload)
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Lets autograd record a graph of its own, even inside an operator, `inference_mode` or checkpointing."""
+    keys = _C.DispatchKey.AutogradFunctionality, _C.DispatchKey.ADInplaceOrView  # type: ignore[attr-defined]
+    with (
+        torch.inference_mode(False),
+        _C._SetExcludeDispatchKeyGuard(keys[0], False),
+        _C._SetExcludeDispatchKeyGuard(keys[1], False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+        if _C._autograd._saved_tensors_hooks_is_enabled()
+        else nullcontext(),
+    ):
+        yield
 
 
 def is_functionalized() -> bool:

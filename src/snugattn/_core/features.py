@@ -16,14 +16,19 @@ KEY_LENGTHS = "key lengths"
 PACKED = "packed sequences"
 KV_CACHE = "KV cache"
 PRECISION = "precision"  # less than exact
+MASK_FUNCTION = "mask function"
+SCORE_FUNCTION = "score function"
+FUNCTIONS = frozenset((MASK_FUNCTION, SCORE_FUNCTION))
 MASKS = frozenset((CAUSAL, WINDOW, BOOL_MASK, BLOCK_SPARSE, KEY_LENGTHS, PACKED))
 
 _NAMES = {"lengths": KEY_LENGTHS, "packing": PACKED, "packed": PACKED, "cache": KV_CACHE}
+_NAMES |= {"rule": MASK_FUNCTION, "score": SCORE_FUNCTION}
 _NOT_FEATURES = frozenset(
     (
         *("query", "key", "value", "scale", "options", "needs"),  # every call has them
         *("band", "blocks", "masks"),  # these come to the masks above
         *("seed", "seed_axes", "bias_tangent"),  # details of dropout and of tangents
+        *("captured", "learnt", "integers", "floats", "huge_captures"),  # details of the functions
         *("allow_tf32", "shares_card"),  # permissions and hints, which may be ignored
     )
 )
@@ -32,7 +37,7 @@ _NOT_FEATURES = frozenset(
 def _of_options(options: Options) -> list[str]:
     defaults = options._field_defaults
     names = [
-        name
+        _NAMES.get(name, name)
         for name, value in zip(options._fields, options)  # noqa: B905 - torch 2.6 cannot compile `strict`
         if name not in _NOT_FEATURES and (name not in defaults or value != defaults[name])
     ]

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat import torch_internals
+from .functions import recording
 from .memory_order import strides_like
 from .precisions import EXACT
 from .symbolic import pinned, present_values
 from .visibility import OPEN, Band
+
+_COPIED_PER_TOKEN, _ALWAYS_COPIED = 16, 1 << 18  # elements
+_MOST_CAPTURED = 1 << 27  # elements, of up to 8 bytes, in each of a few tensors
 
 
 class Inputs(NamedTuple):
@@ -20,6 +24,9 @@ class Inputs(NamedTuple):
 
     The bias has four axes, each of size 1 or the scores' own. The lengths, the packing and the masks are those of a
     `Visibility`. Those three may be on the host, except a mask with blocks of 1.
+
+    The functions read `captured`, which has no derivatives. Those flow through `learnt`, which is the score function's
+    learnt tensors, flattened and laid end to end.
 
     Under `vmap` several calls are served as one. Only then does a field have the second shape that its comment gives.
     """
@@ -29,23 +36,28 @@ class Inputs(NamedTuple):
     value: torch.Tensor
     bias: torch.Tensor | None = None
     sinks: torch.Tensor | None = None  # (H,) or (B, H)
+    learnt: torch.Tensor | None = None
     alibi: torch.Tensor | None = None  # (B or 1, H)
     lengths: torch.Tensor | None = None
     packing: torch.Tensor | None = None  # (3, sequences + 1) or (B, 3, sequences + 1)
     seed: torch.Tensor | None = None  # of dropout: (2,) or (B, H, 2); or a pattern, see _backends/dropout.py
     masks: tuple[torch.Tensor, ...] = ()
+    captured: tuple[torch.Tensor, ...] = ()
 
     def flat(self) -> tuple[torch.Tensor | None, ...]:
-        """The fields as one tuple of tensors, with the masks last. `of` undoes it."""
-        *single, masks = self
-        return (*single, *masks)
+        """The fields as one tuple of tensors, with the masks and the captured tensors last."""
+        *single, masks, captured = self
+        return (*single, *masks, *captured)
 
-    @classmethod
-    def of(cls, flat: Sequence[Any]) -> Inputs:
-        single = len(cls._fields) - 1
-        if len(flat) <= single:
-            return cls(*flat)
-        return cls._make((*flat[:single], tuple(flat[single:])))
+    def of(self, flat: Sequence[Any]) -> Inputs:
+        """Undoes `flat`, for tensors that stand in the place of these."""
+        first_captured = len(flat) - len(self.captured)
+        return Inputs._make(
+            (*flat[:SINGLE_INPUTS], tuple(flat[SINGLE_INPUTS:first_captured]), tuple(flat[first_captured:]))
+        )
+
+
+SINGLE_INPUTS = Inputs._fields.index("masks")  # the fields before it hold one tensor each
 
 
 class Gradients(NamedTuple):
@@ -56,6 +68,7 @@ class Gradients(NamedTuple):
     value: torch.Tensor | None
     bias: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    learnt: torch.Tensor | None = None
 
 
 Direction = Gradients  # a direction of forward mode (JVP): a tangent for each input, or None for zeros
@@ -71,11 +84,19 @@ class Options(NamedTuple):
     band: Band = OPEN
     blocks: tuple[int, ...] = ()  # the block size of each mask, which is 1 for a bool tensor
     precision: str = EXACT  # INT8 permits quantised query-key products. Dispatch drops it where no back end wants it
+    rule: str = ""  # the recording of the mask function; see functions/recording.py
+    score: str = ""  # that of the score function
+    integers: tuple[int, ...] = ()  # the numbers that those two use
+    floats: tuple[float, ...] = ()
 
     @property
     def has_bool_mask(self) -> bool:
         """Whether some mask is a bool tensor, such as padding, and not a block-sparse layout."""
         return 1 in self.blocks
+
+    @property
+    def has_functions(self) -> bool:
+        return bool(self.rule or self.score)
 
     @property
     def score_gain(self) -> float:
@@ -96,6 +117,7 @@ class Needs(NamedTuple):
     value: bool = False
     bias: bool = False
     sinks: bool = False
+    learnt: bool = False
 
 
 class Layout(NamedTuple):
@@ -141,9 +163,13 @@ def _table_layout(table: torch.Tensor) -> TableLayout:
     return TableLayout(table.shape, _table_strides(table.shape, table.stride()), table.dtype, not table.data_ptr() % 16)
 
 
+def _is_huge(tensor: torch.Tensor) -> bool:
+    return max(tensor.numel(), *tensor.stride(), 0) >= _MOST_CAPTURED
+
+
 # The numbers that a call's plan takes as arguments: (scale, dropout), which a program may change at every step; the
-# shape and the strides of the query, the key, the value, the bias, each mask and the bias's tangent; and then the
-# number of packed sequences. What the call lacks is left out.
+# shape and the strides of the query, the key, the value, the bias, each mask and the bias's tangent; the number of
+# packed sequences; and then the functions' integers and floats. What the call lacks is left out.
 Geometry = tuple[tuple[Any, ...], ...]
 
 
@@ -168,10 +194,11 @@ class Problem(NamedTuple):
     bias_tangent: TableLayout | None = None  # the layout of the bias's tangent in the first direction
     shares_card: bool = False  # ring attention's communication runs beside this call, and holds some SMs
     cache: CacheKind | None = None  # the keys are in a KV cache, and `keys` is the most that each sequence can have
+    huge_captures: bool = False  # a captured tensor's offsets may not fit in 32 bits
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, needs: Needs) -> Problem:
-        query, key, value, bias, sinks, alibi, lengths, packing, seed, masks = inputs
+        query, key, value, bias, sinks, _, alibi, lengths, packing, seed, masks, captured = inputs
         return cls(
             _layout(query),
             _layout(key),
@@ -187,6 +214,7 @@ class Problem(NamedTuple):
             needs,
             any(needs) and torch_internals.is_deterministic(),
             query.dtype == torch.float32 and torch_internals.allows_tf32(),
+            huge_captures=any(map(_is_huge, captured)),
         )
 
     def along(self, directions: Sequence[Direction]) -> Problem:
@@ -204,14 +232,15 @@ class Problem(NamedTuple):
     @property
     def geometry(self) -> Geometry:
         rows = [self.options[:2], *[row for layout in self.layouts for row in layout[:2]]]
-        return (*rows, (self.packed,)) if self.packed else tuple(rows)
+        rows += [(self.packed,)] * (self.packed > 0)
+        return (*rows, *filter(None, (self.options.integers, self.options.floats)))
 
     @property
     def family(self) -> tuple[object, ...]:
         """All of the problem but its geometry, with its heads and head size, which keep a model's layers apart."""
         sizeless: dict[str, Any] = dict.fromkeys(("query", "key", "value", "bias_tangent"))
         sizeless |= {"bias": self.bias is None, "masks": len(self.masks), "packed": self.packed > 0}
-        sizeless["options"] = self.options[2:]
+        sizeless["options"] = self.options[2:-2]
         return *[layout[2:] for layout in self.layouts], self._replace(**sizeless), self.heads, self.head_size
 
     def with_geometry(self, geometry: Geometry) -> Problem:
@@ -233,7 +262,12 @@ class Problem(NamedTuple):
             masks=tuple(map(table, self.masks)),
             bias_tangent=table(self.bias_tangent),
             packed=self.packed and next(rows)[0],
-            options=self.options._replace(scale=scale, dropout=dropout),
+            options=self.options._replace(
+                scale=scale,
+                dropout=dropout,
+                integers=self.options.integers and next(rows),
+                floats=self.options.floats and next(rows),
+            ),
         )
 
     @property
@@ -284,6 +318,17 @@ class Problem(NamedTuple):
     @property
     def output_strides(self) -> tuple[int, ...]:
         return self.query.dense_strides(self.output_shape)
+
+    @property
+    def rule_heads(self) -> tuple[int, int]:
+        """The numbers of batches and of heads that the mask function tells apart."""
+        by_batch, by_head = (recording.reads(self.options.rule, x) for x in (recording.BATCH, recording.HEAD))
+        return self.batches if by_batch else 1, self.heads if by_head else 1
+
+    def is_worth_a_copy(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a mask's tensors are so small that comparing them with copies is cheap, and takes linear memory."""
+        most = _COPIED_PER_TOKEN * self.batches * (self.queries + self.keys) + _ALWAYS_COPIED
+        return sum(tensor.numel() for tensor in tensors) <= most
 
     @property
     def seed_per_head(self) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat.onnx import count_up_to
+from .functions import recording
+from .functions.recording import Recording
 
 FAR = 1 << 40  # beyond any length
 
@@ -49,6 +52,7 @@ class Visibility(NamedTuple):
     packing: Tensor | None = None  # varlen offsets; see _masks/packing.py
     masks: tuple[Tensor, ...] = ()  # bool, with four axes
     blocks: tuple[int, ...] = ()  # how many queries and keys an element of each mask stands for
+    rule: Recording | None = None  # all the mask functions together
 
 
 EVERYTHING = Visibility()
@@ -86,12 +90,18 @@ def reach(visibility: Visibility, rows: Tensor, queries: int, keys: int) -> Reac
     return Reach(first, ((start + band.right).minimum(end + band.end_right) + 1).minimum(key_stop), end)
 
 
-def dense_rows(visibility: Visibility, rows: Tensor, queries: int, keys: int) -> Tensor:
-    """The dense mask of the queries numbered `rows`: (B or 1, H or 1, rows, keys), True where a key is visible."""
+def dense_rows(visibility: Visibility, rows: Tensor, queries: int, keys: int, outer: Sequence[int] = (1, 1)) -> Tensor:
+    """The dense mask of the queries numbered `rows`: (B or 1, H or 1, rows, keys), True where a key is visible.
+
+    `outer` is (B, H), which only a mask function needs to be told.
+    """
     columns = torch.arange(keys, device=rows.device)
     first, stop, _ = reach(visibility, rows, queries, keys)
     visible = (columns >= first) & (columns < stop)
     for mask, block in zip(visibility.masks, visibility.blocks, strict=True):
         mask = mask if mask.shape[2] == 1 else mask[:, :, rows // block]
         visible = visible & (mask if mask.shape[3] == 1 else mask[..., columns // block])
+    if visibility.rule is not None:
+        batches, heads = (torch.arange(count, device=rows.device) for count in outer)
+        visible = visible & recording.visible_by(visibility.rule, recording.index_grid(batches, heads, rows, columns))
     return visible

@@ -82,7 +82,7 @@ def _check_backend(call: AgreedCall, inputs: Inputs) -> None:
     """Checks a forced back end against the whole sequence, so that even a rank with an empty shard refuses."""
     shards = (inputs.query, call.queries), (inputs.key, call.keys), (inputs.value, call.keys)
     whole = [x.new_empty((*x.shape[:2], sum(lengths), x.shape[3]), device="meta") for x, lengths in shards]
-    _dispatch.check_forced(Problem.of(Inputs.of(whole), call.options, call.needs), inputs.query.device, call.backend)
+    _dispatch.check_forced(Problem.of(Inputs(*whole), call.options, call.needs), inputs.query.device, call.backend)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -16,6 +16,7 @@ from .._hardware import devices
 from .._masks.base import Mask, band_and_tensor
 from . import autograd, call_cache, mask_snapshots, stock_fallback
 from .arguments import normalise
+from .functions import ScoreFunction
 
 
 @overload
@@ -33,6 +34,7 @@ def attention(
     sinks: torch.Tensor | None = ...,
     return_lse: Literal[False] = ...,
     backend: str | None = ...,
+    score: ScoreFunction | None = ...,
     precision: str = ...,
 ) -> torch.Tensor: ...
 
@@ -52,6 +54,7 @@ def attention(
     sinks: torch.Tensor | None = ...,
     return_lse: Literal[True],
     backend: str | None = ...,
+    score: ScoreFunction | None = ...,
     precision: str = ...,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
@@ -70,6 +73,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    score: ScoreFunction | None = None,
     precision: str = EXACT,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """dropout(softmax(scale * query @ key.mT + bias)) @ value over the visible keys, in linear memory.
@@ -87,6 +91,8 @@ def attention(
         sinks: (H,) logits. Each joins its head's denominator as a key with no value. They may require a gradient.
         return_lse: also return the differentiable natural log-sum-exp of the scores, (B, H, Lq).
         backend: "hopper", "triton", "torch" or "tiled". Raises `Unsupported` if that one cannot serve the call.
+        score: score(score, batch, head, query, key) returns the new score, by elementwise operations. It comes after
+            the scale and the cap, and before ALiBi, the bias and the masks. Tensors that it indexes get gradients.
         precision: "int8" permits 8-bit query-key products, in a call that needs no derivative and that they make
             faster. Any other call stays exact. `explain` says which.
 
@@ -96,7 +102,7 @@ def attention(
     """
     if precision == INT8 and permission.is_withheld():
         precision = EXACT
-    if not torch.compiler.is_dynamo_compiling():
+    if score is None and not torch.compiler.is_dynamo_compiling():
         found = call_cache.attend(
             query, key, value, mask, bias, sinks, alibi, (scale, dropout, softcap, return_lse, backend, precision)
         )
@@ -114,6 +120,7 @@ def attention(
         alibi=alibi,
         sinks=sinks,
         return_lse=return_lse,
+        score=score,
         precision=precision,
     )
     _dispatch.check_name("backend", backend)

@@ -9,6 +9,7 @@ from .._core import precisions, validate
 from .._core.problem import Inputs, Options
 from .._core.visibility import EVERYTHING
 from .._masks.base import Mask, for_call
+from .functions import NO_FUNCTIONS, ScoreFunction, functions_of
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
@@ -38,6 +39,7 @@ def normalise(
     alibi: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
+    score: ScoreFunction | None = None,
     precision: str = precisions.EXACT,
 ) -> tuple[Inputs, Options]:
     query = autocast(validate.tensor("query", query))
@@ -52,6 +54,9 @@ def normalise(
         bias = validate.broadcast("bias", bias, scores)
     sinks = None if sinks is None else validate.head_logits("sinks", sinks, query)
     alibi = None if alibi is None else validate.alibi(alibi, query)
+    functions = (
+        NO_FUNCTIONS if score is None and visible.rule is None else functions_of(visible.rule, score, query, key)
+    )
     options = Options(
         scale=validate.scale(scale, head_size),
         dropout=validate.probability("dropout", dropout),
@@ -60,6 +65,10 @@ def normalise(
         band=visible.band,
         blocks=visible.blocks,
         precision=precisions.checked(precision),
+        rule=functions.rule,
+        score=functions.score,
+        integers=functions.captured.integers,
+        floats=functions.captured.floats,
     )
     # A feature of zeros changes no result, and spares every back end the heads of size 0.
     if head_size == 0:
@@ -72,9 +81,11 @@ def normalise(
         value,
         bias=bias,
         sinks=sinks,
+        learnt=functions.learnt,
         alibi=alibi,
         lengths=visible.lengths,
         packing=visible.packing,
         masks=visible.masks,
+        captured=functions.captured.tensors,
     )
     return inputs, options

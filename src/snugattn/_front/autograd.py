@@ -19,14 +19,15 @@ from .._backends import dropout, registry
 from .._backends.base import Saved
 from .._compat import torch_internals, tracing
 from .._core import mask_cache
-from .._core.problem import Gradients, Inputs, Needs, Options
+from .._core.problem import SINGLE_INPUTS, Gradients, Inputs, Needs, Options
 from . import mask_snapshots, seeds
 
 Result = Tensor | tuple[Tensor, Tensor]  # as `attention` returns it
 
 _NO_NEEDS = Needs()
 _INPUTS, _DIFFERENTIABLE = Inputs._fields, Needs._fields
-_SEED, _MASKS = _INPUTS.index("seed"), _INPUTS.index("masks")
+_SEED = _INPUTS.index("seed")
+_FIRST_MASK = 2 + SINGLE_INPUTS  # among the saved tensors
 _new: Any = tuple.__new__  # makes a named tuple without a call of Python code
 
 # After `backward()` returns, autograd's GPU thread may still wait for Python's lock, to free a function like ours.
@@ -143,9 +144,11 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, planned: PlannedCall, inputs: Inputs, *_differentiable: Tensor | None) -> Result:
         output, statistics = _serve.forward(planned.route, inputs, True)
         # The C++ module saves these in the same order, since checkpointing may repeat a call by the other of the two.
-        ctx.save_for_backward(*(tensors := (output, statistics, *inputs[:_MASKS], *inputs.masks)))
+        ctx.save_for_backward(
+            *(tensors := (output, statistics, *inputs[:SINGLE_INPUTS], *inputs.masks, *inputs.captured))
+        )
         has_tables = inputs.bias is not None or inputs.masks
-        has_masks = inputs.masks or inputs.lengths is not inputs.packing
+        has_masks = inputs.masks or inputs.captured or inputs.lengths is not inputs.packing
         # Checkpointing and other hooks return new tensors, under which nothing is cached, so backward takes these back.
         constants = has_masks and mask_cache.constants_among(tensors)
         ctx.call = planned, has_tables and _table_layouts(inputs.bias, inputs.masks), constants
@@ -156,7 +159,8 @@ class _Attention(torch.autograd.Function):
         (planned, tables, constants), tensors = ctx.call, ctx.saved_tensors
         if constants:
             tensors = tuple(map(constants.get, range(len(tensors)), tensors))
-        inputs = _new(Inputs, (*tensors[2 : 2 + _MASKS], tensors[2 + _MASKS :]))
+        first_captured = _FIRST_MASK + len(planned.route.options.blocks)
+        inputs = _new(Inputs, (*tensors[2:_FIRST_MASK], tensors[_FIRST_MASK:first_captured], tensors[first_captured:]))
         if (
             _needs_operators(tensors, d_output, d_lse)
             or planned.route.environment != _dispatch.environment()

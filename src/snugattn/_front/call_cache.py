@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 
 
 def _resolved(query: Tensor, key: Tensor, mask: Mask) -> Visibility | None:
-    """The mask's `Visibility`, or None if the call is bad or needs the operators."""
+    """The mask's `Visibility`, or None if the call is bad, has a mask function or needs the operators."""
     try:
         return for_eager_call(mask, (*query.shape[:3], key.shape[2]), query.device)
     except _BAD_INPUT:
@@ -60,13 +60,13 @@ def _sequences(visible: Visibility, query: Tensor, *others: Tensor | None) -> Te
 
 def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) -> tuple[Inputs, Any, Geometry] | None:
     """Prepares the tensors beyond the operands. Returns the inputs, and what they add to the family and geometry."""
-    query, key, value, bias, sinks, alibi = inputs[:6]
+    query, key, value, bias, sinks, _, alibi = inputs[:7]
     (batches, heads, queries, _), band = query.shape, mask
-    scores, (_, lengths, packing, masks, blocks) = (batches, heads, queries, key.shape[2]), EVERYTHING
+    scores, (_, lengths, packing, masks, blocks, _) = (batches, heads, queries, key.shape[2]), EVERYTHING
     if isinstance(mask, Tensor) and mask.dtype is torch.bool:
         masks, blocks, band = (validate.broadcast("mask", mask, scores),), (1,), None
     elif type(mask) is Visibility:
-        band, lengths, packing, masks, blocks = mask
+        band, lengths, packing, masks, blocks, _ = mask
     elif type(mask) not in _BANDS:
         return None
     if bias is not None:
@@ -77,7 +77,7 @@ def _with_extras(inputs: Inputs, mask: Any, training: bool, is_drop_in: bool) ->
     kind: tuple[Any, ...] = band, blocks, bias is None, lengths is None, packing is None
     if alibi is not None:
         alibi = validate.alibi(alibi, query)
-    inputs = _new(Inputs, (query, key, value, bias, sinks, alibi, lengths, packing, None, masks))
+    inputs = _new(Inputs, (query, key, value, bias, sinks, None, alibi, lengths, packing, None, masks, ()))
     if training:
         inputs = mask_snapshots.take(inputs, blocks, as_bits=True)
     geometry: Geometry = ()
@@ -97,7 +97,7 @@ def named(settings: Settings) -> dict[str, Any]:
 
 def _options(inputs: Inputs, mask: Any, bias: Any, settings: Settings, stock: Stock | None) -> Options | None:
     """Validates a call. None if it is bad, or needs more done to its arguments than `attend` does."""
-    query, key, value, _, sinks, alibi = inputs[:6]
+    query, key, value, _, sinks, _, alibi = inputs[:7]
     try:
         _dispatch.check_name("backend", settings[4])
         normal, options = normalise(
@@ -124,7 +124,7 @@ def attend(
     """Serves a call whose arguments have not been validated. With `stock`, it is one of the drop-in function's.
 
     It returns None, and has had no effect, if the call is traced or transformed, needs broadcasting or padding, has a
-    bad argument, or is the first to be left to PyTorch. The caller then validates it, which names the cause.
+    mask function or a bad argument, or is the first to be left to PyTorch. The caller then validates it.
     """
     for_native: tuple[Any, ...] | None = None
     for_shortcut: tuple[Any, ...] | None = None
@@ -158,11 +158,11 @@ def attend(
             query, key, value = autocast(query), autocast(key), autocast(value)
         needs: Any = _NO_NEEDS
         if torch.is_grad_enabled():
-            more = bias is not None and bias.requires_grad, sinks is not None and sinks.requires_grad
+            more = bias is not None and bias.requires_grad, sinks is not None and sinks.requires_grad, False
             needs = query.requires_grad, key.requires_grad, value.requires_grad, *more
         training, q, k, dtype = True in needs, query.shape, key.shape, query.dtype
         _, heads, queries, head_size = q
-        inputs: Inputs = _new(Inputs, (query, key, value, bias, sinks, alibi, None, None, None, ()))
+        inputs: Inputs = _new(Inputs, (query, key, value, bias, sinks, None, alibi, None, None, None, (), ()))
         scale, dropout, *flags = settings
         numbers = (
             scale

@@ -27,10 +27,17 @@ def of_lengths(lengths: Tensor) -> Tensor:
     return lengths if mask_cache.is_constant(lengths) else lengths.clone()
 
 
+def _of_captured(tensor: Tensor) -> Tensor:
+    """Floats are left to autograd's check of versions, as a bias is."""
+    if mask_cache.is_constant(tensor) or (tensor.is_floating_point() and not tensor.is_inference()):
+        return tensor
+    return memory_order.compact(tensor).clone().expand(tensor.shape) if 0 in tensor.stride() else tensor.clone()
+
+
 def take(inputs: Inputs, blocks: tuple[int, ...], as_bits: bool) -> Inputs:
     """Puts copies in the inputs. A block-sparse layout, a packing and any other constant are private already."""
     lengths, alibi = inputs.lengths, inputs.alibi
-    if lengths is None and alibi is None and not inputs.masks:
+    if lengths is None and alibi is None and not (inputs.masks or inputs.captured):
         return inputs
     masks = [
         x if block > 1 or mask_cache.is_constant(x) else _of_mask(x, as_bits)
@@ -40,6 +47,7 @@ def take(inputs: Inputs, blocks: tuple[int, ...], as_bits: bool) -> Inputs:
         alibi=alibi.clone() if alibi is not None and alibi.is_inference() else alibi,
         lengths=None if lengths is None else of_lengths(lengths),
         masks=tuple(masks),
+        captured=tuple(map(_of_captured, inputs.captured)),
     )
 
 

@@ -170,7 +170,8 @@ def attend(
 
 def explained(device: Device, inputs: Inputs, options: Options, is_here: bool) -> tuple[bool, str]:
     """Whether the drop-in function would leave such a call to PyTorch, and that in words. Tensors may be `is_here`."""
-    if not covers(device) or options.softcap or options.return_lse or not inputs.alibi is inputs.sinks is None:
+    is_beyond_stock = options.softcap or options.return_lse or options.has_functions
+    if not covers(device) or is_beyond_stock or not inputs.alibi is inputs.sinks is None:
         return False, ""
     query, key, value = inputs[:3]
     dense = next((x for x in (inputs.bias, *inputs.masks) if x is not None), None)

@@ -1,9 +1,10 @@
-"""The base class of masks, with `&`, `to_dense` and `picture`, and `resolve`, which makes a `Visibility` of one."""
+"""The base class of masks, with its operators and pictures, and `resolve`, which makes a `Visibility` of one."""
 
 from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from .._compat import tracing
 from .._core import mask_cache, validate
+from .._core.functions import recorder, recording
 from .._core.visibility import EVERYTHING, FAR, Band, Visibility, changed, dense_rows
-from . import picture
+from . import picture, rules
+from .rules import Rule
 
 _CONJUNCTIONS = (Tensor.__and__, Tensor.__rand__, Tensor.bitwise_and, torch.bitwise_and)
+_DISJUNCTIONS = (Tensor.__or__, Tensor.__ror__, Tensor.bitwise_or, torch.bitwise_or)
 _SAMPLE_LENGTH = 16
 
 Extent = tuple[int | None, int | None]  # (queries, keys), where a mask says so
@@ -33,6 +37,7 @@ class _Resolved(NamedTuple):
 class Mask:
     _last: _Resolved | None = None
     _is_band = False  # it depends only on how far a key is from a diagonal
+    _is_rule = False  # it can be said only as a function of the indices, so it has `_rule` in place of `_narrow`
 
     def _terms(self) -> tuple[Mask | Tensor, ...]:
         """The plain masks and tensors that must all allow a key."""
@@ -40,6 +45,10 @@ class Mask:
 
     def _narrow(self, visibility: Visibility, queries: int, keys: int) -> Visibility:
         """Adds this plain mask to a `Visibility`. Raises ValueError if it does not suit the lengths."""
+        raise NotImplementedError
+
+    def _rule(self, around: Visibility, scores: tuple[int, ...], device: torch.device | None) -> Rule:
+        """This plain mask as a function. `around` has the sequences of the masks that it is joined to by `&`."""
         raise NotImplementedError
 
     def _extent(self) -> Extent:
@@ -62,26 +71,39 @@ class Mask:
 
     __rand__ = __and__
 
+    def __or__(self, other: Mask | Tensor) -> Mask:
+        return _Any((self, other)) if isinstance(other, (Mask, Tensor)) else NotImplemented
+
+    __ror__ = __or__
+
+    def __invert__(self) -> Mask:
+        return _Not((self,))
+
     @classmethod
     def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: object = None) -> Any:
-        """Serves `&` under torch.compile, which hands it to torch whenever one side is a tensor."""
-        if function not in _CONJUNCTIONS:
+        """Serves `&` and `|` under torch.compile, which hands them to torch whenever one side is a tensor."""
+        if function not in _CONJUNCTIONS and function not in _DISJUNCTIONS:
             return NotImplemented
-        first, second = args
-        return first.__and__(second) if isinstance(first, Mask) else second.__and__(first)
+        mask, other = args if isinstance(args[0], Mask) else args[::-1]
+        return mask.__and__(other) if function in _CONJUNCTIONS else mask.__or__(other)
 
-    def to_dense(self, queries: int, keys: int) -> Tensor:
-        """The same mask as a bool tensor, (B or 1, H or 1, queries, keys), on the device of the mask's own tensors."""
+    def to_dense(self, queries: int, keys: int, *, batches: int | None = None, heads: int | None = None) -> Tensor:
+        """The same mask as a bool tensor, (B or 1, H or 1, queries, keys), on the device of the mask's own tensors.
+
+        A mask function is evaluated for so many `batches` and `heads`: by default, as many as the mask's tensors have.
+        """
         visibility, device = _resolved_on_one_device(self, queries, keys)
-        return dense_rows(visibility, torch.arange(queries, device=device), queries, keys)
+        own = _outer_sizes(visibility)
+        batches = own[0] if batches is None else validate.count("batches", batches)
+        heads = own[1] if heads is None else validate.count("heads", heads)
+        return dense_rows(visibility, torch.arange(queries, device=device), queries, keys, (batches, heads))
 
     def picture(self, queries: int | None = None, keys: int | None = None, *, batch: int = 0, head: int = 0) -> object:
         """A small picture that prints in a terminal and draws itself in a notebook. Queries run down, keys across.
 
         A length that is left out is the mask's own if it has one, else the other length, else 16.
         """
-        extents = [_extent_of(term) for term in self._terms()]
-        own = [min(filter(None, axis), default=None) for axis in zip(*extents, strict=True)]
+        own = _least_extent(self._terms())
         if keys is None:
             fewest = max(term._fewest_keys() for term in self._terms() if isinstance(term, Mask))
             keys = own[1] or max(queries or own[0] or _SAMPLE_LENGTH, fewest)
@@ -89,7 +111,8 @@ class Mask:
             queries = own[0] or keys
         visibility, device = _resolved_on_one_device(self, queries, keys)
         place = validate.count("batch", batch), validate.count("head", head)
-        cells = picture.shares(visibility, queries, keys, *place, device)
+        outer = [size if size > 1 else index + 1 for size, index in zip(_outer_sizes(visibility), place, strict=True)]
+        cells = picture.shares(visibility, (*outer, queries, keys), place, device)
         return picture.Picture(f"{queries} queries x {keys} keys", cells)
 
     def _repr_svg_(self) -> str | None:
@@ -117,7 +140,62 @@ class _All(Mask):
         return functools.reduce, (operator.and_, self._all)  # so that a pickle names no private class
 
     def __repr__(self) -> str:
-        return " & ".join(describe(term) if isinstance(term, Tensor) else repr(term) for term in self._all)
+        return " & ".join(_shown(term, _Any) for term in self._all)
+
+
+def _shown(term: Mask | Tensor, *bracketed: type) -> str:
+    return describe(term) if isinstance(term, Tensor) else f"({term!r})" if isinstance(term, bracketed) else repr(term)
+
+
+class _Compound(Mask):
+    """A mask that is made of others by more than `&`. Its `_rule` joins theirs."""
+
+    _is_rule = True
+
+    def __init__(self, operands: tuple[Mask | Tensor, ...]) -> None:
+        self._operands = operands
+
+    def _masks(self) -> list[Mask]:
+        return [x for operand in self._operands for x in _terms_of(operand) if isinstance(x, Mask)]
+
+    def _extent(self) -> Extent:
+        return _least_extent([term for operand in self._operands for term in _terms_of(operand)])
+
+    def _given_tensors(self) -> tuple[Tensor, ...]:
+        return tuple([tensor for mask in self._masks() for tensor in mask._given_tensors()])
+
+    def _fewest_keys(self) -> int:
+        return max(mask._fewest_keys() for mask in self._masks())
+
+
+class _Any(_Compound):
+    """The result of `|`."""
+
+    def _rule(self, around: Visibility, scores: tuple[int, ...], device: torch.device | None) -> Rule:
+        return rules.any_of([_as_rule(operand, around, scores, device) for operand in self._operands])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.or_, self._operands
+
+    def __repr__(self) -> str:
+        return " | ".join(_shown(operand, _All) for operand in self._operands)
+
+
+class _Not(_Compound):
+    """The result of `~`."""
+
+    def _rule(self, around: Visibility, scores: tuple[int, ...], device: torch.device | None) -> Rule:
+        return rules.opposite_of(_as_rule(self._operands[0], around, scores, device))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.invert, self._operands
+
+    def __repr__(self) -> str:
+        return f"~{_shown(self._operands[0], _All, _Any)}"
+
+
+def _terms_of(mask: Mask | Tensor) -> tuple[Mask | Tensor, ...]:
+    return mask._terms() if isinstance(mask, Mask) else (mask,)
 
 
 def band_and_tensor(mask: object) -> tuple[object, Tensor | None]:
@@ -142,12 +220,33 @@ def _extent_of(term: Mask | Tensor) -> Extent:
     return queries, keys
 
 
-def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device | None) -> Visibility:
-    """A mask's `Visibility` for scores of this shape. Its bool tensors must be on `device`, if one is given."""
-    visibility = EVERYTHING
-    for term in mask._terms() if isinstance(mask, Mask) else (mask,):
+def _least_extent(terms: Sequence[Mask | Tensor]) -> Extent:
+    queries, keys = (min(filter(None, axis), default=None) for axis in zip(*map(_extent_of, terms), strict=True))
+    return queries, keys
+
+
+def _outer_sizes(visibility: Visibility) -> list[int]:
+    """The numbers of batches and of heads that the mask's tensors have, or 1."""
+    found = [[mask.shape[axis] for mask in visibility.masks] for axis in (0, 1)]
+    if visibility.lengths is not None:
+        found[0].append(len(visibility.lengths))
+    if visibility.rule is not None:
+        for sizes, argument in zip(found, (recording.BATCH, recording.HEAD), strict=True):
+            sizes += recording.indexed_sizes(visibility.rule, argument)
+    return [max(sizes, default=1) for sizes in found]
+
+
+def _narrowed(
+    visibility: Visibility, mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device | None
+) -> tuple[Visibility, list[Rule]]:
+    """Adds a mask's terms to a `Visibility`. Returns that, and the rules of the terms that it cannot hold."""
+    of_rules = []
+    for term in _terms_of(mask):
         if isinstance(term, Mask):
-            visibility = term._narrow(visibility, scores[2], scores[3])
+            if term._is_rule:
+                of_rules.append(term)
+            else:
+                visibility = term._narrow(visibility, scores[2], scores[3])
             continue
         if validate.tensor("mask", term).dtype != torch.bool:
             hint = "pass a float tensor to add as bias=" if term.is_floating_point() else "convert it with .bool()"
@@ -158,7 +257,22 @@ def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device |
         else:
             term = validate.broadcast("mask", term, (*(1, 1, 1, 1, *term.shape)[-4:-2], *scores[2:]))
         visibility = changed(visibility, masks=(*visibility.masks, term), blocks=(*visibility.blocks, 1))
-    return visibility
+    return visibility, [term._rule(visibility, scores, device) for term in of_rules]
+
+
+def _as_rule(mask: Mask | Tensor, around: Visibility, scores: tuple[int, ...], device: torch.device | None) -> Rule:
+    """An operand of `|` or `~`, as a function. Its bands count within the sequences of the masks around it."""
+    visibility, inner = _narrowed(Visibility(lengths=around.lengths, packing=around.packing), mask, scores, device)
+    if device is not None:
+        _check_suits(visibility, scores, device)
+    has_own_sequences = visibility.lengths is not around.lengths or visibility.packing is not around.packing
+    return rules.all_of([*rules.of_visibility(visibility, scores[2], scores[3], has_own_sequences, device), *inner])
+
+
+def resolve(mask: Mask | Tensor, scores: tuple[int, ...], device: torch.device | None) -> Visibility:
+    """A mask's `Visibility` for scores of this shape. Its bool tensors must be on `device`, if one is given."""
+    visibility, found = _narrowed(EVERYTHING, mask, scores, device)
+    return changed(visibility, rule=recorder.record_rule(rules.all_of(found), device)) if found else visibility
 
 
 def for_call(mask: object, scores: tuple[int, ...], device: torch.device) -> Visibility:
@@ -176,13 +290,16 @@ def for_call(mask: object, scores: tuple[int, ...], device: torch.device) -> Vis
 
 
 def for_eager_call(mask: Mask, scores: tuple[int, ...], device: torch.device) -> Visibility | None:
-    """`for_call`, done once for the layers that share a mask. None if only the operators can take its tensors.
+    """`for_call`, done once for the layers that share a mask.
 
-    The result is kept only if nothing in it was computed from a tensor that the caller may change.
+    It is None if the mask has a function, which is recorded at every call, or if only the operators can take its
+    tensors. The result is kept only if nothing in it was computed from a tensor that the caller may change.
     """
     last, call, keys = mask._last, (scores[:3], device), scores[3]
     if last and last.call == call and keys in last.keys and last.shapes == [*map(Tensor.size, last.given)]:
         return last.visibility
+    if True in [isinstance(term, Mask) and term._is_rule for term in mask._terms()]:
+        return None
     visibility = for_call(mask, scores, device)
     tensors = [x for x in (visibility.lengths, visibility.packing, *visibility.masks) if x is not None]
     if tracing.needs_operators(*tensors):
@@ -235,6 +352,12 @@ def _check_suits(visibility: Visibility, scores: tuple[int, ...], device: torch.
 def _resolved_on_one_device(mask: Mask, queries: int, keys: int) -> tuple[Visibility, torch.device]:
     """A mask's `Visibility` with all its tensors on one device, and that device."""
     found = resolve(mask, (1, 1, validate.count("queries", queries), validate.count("keys", keys)), None)
-    lengths, packing, *masks = tensors = mask_cache.together(found.lengths, found.packing, *found.masks)
+    rule, count = found.rule, len(found.masks)
+    captured = () if rule is None else rule.captured.tensors
+    tensors: list[Any] = mask_cache.together(found.lengths, found.packing, *found.masks, *captured)
     device = next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
-    return found._replace(lengths=lengths, packing=packing, masks=tuple(x for x in masks if x is not None)), device
+    if rule is not None:
+        rule = rule._replace(captured=rule.captured._replace(tensors=tuple(tensors[2 + count :])))
+    return found._replace(
+        lengths=tensors[0], packing=tensors[1], masks=tuple(tensors[2 : 2 + count]), rule=rule
+    ), device

@@ -15,9 +15,10 @@ def _edges(length: int, step: int) -> list[int]:
 
 
 def shares(
-    visibility: Visibility, queries: int, keys: int, batch: int, head: int, device: torch.device
+    visibility: Visibility, scores: tuple[int, ...], place: tuple[int, int], device: torch.device
 ) -> list[list[float]]:
-    """The visible share of each cell of the picture, row by row."""
+    """The visible share of each cell of the picture of one (batch, head), row by row."""
+    queries, keys = scores[2:]
     # Cells are square unless that would leave an axis with very few.
     square = -(-max(queries, keys) // _MOST_CELLS)
     down, across = (max(min(square, length // 4), 1) for length in (queries, keys))
@@ -25,8 +26,8 @@ def shares(
     found = []
     for first in range(0, queries, down):
         rows = torch.arange(first, min(first + down, queries), -(-down // _SAMPLES), device=device)
-        visible = dense_rows(visibility, rows, queries, keys)
-        for name, index in (("batch", batch), ("head", head)):
+        visible = dense_rows(visibility, rows, queries, keys, scores[:2])
+        for name, index in zip(("batch", "head"), place, strict=True):
             if len(visible) != 1 and index >= len(visible):
                 raise ValueError(f"{name} must be below the mask's {len(visible)}, got {index}")
             visible = visible[index if len(visible) != 1 else 0]

@@ -143,8 +143,20 @@ class _Mapped:
         return found
 
 
+def _one_by_one(spec: CallSpec, slots: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
+    """Makes each of the calls apart, as functions need: folding would change the batch and head that they are given."""
+    calls = (
+        spec.unflatten([x if axis is None else x.select(axis, index) for x, axis in zip(slots, axes, strict=True)])
+        for index in range(count)
+    )
+    results = tuple(map(torch.stack, zip(*[call.run() for call in calls], strict=True)))
+    return results, (0,) * len(results)
+
+
 def run_mapped(spec: CallSpec, slots: Sequence[Any], axes: Sequence[Any], count: Any) -> tuple[Any, Any]:
     """Returns the results, and the axis on which each is mapped. `axes` has None for a tensor that is shared."""
+    if spec.options.has_functions:
+        return _one_by_one(spec, slots, axes, count)
     led = [
         x if x is None or axis == 0 else x.unsqueeze(0) if axis is None else x.movedim(axis, 0)
         for x, axis in zip(slots, axes, strict=True)

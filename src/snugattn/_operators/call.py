@@ -12,6 +12,9 @@ The last two also take forward's output and statistics. Those only save work: no
 Exported programs store the operators' names and schemas, so these may gain arguments with defaults and nothing else.
 Each schema starts with the fields of `Inputs` and of `Options`, under their names and in their order. The precision
 is apart from those, as the last argument of `forward` alone: whatever has to do with a derivative is exact.
+
+The fields for score and mask functions are apart too, so that other calls do not pay for their arguments. Each operator
+has a twin, such as `forward_with_functions`, which takes those first.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ from torch import Tensor
 
 from .._compat import torch_internals
 from .._core.precisions import EXACT
-from .._core.problem import Direction, Gradients, Inputs, Needs, Options
+from .._core.problem import SINGLE_INPUTS, Direction, Gradients, Inputs, Needs, Options
 from .._core.visibility import Band
 from . import levels
 from .fields import ALIBI, PER_DIRECTION, picked, spread
@@ -39,25 +42,29 @@ _SETTINGS = (
 )
 # `moves` says, for each differentiable input in each direction, whether it has one of the tangents.
 _POINT = "Tensor output, Tensor statistics, Tensor[] tangents, bool[] moves"
-SCHEMAS = {
-    "forward": f"({_INPUTS}, {_SETTINGS}, str precision='{EXACT}') -> (Tensor, Tensor, Tensor)",
-    "tangent": f"({_INPUTS}, {_SETTINGS}, {_POINT}) -> (Tensor, Tensor)",
-    "backward": f"({_INPUTS}, {_SETTINGS}, {_POINT}, Tensor d_output, Tensor? d_lse) -> Tensor[]",
+_FUNCTIONS = "str rule, str score, SymInt[] integers, float[] floats, Tensor? learnt, Tensor[] captured"
+_PLAIN = {
+    "forward": f"{_INPUTS}, {_SETTINGS}, str precision='{EXACT}') -> (Tensor, Tensor, Tensor)",
+    "tangent": f"{_INPUTS}, {_SETTINGS}, {_POINT}) -> (Tensor, Tensor)",
+    "backward": f"{_INPUTS}, {_SETTINGS}, {_POINT}, Tensor d_output, Tensor? d_lse) -> Tensor[]",
 }
+SCHEMAS = {name: f"({rest}" for name, rest in _PLAIN.items()}
+SCHEMAS |= {f"{name}_with_functions": f"({_FUNCTIONS}, {rest}" for name, rest in _PLAIN.items()}
 
-_SINGLES = len(Inputs._fields) - 1  # the inputs before the list of masks
-_FIRST_OPTION = len(Inputs._fields)
+_NO_FUNCTIONS = ("", "", (), (), None, ())
+_LEARNT = Inputs._fields.index("learnt")
+_FIRST_OPTION = SINGLE_INPUTS  # among a plain operator's arguments, which lack `learnt` and end their inputs with masks
 _AFTER_OPTIONS = _FIRST_OPTION + Options._fields.index("precision")
 
-# A call's slots are its single inputs; output, statistics, d_output and d_lse; each direction; and the masks.
-_OUTPUT, _INCOMING, _FIRST_TANGENT = _SINGLES, _SINGLES + 2, _SINGLES + 4
+# A call's slots are its single inputs; output, statistics, d_output and d_lse; each direction; the masks; and the
+# captured tensors.
+_OUTPUT, _INCOMING, _FIRST_TANGENT = SINGLE_INPUTS, SINGLE_INPUTS + 2, SINGLE_INPUTS + 4
 
 _run_eagerly = torch_internals.never_compiled(levels.run)
 
 
-def _directions(tangents: Sequence[Any]) -> tuple[Direction, ...]:
-    firsts = range(0, len(tangents), PER_DIRECTION)
-    return tuple([Direction._make(tangents[first : first + PER_DIRECTION]) for first in firsts])
+def _directions(tangents: Sequence[Any], width: int = PER_DIRECTION) -> tuple[Direction, ...]:
+    return tuple([Direction(*tangents[first : first + width]) for first in range(0, len(tangents), width)])
 
 
 class OperatorCall(NamedTuple):
@@ -75,17 +82,23 @@ class OperatorCall(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> OperatorCall:
-        """The call that has these operator arguments."""
-        inputs = Inputs._make((*arguments[:_SINGLES], tuple(arguments[_SINGLES])))
+        """The call that has these arguments, of any of the operators."""
+        rule, score, integers, floats, learnt, captured = _NO_FUNCTIONS
+        if isinstance(arguments[0], str):
+            rule, score, integers, floats, learnt, captured, *arguments = arguments
+        *singles, masks = arguments[:_FIRST_OPTION]
+        inputs = Inputs._make((*singles[:_LEARNT], learnt, *singles[_LEARNT:], tuple(masks), tuple(captured)))
         *numbers, band, blocks = arguments[_FIRST_OPTION:_AFTER_OPTIONS]
         needs, backend, *rest = arguments[_AFTER_OPTIONS:]
         precision = rest.pop() if len(rest) == 1 else EXACT  # the dispatcher leaves out a default
-        options = Options._make((*numbers, Band(*band), tuple(blocks), precision))
+        options = Options._make(
+            (*numbers, Band(*band), tuple(blocks), precision, rule, score, (*integers,), (*floats,))
+        )
         if not rest:
             return cls(inputs, options, Needs(*needs), backend)
         output, statistics, tangents, has_tangent, *incoming = rest
         d_output, d_lse = incoming or (None, None)
-        directions = _directions(spread(tangents, has_tangent)) if has_tangent else ()
+        directions = _directions(spread(tangents, has_tangent), len(needs)) if has_tangent else ()
         return cls(inputs, options, Needs(*needs), backend, output, statistics, d_output, d_lse, directions)
 
     def run(self) -> Any:
@@ -93,17 +106,24 @@ class OperatorCall(NamedTuple):
         return self.call_operator() if torch.compiler.is_compiling() else _run_eagerly(self)
 
     def call_operator(self) -> Any:
-        *options, precision = self.options  # torch 2.6 cannot compile a slice of a named tuple
-        fields = (*self.inputs, *options, self.needs, self.backend)
+        # torch 2.6 cannot compile a slice of a named tuple.
+        *options, precision, rule, score, integers, floats = self.options
+        query, key, value, bias, sinks, learnt, *others, captured = self.inputs
+        fields: tuple[Any, ...] = (query, key, value, bias, sinks, *others, *options)
+        width, suffix = _LEARNT, ""  # of the needs, and of each direction
+        if rule or score:
+            fields = (rule, score, integers, floats, learnt, captured, *fields)
+            width, suffix = PER_DIRECTION, "_with_functions"
         arguments: list[Any] = [list(field) if isinstance(field, tuple) else field for field in fields]
+        arguments += [list(self.needs)[:width], self.backend]
         if self.output is None:
-            return torch.ops.snugattn.forward.default(*arguments, precision)
-        tangents = [tangent for direction in self.directions for tangent in direction]
+            return getattr(torch.ops.snugattn, "forward" + suffix).default(*arguments, precision)
+        tangents = [tangent for direction in self.directions for tangent in list(direction)[:width]]
         has_tangent = [tangent is not None for tangent in tangents]
         arguments += [self.output, self.statistics, picked(tangents, has_tangent), has_tangent]
         if self.d_output is None:
-            return torch.ops.snugattn.tangent.default(*arguments)
-        return torch.ops.snugattn.backward.default(*arguments, self.d_output, self.d_lse)
+            return getattr(torch.ops.snugattn, "tangent" + suffix).default(*arguments)
+        return getattr(torch.ops.snugattn, "backward" + suffix).default(*arguments, self.d_output, self.d_lse)
 
     def gradients(self) -> Gradients:
         return Gradients(*spread(self.run(), self.needs))
@@ -112,7 +132,7 @@ class OperatorCall(NamedTuple):
         """Splits the call into a spec and its slots: every tensor that it could have, or None for one that it lacks."""
         inputs, options, needs, backend, *saved, directions = self
         spec = CallSpec(options, needs, backend, saved[0] is None, _FIRST_TANGENT + len(directions) * PER_DIRECTION)
-        return spec, (*inputs[:_SINGLES], *saved, *sum(directions, ()), *inputs.masks)
+        return spec, (*inputs[:SINGLE_INPUTS], *saved, *sum(directions, ()), *inputs.masks, *inputs.captured)
 
 
 class CallSpec(NamedTuple):
@@ -127,7 +147,9 @@ class CallSpec(NamedTuple):
     def unflatten(self, slots: Sequence[Any]) -> OperatorCall:
         """Rebuilds the call around one value for each slot: its tensor, its tangent, or whether it needs a gradient."""
         options, needs, backend, _, first_mask = self
-        inputs = Inputs._make((*slots[:_SINGLES], tuple(slots[first_mask:])))
+        first_captured = first_mask + len(options.blocks)
+        masks, captured = tuple(slots[first_mask:first_captured]), tuple(slots[first_captured:])
+        inputs = Inputs._make((*slots[:SINGLE_INPUTS], masks, captured))
         directions = _directions(slots[_FIRST_TANGENT:first_mask]) if first_mask > _FIRST_TANGENT else ()
         return OperatorCall._make((inputs, options, needs, backend, *slots[_OUTPUT:_FIRST_TANGENT], directions))
 

@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from .._compat import onnx, torch_internals
 from .._core import features, mask_cache
+from .._core.functions import recording
 from .._core.problem import Inputs, Options, statistics_dtype
 from .._core.visibility import OPEN, Visibility, dense_rows, reach
 
 _SERVED = features.MASKS | {"bias", "sinks", "alibi", "dropout", "softcap", "return_lse", features.PRECISION}
+_SERVED |= features.FUNCTIONS
 
 
 def is_wanted() -> bool:
@@ -27,15 +29,21 @@ def _scores(inputs: Inputs, options: Options, key: Tensor) -> Tensor:
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     _, lengths, packing, *masks = mask_cache.together(query, inputs.lengths, inputs.packing, *inputs.masks)
-    visibility = Visibility(options.band, lengths, packing, tuple(masks), options.blocks)  # type: ignore[arg-type]
+    captured = recording.Captured(inputs.captured, options.integers, options.floats)
+    rule = recording.Recording(options.rule, captured) if options.rule else None
+    visibility = Visibility(options.band, lengths, packing, tuple(masks), options.blocks, rule)  # type: ignore[arg-type]
     place = (torch.arange(query.shape[2], device=query.device), query.shape[2], key.shape[2])
+    if options.score:
+        indices = recording.index_grid(*[torch.arange(size, device=query.device) for size in scores.shape])
+        captured = recording.with_learnt(options.score, captured, inputs.learnt)
+        scores = recording.replay(options.score, (scores, *indices), captured) + torch.zeros_like(scores)
     if inputs.alibi is not None:
         distances = reach(visibility, *place).opposite - torch.arange(key.shape[2], device=query.device)
         scores = scores - inputs.alibi[:, :, None, None].to(dtype) * distances.abs().to(dtype)
     if inputs.bias is not None:
         scores = scores + inputs.bias.to(dtype)
-    if options.band != OPEN or lengths is not None or packing is not None or masks:
-        scores = torch.where(dense_rows(visibility, *place), scores, -torch.inf)
+    if options.band != OPEN or lengths is not None or packing is not None or masks or rule:
+        scores = torch.where(dense_rows(visibility, *place, query.shape[:2]), scores, -torch.inf)
     return scores
 
 

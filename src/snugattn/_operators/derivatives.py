@@ -64,7 +64,7 @@ def vjp(call: OperatorCall, wanted: OperatorCall, incoming: Sequence[Tensor | No
     )
     gradients: Sequence[Any] = _gradients(call, directions, differentiable_fields(wanted.inputs))
     found = call._replace(
-        inputs=Inputs(*gradients, masks=(None,) * len(call.inputs.masks)),  # type: ignore[misc, arg-type]
+        inputs=Inputs(*gradients, masks=(None,) * len(call.inputs.masks), captured=(None,) * len(call.inputs.captured)),  # type: ignore[misc, arg-type]
         output=None,
         statistics=None,
         d_output=d_output,

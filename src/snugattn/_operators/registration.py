@@ -44,7 +44,7 @@ for _name, _schema in SCHEMAS.items():
         ("Autograd", levels.from_autograd_key),
         ("CompositeExplicitAutograd", implementations.real),
     ):
-        _library.impl(_name, _kernel(_serve, list if _name == "backward" else tuple), _key)  # type: ignore[no-untyped-call]
+        _library.impl(_name, _kernel(_serve, list if _name.startswith("backward") else tuple), _key)  # type: ignore[no-untyped-call]
 
 
 def join_flop_counter() -> None:

@@ -134,5 +134,5 @@ class HopperBackward:
         d_sinks = Slot("d_sinks") if self.problem.needs.sinks else None
         if d_sinks:
             instructions.append(Let("d_sinks", sinks.gradient, (Slot("sinks"), Slot("statistics"), Slot("delta"))))
-        gradients = Gradients._make((Slot("d_query"), Slot("d_key"), Slot("d_value"), None, d_sinks))  # type: ignore[arg-type]
+        gradients = Gradients(Slot("d_query"), Slot("d_key"), Slot("d_value"), None, d_sinks)  # type: ignore[arg-type]
         return self.context.program(portable.SAVED, instructions, gradients)

@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from ..._core import mask_bits, mask_cache
+from ..._core.functions import recording
 from ..._core.problem import Inputs, Problem
 from ..._core.visibility import FAR, Band
+from .rule_cells import Cells
 
 # Scores in a block. A CPU wants them in its cache (measured on an EPYC 7003). A GPU wants matmuls that fill it
 # (H200), but gets fewer in a pass that holds many such blocks at once: by the factor `crowding`.
 _CPU_BLOCK = 1 << 20  # for each thread
 _MOST_THREADS = 16
 _GPU_BLOCK = 1 << 25
+_FUNCTION_CROWDING = 4  # a function's own values may each be twice as large as the block
 # Short blocks waste less of a band or layout, but each costs a dozen operators.
 _FEWEST_CPU_QUERIES = 64
 _FEWEST_GPU_QUERIES = 128
@@ -57,6 +60,10 @@ class Block(NamedTuple):
         """(a column of queries, a row of keys)."""
         keys = self.keys if isinstance(self.keys, Tensor) else _numbers(self.keys, device)
         return _numbers(self.queries, device)[:, None], keys
+
+    def indices(self, device: torch.device) -> list[Tensor]:
+        """The batches, heads, queries and keys, as a score or mask function takes them."""
+        return recording.index_grid(*[_numbers(x, device) if isinstance(x, slice) else x for x in self[:4]])
 
     def place_in(self, table: Tensor) -> tuple[slice | Tensor, ...]:
         """Where this block's share is in a tensor that broadcasts to the scores."""
@@ -149,16 +156,19 @@ def sequences(p: Problem, inputs: Inputs) -> Iterator[Sequence]:
 class Cutter:
     """Cuts a problem into head batches, and those into blocks."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, crowding: int) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, crowding: int, rule_cells: Cells | None) -> None:
         self.problem, self.inputs = problem, inputs
         self.on_cpu = on_host(inputs.query)
         self.masks = [pair for pair in zip(inputs.masks, problem.options.blocks, strict=True) if on_host(pair[0])]
+        self.masks += [] if rule_cells is None else [(rule_cells.some, rule_cells.side)]
         self.band = problem.options.band
         if bounds_are_on_gpu(inputs):  # only a diagonal that starts at the tensors' corner is known
             self.band = Band() if problem.packed else self.band._replace(end_left=FAR, end_right=FAR)
         # Threads that each take a head are faster than threads that share one matmul.
         self.threads = min(torch.get_num_threads(), _MOST_THREADS) if self.on_cpu else 1
         self.elements = _CPU_BLOCK if self.on_cpu else _GPU_BLOCK // crowding
+        if problem.options.has_functions:
+            self.elements = max(self.elements // _FUNCTION_CROWDING, 1)
 
     def head_batches(self) -> Iterator[HeadBatch]:
         p = self.problem

@@ -13,10 +13,11 @@ from ..._core.problem import Direction, Inputs
 from .. import dropout, sinks
 from ..base import Point, Saved
 from . import jets
-from .blocks import Block, Cutter
+from .blocks import Block
 from .jets import Jet
 from .passes import GradientTotals, Tiled, Workspace, clear
 from .products import dot_products, in_own_precision
+from .score_function import ScoreDerivatives
 
 
 class Derivatives(Tiled):
@@ -54,8 +55,11 @@ class Derivatives(Tiled):
 
     def _weight_jets(
         self, space: Workspace, block: Block, directions: Sequence[Direction], q: Jet, k: Jet
-    ) -> tuple[Jet, Tensor | None, Jet | None]:
-        """(the weights, the last term of the log-sum-exp, the cap's slope). A sink is a last column of the weights."""
+    ) -> tuple[Jet, Tensor | None, Jet | None, ScoreDerivatives | None]:
+        """(the weights, the last term of the log-sum-exp, the cap's slope, the score function's derivatives).
+
+        A sink is a last column of the weights.
+        """
         options, inputs = self.problem.options, space.inputs
         scores = self._pair_products(space, block, q, k, options.scale)
         plain, slopes = scores[0], None
@@ -63,8 +67,13 @@ class Derivatives(Tiled):
         slope = space.scorer.cap_(plain, True)
         if slope is not None:
             slopes = jets.capped_(scores, slope, options.score_gain)
+        function = space.scorer.function_(plain, block, True)
         space.scorer.add_(plain, block)
         space.scorer.hide_(plain, block)
+        if function is not None:
+            function.hide(plain)
+            function.follow(scores, [direction.learnt for direction in directions])
+            scores = [plain, *[x if x is None else x.to(plain.dtype) for x in function.jet(())[1:]]]
         for number, direction in enumerate(directions):
             if direction.bias is not None:
                 tangent = torch.where(plain == -torch.inf, 0.0, block.of(direction.bias).to(plain.dtype))
@@ -75,7 +84,7 @@ class Derivatives(Tiled):
             scores = [_with_sink(own, logit, plain) for own, logit in zip(scores, logits, strict=True)]
         assert scores[0] is not None
         weights = self._softmax(scores[0], False)[0]
-        return *jets.softmax_(scores, weights), slopes
+        return *jets.softmax_(scores, weights), slopes, function
 
     def _over_keys(self, space: Workspace, weights: Jet, rows: Jet, factor: float) -> Tensor | float:
         """The last term of factor * weights @ rows."""
@@ -89,12 +98,12 @@ class Derivatives(Tiled):
         if inputs.sinks is not None and len(directions) == 1 and directions[0].sinks is not None:
             lse += sinks.weights(inputs.sinks, statistics) * directions[0].sinks[..., None]  # for rows in no block
         with in_own_precision(output.device, self.operand_dtype):
-            for batch in Cutter(p, inputs, self.crowding).head_batches():
+            for batch in self._head_batches(space, self.crowding):
                 key, value = self._keys_and_values(inputs, batch)
                 for block in batch.blocks:
                     keys = batch.within(block)
                     q, k, v = self._operands(inputs, directions, block, key[:, keys], value[:, keys])
-                    weights, tangent, _ = self._weight_jets(space, block, directions, q, k)
+                    weights, tangent, *_ = self._weight_jets(space, block, directions, q, k)
                     weights = jets.each(_without_sink(block), weights)
                     clear(space.scorer.dropped(block), *weights)
                     output[block.rows] = self._over_keys(space, weights, v, dropout.gain(p.options.dropout))
@@ -112,7 +121,7 @@ class Derivatives(Tiled):
     ) -> None:
         scale, gain = self.problem.options.scale, dropout.gain(self.problem.options.dropout)
         q, k, v = self._operands(space.inputs, saved.directions, block, pair[0][:, keys], pair[1][:, keys])
-        weights, _, slopes = self._weight_jets(space, block, saved.directions, q, k)
+        weights, _, slopes, function = self._weight_jets(space, block, saved.directions, q, k)
         d_out, dropped = self._per_key_head(saved.d_output[block.rows], len(pair[0])), space.scorer.dropped(block)
         d_weights = self._pair_products(space, block, jets.straight(d_out, [None] * len(saved.directions)), v, gain)
         clear(dropped, *d_weights)
@@ -128,6 +137,10 @@ class Derivatives(Tiled):
             self._add(space, totals.value, keys, weights[-1], d_out, gain)
         if totals.bias is not None and d_scores[-1] is not None:
             self._add_to_bias(totals.bias, block, d_scores[-1])
+        if function is not None:
+            if totals.learnt is not None:
+                function.add_gradients(totals.learnt, d_scores)
+            d_scores = jets.product(d_scores, function.jet((0,)))
         if slopes is not None:
             d_scores = jets.product(d_scores, slopes)
         if totals.query is not None:

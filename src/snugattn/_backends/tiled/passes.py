@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from .. import dropout, sinks
 from ..base import LARGEST_FUSED_HEAD, Plan, Saved
 from .blocks import Block, Cutter, HeadBatch
 from .products import dot_products, in_own_precision, multiply, multiply_apart
+from .score_function import ScoreDerivatives
 from .scores import Scorer
 
 _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in validate.DTYPES}
@@ -53,6 +54,14 @@ class GradientTotals(NamedTuple):
     value: Tensor | None
     bias: Tensor | None
     sinks: Tensor | None  # not yet summed over the rows
+    learnt: Tensor | None
+
+
+class Slopes(NamedTuple):
+    """What carries a block's gradient back from its scores to its scaled products."""
+
+    of_cap: Tensor | None
+    of_function: ScoreDerivatives | None
 
 
 class Tiled(Plan):
@@ -65,7 +74,9 @@ class Tiled(Plan):
         self.crowding = 2 << len(p.tangents) if self.operand_dtype == self.score_dtype else 1  # blocks held at once
         # Whether some query may see no key, and so be in no block.
         low, high = p.limits
-        self.sparse = p.empty or p.ragged or bool(p.masks) or high < max(low, 0) or p.queries + low > p.keys
+        self.sparse = (
+            p.empty or p.ragged or bool(p.masks or p.options.rule) or high < max(low, 0) or p.queries + low > p.keys
+        )
         operands, scores = _NAMES[self.operand_dtype], _NAMES[self.score_dtype]
         self.method = f"matrix products over blocks of queries, with {operands} operands and {scores} scores"
 
@@ -76,6 +87,9 @@ class Tiled(Plan):
         scorer = Scorer(self.problem, inputs)
         scratches = self._scratch(inputs.query), self._scratch(inputs.query)
         return Workspace(inputs, scorer, scratches, multiply if scorer.reach is None else multiply_apart)
+
+    def _head_batches(self, space: Workspace, crowding: int) -> Iterator[HeadBatch]:
+        return Cutter(self.problem, space.inputs, crowding, space.scorer.rule_cells).head_batches()
 
     def _per_key_head(self, tensor: Tensor, count: int) -> Tensor:
         """(batches, heads, rows, width) -> (count, rows of the whole group, width)."""
@@ -107,19 +121,18 @@ class Tiled(Plan):
         """Adds the block's transpose times a row for each query."""
         matmul(total, self._per_key_head(weights, len(rows)).mT, rows, factor, 1.0)
 
-    def _scores(
-        self, space: Workspace, block: Block, q: Tensor, k: Tensor, keep_slope: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """(the scores, the cap's derivative)."""
+    def _scores(self, space: Workspace, block: Block, q: Tensor, k: Tensor, keep_slope: bool) -> tuple[Tensor, Slopes]:
         scores = self._products(space.scratches[0], q, k, self.problem.options.scale).view(block.shape)
-        slope = space.scorer.cap_(scores, keep_slope)
+        slopes = Slopes(space.scorer.cap_(scores, keep_slope), space.scorer.function_(scores, block, keep_slope))
         space.scorer.add_(scores, block)
         space.scorer.hide_(scores, block)
-        return scores, slope
+        if slopes.of_function is not None:
+            slopes.of_function.hide(scores)
+        return scores, slopes
 
     def _softmax(self, scores: Tensor, keep_statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         """(the weights, which may overwrite the scores; the row max and row sum, if they are to be kept)."""
-        may_be_empty = self.sparse or self.problem.bias is not None
+        may_be_empty = self.sparse or self.problem.bias is not None or bool(self.problem.options.score)
         if not may_be_empty and not keep_statistics:
             return torch.softmax(scores, 3, out=scores), None
         row_max = scores.amax(3)
@@ -175,7 +188,7 @@ class Tiled(Plan):
                 if inputs.sinks is not None:
                     statistics[0], statistics[1], _ = sinks.join(inputs.sinks, *statistics)
         with in_own_precision(output.device, self.operand_dtype):
-            for batch in Cutter(p, inputs, crowding=1).head_batches():
+            for batch in self._head_batches(space, crowding=1):
                 key, value = self._keys_and_values(inputs, batch)
                 for block in batch.blocks:
                     keys = batch.within(block)
@@ -203,12 +216,18 @@ class Tiled(Plan):
             d_sinks = torch.zeros_like(saved.statistics[0])
             if saved.d_lse is not None and not p.tangents:  # for rows in no block
                 d_sinks += sinks.weights(inputs.sinks, saved.statistics) * saved.d_lse
+        d_learnt = None
+        if p.needs.learnt and inputs.learnt is not None:  # an element of it may be the sum of most of the scores'
+            is_wide = inputs.learnt.device.type in ("cpu", "cuda")
+            d_learnt = torch.zeros_like(inputs.learnt, dtype=torch.float64 if is_wide else torch.float32)
+        totals = GradientTotals(d_query, d_key, d_value, d_bias, d_sinks, d_learnt)
         with in_own_precision(inputs.query.device, self.operand_dtype):
-            for batch in Cutter(p, inputs, self.crowding).head_batches():
-                self._add_head_batch(space, saved, batch, GradientTotals(d_query, d_key, d_value, d_bias, d_sinks))
+            for batch in self._head_batches(space, self.crowding):
+                self._add_head_batch(space, saved, batch, totals)
+        d_learnt = None if d_learnt is None or inputs.learnt is None else d_learnt.to(inputs.learnt.dtype)
         d_bias = None if d_bias is None or p.bias is None else d_bias.to(p.bias.dtype)
         d_sinks = None if d_sinks is None or inputs.sinks is None else sinks.summed(d_sinks, inputs.sinks)
-        return Gradients(d_query, d_key, d_value, d_bias, d_sinks)
+        return Gradients(d_query, d_key, d_value, d_bias, d_sinks, d_learnt)
 
     def _add_head_batch(self, space: Workspace, saved: Saved, batch: HeadBatch, results: GradientTotals) -> None:
         key, value = self._keys_and_values(space.inputs, batch)
@@ -241,7 +260,7 @@ class Tiled(Plan):
         dropped, foreign = space.scorer.dropped(block), space.scorer.foreign(block)
         clear(dropped, d_weights)
         clear(foreign, d_weights)
-        scores, slope = self._scores(space, block, q, k, True)
+        scores, (slope, function) = self._scores(space, block, q, k, True)
         weights, d_scores, delta = self._softmax_gradient(saved, block, scores, d_weights)
         clear(foreign, weights, d_scores, slope)
         if totals.sinks is not None and space.inputs.sinks is not None:
@@ -252,6 +271,11 @@ class Tiled(Plan):
             self._add(space, totals.value, keys, weights, d_out, gain)
         if totals.bias is not None:
             self._add_to_bias(totals.bias, block, d_scores)
+        if function is not None:
+            if totals.learnt is not None:
+                function.add_gradients(totals.learnt, [d_scores])
+            (own,) = function.jet((0,))
+            d_scores.zero_() if own is None else d_scores.mul_(own)
         if slope is not None:
             d_scores.mul_(slope)
         if totals.query is not None:

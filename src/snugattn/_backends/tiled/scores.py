@@ -1,4 +1,4 @@
-"""From a block's scaled products to its scores: the cap, then ALiBi and the bias, then -inf where a key is hidden."""
+"""From a block's scaled products to its scores: the cap, the score function, ALiBi and the bias, then the masks."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from ..._core import features, mask_cache
+from ..._core.functions import recording
 from ..._core.problem import Inputs, Problem
 from ..._core.visibility import Reach, Visibility, reach
 from .. import dropout
 from .blocks import Block, bounds_are_on_gpu, cells_under
+from .rule_cells import cells_of
+from .score_function import ScoreDerivatives
 
 # The options that `Scorer` applies.
-FEATURES = features.MASKS | {"bias", "dropout", "softcap", "alibi"}
+FEATURES = features.MASKS | features.FUNCTIONS | {"bias", "dropout", "softcap", "alibi"}
 
 
 class Scorer:
@@ -24,6 +27,10 @@ class Scorer:
         if bounds_are_on_gpu(inputs):
             visibility = Visibility(problem.options.band, inputs.lengths, inputs.packing)
             self.reach = reach(visibility, torch.arange(problem.queries, device=device), problem.queries, problem.keys)
+        options = problem.options
+        self.captured = recording.Captured(inputs.captured, options.integers, options.floats)
+        self.rule = recording.of_rule(options.rule, self.captured) if options.rule else None
+        self.rule_cells = self.rule and cells_of(self.rule, problem, device)
 
     def cap_(self, scores: Tensor, keep_slope: bool) -> Tensor | None:
         """Returns the cap's derivative, if there is a cap and it is wanted."""
@@ -34,6 +41,15 @@ class Scorer:
         slope = scores.square().neg_().add_(1.0) if keep_slope else None
         scores.mul_(cap)
         return slope
+
+    def function_(self, scores: Tensor, block: Block, keep_derivatives: bool) -> ScoreDerivatives | None:
+        """Applies the score function, if there is one. Returns its derivatives if they are wanted."""
+        if not (text := self.problem.options.score):
+            return None
+        if keep_derivatives:
+            return ScoreDerivatives(text, self.captured, scores, block.indices(self.device))
+        scores[...] = recording.replay(text, (scores, *block.indices(self.device)), self.captured)
+        return None
 
     def add_(self, scores: Tensor, block: Block) -> None:
         if self.inputs.alibi is not None:
@@ -55,11 +71,20 @@ class Scorer:
                 visible = block._replace(queries=rows, keys=keys // size).of(mask)
                 visible = visible if visible.shape[2] == 1 else visible[:, :, queries[:, 0] // size - rows.start]
             scores.masked_fill_(visible.logical_not(), -torch.inf)
+        if self.rule is not None and not self._is_full(block):
+            scores.masked_fill_(recording.visible_by(self.rule, block.indices(self.device)).logical_not(), -torch.inf)
         foreign = self.foreign(block)
         if foreign is None:
             self._hide_outside_band_(scores, block)
         else:
             scores.masked_fill_(foreign, -torch.inf)
+
+    def _is_full(self, block: Block) -> bool:
+        """Whether the mask function is known to show the whole block."""
+        if self.rule_cells is None or not isinstance(block.keys, slice):
+            return False
+        rows, columns = (cells_under(axis, self.rule_cells.side) for axis in (block.queries, block.keys))
+        return bool(block._replace(queries=rows, keys=columns).of(self.rule_cells.full).all())
 
     def foreign(self, block: Block) -> Tensor | None:
         """True outside each row's sequence and band, or None unless the sequences' bounds are on a GPU."""

@@ -92,7 +92,7 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     directions: tuple[Direction, ...] = ()
     if problem.tangents:
         rows = [normal(*x.shape) if given else None for x, given in zip(inputs[:3], problem.tangents[0], strict=False)]
-        directions = (Direction._make((*rows, variant.bias_tangent and table(variant.bias_tangent), None)),)
+        directions = (Direction._make((*rows, variant.bias_tangent and table(variant.bias_tangent), None, None)),)
     options = problem.options._replace(
         scale=head_size**-0.5,
         softcap=2.0 if variant.softcap else None,
@@ -108,7 +108,7 @@ def cache_sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     kind, plain = problem.cache, sample_of(problem._replace(packed=0), queries, queries + keys)
     assert kind is not None
     assert isinstance(plain.inputs, Inputs)
-    query, *caches, _, sinks, alibi = plain.inputs[:6]
+    query, *caches, _, sinks, _, alibi = plain.inputs[:7]
     new = [cache[:, :, :queries].flip(1, 2) if kind.appends else None for cache in caches]
     lengths, pages, offsets = torch.tensor([keys - 5, keys // 3], dtype=kind.lengths, device=_CPU), None, None
     if kind.pages:

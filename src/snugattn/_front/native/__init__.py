@@ -60,7 +60,8 @@ def _gradients(planned: autograd.PlannedCall, saved: list[Tensor | None], d_outp
     """Serves a backward that the module leaves to Python. `saved` is in the order of script.h's `Place`."""
     output, statistics, query, key, value, bias, sequences, seed, mask = saved
     lengths, packing = (sequences, None) if sequences is not None and sequences.ndim == 1 else (None, sequences)
-    inputs = Inputs.of((query, key, value, bias, None, None, lengths, packing, seed, *[mask] * (mask is not None)))
+    masks = () if mask is None else (mask,)
+    inputs = Inputs(query, key, value, bias, lengths=lengths, packing=packing, seed=seed, masks=masks)  # type: ignore[arg-type]
     return autograd.replanned_gradients(planned, inputs, output, statistics, d_output, None)[:4]  # type: ignore[arg-type]
 
 

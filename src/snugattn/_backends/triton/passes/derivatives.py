@@ -29,7 +29,7 @@ _DIRECTION = (*_TANGENTS, "t_bias", "t_sinks")
 def _direction(point: Point | Saved) -> list[Tensor | None]:
     """The tangents. The kernels never read those of the operands that are absent, so any tensor can stand in."""
     query, (direction,) = point.inputs.query, point.directions
-    return [query if tangent is None else tangent for tangent in direction[:3]] + [*direction[3:]]
+    return [query if tangent is None else tangent for tangent in direction[:3]] + [direction.bias, direction.sinks]
 
 
 def _tangents(problem: Problem) -> Tangents:
