@@ -13,6 +13,7 @@ from torch import Tensor
 from .._compat import tracing
 from .._core import mask_cache, validate
 from .._core.functions import recorder, recording
+from .._core.functions.recording import Recording
 from .._core.visibility import EVERYTHING, FAR, Band, Visibility, changed, dense_rows
 from . import picture, rules
 from .rules import Rule
@@ -143,6 +144,24 @@ class _All(Mask):
         return " & ".join(_shown(term, _Any) for term in self._all)
 
 
+class Recorded(Mask):
+    """A function that was recorded beforehand, which spares each call that work.
+
+    It is private, since it may be joined only by `&`, and only to masks that have no function.
+    """
+
+    _is_rule = True
+
+    def __init__(self, rule: Recording) -> None:
+        self.rule = rule
+
+    def _narrow(self, visibility: Visibility, queries: int, keys: int) -> Visibility:
+        return changed(visibility, rule=self.rule)
+
+    def __repr__(self) -> str:
+        return "a recorded function"
+
+
 def _shown(term: Mask | Tensor, *bracketed: type) -> str:
     return describe(term) if isinstance(term, Tensor) else f"({term!r})" if isinstance(term, bracketed) else repr(term)
 
@@ -243,7 +262,7 @@ def _narrowed(
     of_rules = []
     for term in _terms_of(mask):
         if isinstance(term, Mask):
-            if term._is_rule:
+            if term._is_rule and not isinstance(term, Recorded):
                 of_rules.append(term)
             else:
                 visibility = term._narrow(visibility, scores[2], scores[3])
