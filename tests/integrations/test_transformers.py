@@ -9,7 +9,7 @@ import torch
 
 import snugattn
 from snugattn._core import mask_cache
-from snugattn._integrations import transformers_masks
+from snugattn._integrations import transformers_described, transformers_masks
 from snugattn._masks.base import band_and_tensor
 
 from support.children import run_code
@@ -223,7 +223,7 @@ def test_a_model_that_changes_its_mask_is_obeyed(kind):
     }[kind]
     mask = transformers_masks.make_mask(batch_size=1, q_length=5, kv_length=5, allow_is_causal_skip=False, **given)
     mask[..., 4, 0] = True
-    changed = transformers_masks.for_attention(mask, 5, 5)[0, 0]
+    changed = transformers_described.for_attention(mask, 5, 5)[0, 0]
     assert changed[4].tolist() == [True, False, False, True, True]
     assert not changed[3, 0]
 

@@ -19,8 +19,9 @@ from .._masks.base import Mask
 from . import interception, transformers_batching
 from .forward_analysis import words_in_forward
 from .internals import NAME, PAGED_NAME
+from .transformers_described import CAUSAL, FULL, DescribedMask, for_attention, is_packed_batch, materialised
 from .transformers_mask_forms import BOOLS_OR_NONE, EAGER_ONLY, FLOATS, mask_form
-from .transformers_masks import CAUSAL, FULL, DescribedMask, for_attention, is_packed_batch, make_mask, materialised
+from .transformers_masks import make_mask
 from .transformers_towers import PACKING
 
 PRECISION = "_snugattn_precision"  # the attribute in which `enable` gives a layer its own
@@ -134,7 +135,7 @@ def attend(
     calls_pytorchs = is_expressible and (
         interception.is_intercepted(module) or stock_fallback.leaves(query, key, value, None, dropout, False, True)
     )
-    bias, as_one_row = position_bias, False
+    bias, as_one_row, precision = position_bias, False, _precision_of(module)
     if mask is None:
         # From the top left, as a static cache's unused keys come last. A single query follows all that it is given.
         mask = _CAUSAL if queries > 1 and _is_causal_without_a_mask(module, is_causal) else None
@@ -142,7 +143,7 @@ def attend(
         mask = _for_pytorch(mask, queries, keys)
     elif isinstance(mask, DescribedMask):
         as_one_row = bias is None and indices is None and is_packed_batch(mask, batches, queries, keys)
-        mask = for_attention(mask, queries, keys, as_one_row)
+        mask = for_attention(mask, queries, keys, as_one_row, (query, key, value, precision))
     if isinstance(mask, Tensor) and mask.dtype != torch.bool:
         mask, bias = None, mask if bias is None else mask + bias
     # A layer has put its choice of keys into the mask, unless it does that only for the implementations that it knows.
@@ -150,11 +151,11 @@ def attend(
         chosen = _chosen_keys(indices, keys)
         mask = chosen.tril() if isinstance(mask, Causal) else chosen if mask is None else mask.__and__(chosen)
     if calls_pytorchs:
-        output = _call_pytorchs(query, key, value, mask, bias, _precision_of(module), dropout_p=dropout, scale=scaling)
+        output = _call_pytorchs(query, key, value, mask, bias, precision, dropout_p=dropout, scale=scaling)
         return output.transpose(1, 2).contiguous(), None
     inputs = [_as_one_row(x) for x in (query, key, value)] if as_one_row else (query, key, value)
     options: dict[str, Any] = {"mask": mask, "bias": bias, "scale": scaling, "dropout": dropout, "softcap": softcap}
-    options["precision"] = _precision_of(module)
+    options["precision"] = precision
     if sinks is None or sinks.numel() == heads:
         output = attention(*inputs, **options, sinks=None if sinks is None else sinks.flatten())
     else:  # each query has its own, (B, H, Lq, 1), which takes its share of the softmax

@@ -1,8 +1,4 @@
-"""transformers' masks without their Lq x Lk bytes, where the pattern is one that `snugattn.masks` can describe.
-
-Models and `generate` handle a mask as a tensor, so a bare description would be lost or misread on its way to attention.
-`DescribedMask` is a tensor subclass that holds the description, and works out dense values only if others ask for them.
-"""
+"""Makes transformers' masks without their Lq x Lk bytes: as windows, padding and documents, or else as functions."""
 
 from __future__ import annotations
 
@@ -15,124 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._compat import torch_internals, tracing
+from .._compat import tracing
 from .._core import mask_cache, memory_order
-from .._core.visibility import dense_rows
 from .._masks.bands import Window
-from .._masks.base import resolve
-from .._masks.sequences import Packed
+from . import transformers_rule_choice, transformers_rules
+from .transformers_described import CAUSAL, FULL, DescribedMask, in_dtype, together
 from .transformers_documents import find_starts, in_chunks, is_running
 from .transformers_mask_forms import BOOLS_OR_NONE, FLOATS, mask_form
 
 Sides = tuple[int | None, int | None]  # a window's (left, right)
-
-CAUSAL, FULL = Window(None, 0), Window(None, None)
-
-
-class DescribedMask(Tensor):
-    """A (B, 1, Lq, Lk) mask: a window, and optionally the keys that are not padding and the documents' offsets.
-
-    Its values are bools, or the floats that eager attention adds. The offsets count through all the rows, end to end.
-    A pattern that has no description is held whole in `present`, under a window that hides nothing.
-    """
-
-    window: Window
-    present: Tensor | None
-    offsets: Tensor | None
-    anchor: Tensor  # empty. It gives the device and dtype, which torch.compile takes from the tensors inside
-    dense: Tensor | None = None
-    described: Any = None  # what `_described` gave, kept so that the layers share its preparation
-
-    __torch_function__ = torch_internals.no_torch_function
-
-    @staticmethod
-    def __new__(
-        cls: Any, shape: Any, window: Window, present: Tensor | None, offsets: Tensor | None, anchor: Tensor
-    ) -> DescribedMask:
-        mask: DescribedMask = torch_internals.wrapper_tensor(cls, shape, dtype=anchor.dtype, device=anchor.device)
-        mask.window, mask.present, mask.offsets, mask.anchor = window, present, offsets, anchor
-        return mask
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch.ops.aten.detach.default and args[0].dense is None:  # as checkpointing does
-            return cls(args[0].shape, args[0].window, args[0].present, args[0].offsets, args[0].anchor)
-        args, kwargs = torch_internals.map_leaves(cls, materialised, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __tensor_flatten__(self) -> tuple[list[str], Window]:
-        """Lets torch.compile take the mask as an input, when it has a layer but not the code that made the mask."""
-        return [name for name in ("anchor", "present", "offsets") if getattr(self, name) is not None], self.window
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], window: Window, shape: Any, strides: Any) -> DescribedMask:
-        return DescribedMask(shape, window, inner.get("present"), inner.get("offsets"), inner["anchor"])
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"DescribedMask({_described(self)}, shape={tuple(self.shape)})"
-
-
-# The functions below are not methods because torch.compile would take those for operators.
-
-
-def _described(given: DescribedMask) -> Any:
-    """The description as one of our masks. With documents, it is for the rows laid end to end in a batch of one."""
-    if given.offsets is not None:
-        mask = given.window.__and__(Packed(given.offsets))
-        if (present := given.present) is None:
-            return mask
-        return mask.__and__(mask_cache.constant(lambda: present.reshape(1, 1, 1, -1).clone()))
-    if given.present is None:
-        return given.window
-    return given.present if given.window == FULL else given.window.__and__(given.present)
-
-
-def _together(numbers: Tensor) -> Tensor:
-    """(B, 1, L, L) bools, True where two tokens have the same document number."""
-    return numbers[:, None, :, None] == numbers[:, None, None, :]
-
-
-def _in_dtype(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.bool:
-        return visible
-    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
-
-
-def materialised(given: DescribedMask) -> Tensor:
-    if given.dense is None:
-        batches, _, queries, keys = given.shape
-        visible = dense_rows(
-            resolve(given.window, (1, 1, queries, keys), None),
-            torch.arange(queries, device=given.device),
-            queries,
-            keys,
-        )
-        if given.present is not None:
-            visible = visible & given.present
-        if given.offsets is not None:
-            tokens = torch.arange(batches * keys, device=given.device).view(batches, keys)
-            visible = visible & _together(torch.bucketize(tokens, given.offsets, right=True))
-        given.dense = _in_dtype(visible, given.dtype).expand(given.shape).contiguous()
-    return given.dense
-
-
-def is_packed_batch(given: DescribedMask, batches: int, queries: int, keys: int) -> bool:
-    """Whether the mask describes documents in several rows, which attention can then take as one row."""
-    return (
-        given.offsets is not None and given.dense is None and batches > 1 and given.shape == (batches, 1, queries, keys)
-    )
-
-
-def for_attention(given: DescribedMask, queries: int, keys: int, as_one_row: bool = False) -> Any:
-    """The mask for `attention`: the description, unless the model may have changed the materialised mask."""
-    fits = given.shape[2:] == (queries, keys) and (given.offsets is None or given.shape[0] == 1 or as_one_row)
-    if given.dense is not None or not fits:
-        return materialised(given)
-    if torch.compiler.is_compiling():
-        return _described(given)
-    if given.described is None:
-        given.described = _described(given)
-    return given.described
 
 
 def _terms(function: Any) -> list[Sides | Tensor] | None:
@@ -189,15 +76,17 @@ def _dense(arguments: tuple[Any, ...], given: dict[str, Any], starts: Tensor | N
     visible = sdpa_mask(*arguments, **given)
     if starts is not None:
         unused_keys = given["kv_length"] - given["q_length"]
-        visible = visible & (pad(_together(starts.cumsum(1)), (0, unused_keys)) | (given.get("q_offset", 0) != 0))
-    return None if visible is None else _in_dtype(visible, dtype)
+        visible = visible & (pad(together(starts.cumsum(1)), (0, unused_keys)) | (given.get("q_offset", 0) != 0))
+    return None if visible is None else in_dtype(visible, dtype)
 
 
 def _shared(
     shape: Any, window: Window, present: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, device: Any
 ) -> DescribedMask:
     """A mask that holds constant copies of these tensors, so that all the layers share one preparation of them."""
-    present, offsets = (None if x is None else mask_cache.constant(x.clone) for x in (present, offsets))
+    present, offsets = (
+        None if x is None else transformers_rules.constant_copy(x, x.device) for x in (present, offsets)
+    )
     return DescribedMask(shape, window, present, offsets, torch.empty(0, dtype=dtype, device=device))
 
 
@@ -223,6 +112,30 @@ def _description(given: dict[str, Any], starts: Tensor | None, dtype: torch.dtyp
     elif present is None and may_skip.get(window):
         return True, None  # the layer's flag says it all
     return True, _shared(shape, window, present, offsets, dtype, given.get("device", "cpu"))
+
+
+def _as_function(given: dict[str, Any], starts: Tensor | None, dtype: torch.dtype) -> tuple[bool, Tensor | None]:
+    """Returns whether the pattern is better held as a function and can be, and if so the mask."""
+    from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+    shape = given.get("batch_size", 0), 1, given.get("q_length", 0), given.get("kv_length", 0)
+    if not transformers_rule_choice.may_repay(shape, given.get("config"), torch.device(given.get("device", "cpu"))):
+        return False, None
+    # Under a pattern that hides nothing, transformers gives just the padding, and says whether it would skip the mask.
+    padding = sdpa_mask(**given | {"mask_function": lambda batch, head, query, key: key == key, "use_vmap": False})
+    if padding is None:
+        return True, None
+    rule = transformers_rules.snapshot(
+        given.get("mask_function", causal_mask_function),
+        (given.get("q_offset", 0), given.get("kv_offset", 0)),
+        None if given.get("attention_mask") is None else padding[:, 0, 0].bool(),
+        starts,
+        shape,
+        padding.device,
+    )
+    if rule is None:
+        return False, None
+    return True, DescribedMask(shape, FULL, None, None, padding.new_empty(0, dtype=dtype), rule)
 
 
 def _documents(given: dict[str, Any]) -> Tensor | None:
@@ -251,7 +164,7 @@ def sdpa_mask_with_documents(*arguments: Any, **given: Any) -> Any:
 
 
 def make_mask(*arguments: Any, **given: Any) -> Any:
-    """Our mask function. It leaves decoding, tracing and the values of unknown patterns to `sdpa_mask`."""
+    """Our mask function. It leaves decoding, tracing and the patterns that are better held dense to `sdpa_mask`."""
     config, is_step = given.get("config"), False
     if given.get("q_length") == 1:  # a branch, since torch.compile may have a symbol for the length
         is_step = True
@@ -269,6 +182,8 @@ def make_mask(*arguments: Any, **given: Any) -> Any:
         arguments or tracing.needs_operators(starts) or (starts is not None and mask_cache.capturing(starts.device))
     )
     is_described, mask = _description(given, starts, dtype) if can_describe else (False, None)
+    if can_describe and not is_described and not is_step:
+        is_described, mask = _as_function(given, starts, dtype)
     if is_described:
         return mask
     mask = _dense(arguments, given, starts, dtype)
