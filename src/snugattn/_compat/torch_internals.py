@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, _compile, _decomp
 from torch._subclasses import fake_tensor, functional_tensor
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 from . import tracing
 
@@ -73,6 +73,11 @@ def attention_switches() -> tuple[object, ...]:
     return _flash_allowed(), _efficient_allowed(), _cudnn_allowed(), _math_allowed(), *_attention_priorities()
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place, as far as autograd knows. An inference tensor has no count."""
+    return tensor._version
+
+
 def has_tracing_mode() -> bool:
     """Whether one of PyTorch's own dispatch modes is active, which record or fake the operators and not only watch."""
     return any(mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack())
@@ -100,6 +105,11 @@ def function_modes() -> list[Any]:
     return [_mode_at(place) for place in range(count - 1, -1, -1)]
 
 
+def only_sets_device(mode: object) -> bool:
+    """Whether a function mode is that of `torch.set_default_device` or `with torch.device(...)`."""
+    return isinstance(mode, _device.DeviceContext)
+
+
 @contextmanager
 def outermost_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
     """Enters a mode beneath those that are active, so that it sees only the calls that they pass on."""
@@ -116,6 +126,18 @@ def outermost_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator
     finally:
         for other in reversed(active):
             _push_mode(other)
+
+
+def call_in_mode(mode: torch.overrides.TorchFunctionMode, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Under Dynamo, calls a function in a mode. Within checkpointing or `cond`, Dynamo refuses a plain `with`."""
+    from torch._dynamo import utils
+
+    def call() -> Any:
+        with mode:
+            return function(*arguments)
+
+    unchecked = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return call() if unchecked is None else unchecked(call)
 
 
 def call_innermost_mode(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -149,6 +171,17 @@ def constant_when_compiled(function: _Function) -> _Function:
 def _is_exporting() -> bool:
     """Dynamo's own answer to this question is always yes in some releases, and torch 2.6 does not have it."""
     return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+@constant_when_compiled
+def compiler_name() -> str:
+    """Under Dynamo, the name of the back end that will get the graph, such as "inductor". Nothing for an export."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    splitter = getattr(output.compiler_fn, "__self__", None)  # DistributedDataParallel puts one before the back end
+    compiler = getattr(splitter, "backend_compile_fn", output.compiler_fn)
+    return "" if output.export or _is_exporting() else getattr(compiler, "__name__", "")
 
 
 @constant_when_compiled
@@ -329,6 +362,8 @@ flash_backward: _Operator = _aten._scaled_dot_product_flash_attention_backward.d
 cudnn: _Operator = torch._scaled_dot_product_cudnn_attention
 cudnn_backward: _Operator = _aten._scaled_dot_product_cudnn_attention_backward.default
 CPU_FLASH_TAKES_GROUPS = torch.__version__ >= (2, 11)  # type: ignore[operator]
+# The devices on which autocast is known to cast FlexAttention's operands.
+FLEX_AUTOCASTS_ON = ("cpu", "cuda") if torch.__version__ >= (2, 11) else ()  # type: ignore[operator]
 
 running_node: Callable[[], Any] = _C._current_autograd_node
 # Returns None if no hooks would pack a tensor that autograd saves now. Older releases cannot tell, and never say so.

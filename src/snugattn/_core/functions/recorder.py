@@ -42,7 +42,7 @@ class _Twins(torch.overrides.TorchFunctionMode):
         return twin
 
     def element_of(self, operand: Any) -> Any:
-        if isinstance(operand, tuple):
+        if isinstance(operand, (tuple, list)):
             return tuple([self.element_of(x) for x in operand])
         if isinstance(operand, Tensor):
             for twin, element in self.pairs:
@@ -63,8 +63,9 @@ class _Twins(torch.overrides.TorchFunctionMode):
         return self.twin_of(Element.__torch_function__(function, (), given, named))
 
 
-class _TwinRow:
+class _TwinRow(Row):
     def __init__(self, twins: _Twins, row: Row) -> None:
+        super().__init__(row.tape, row.tensor, row.indices)
         self.twins, self.row = twins, row
 
     def __getitem__(self, index: Any) -> Any:
@@ -79,9 +80,7 @@ def _record(tape: Tape, function: Callable[..., Any], first_argument: int) -> Re
     if torch.compiler.is_dynamo_compiling():
         twins = _Twins(tape)
         tensors = [twins.twin_of(element) for element in arguments]
-        with twins:
-            result = function(*tensors)
-        result = twins.element_of(result)
+        result = twins.element_of(torch_internals.call_in_mode(twins, function, *tensors))
     else:
         result = function(*arguments)
     if result is None or isinstance(result, (tuple, list)):

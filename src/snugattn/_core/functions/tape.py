@@ -20,6 +20,7 @@ _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
 _UNREFLECTED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 _LEAVE_TORCH = ("Tensor.item", "Tensor.tolist", "Tensor.numpy", "Tensor.cpu", "Tensor.cuda")
 _ELEMENTWISE = "it must be made of elementwise torch operations, and of indexing into tensors"
+_SEVERAL = "uses several of a tensor's elements at once; give each of its axes an index"
 
 
 class Untraceable(TypeError):
@@ -91,7 +92,7 @@ class Tape:
         if isinstance(operand, Tensor) and operand.numel() == 1:
             return self.add(f"gather {self.capture(operand.reshape(()) if operand.ndim else operand)}")
         if isinstance(operand, (Tensor, Row)):
-            self.refuse("uses several of a tensor's elements at once; give each of its axes an index")
+            self.refuse(_SEVERAL)
         if isinstance(operand, str) and operand.isidentifier():
             return self.add(f"constant {_word_for(operand)}")
         if isinstance(operand, (tuple, list)) and len(operand) == 0:
@@ -147,6 +148,14 @@ class Row:
 
     def __iter__(self) -> Any:
         return iter([self[index] for index in range(self.tensor.shape[len(self.indices)])])
+
+    def refuse(self, *_: object) -> NoReturn:
+        """Stands for every operator. Python's own `==` would say False, and Dynamo's errors cannot be caught."""
+        self.tape.refuse(_SEVERAL)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise Untraceable(f"a score or mask function {_SEVERAL}")
 
 
 def _tape_among(operands: Any) -> Tape | None:
@@ -215,3 +224,6 @@ def _operator(name: str) -> Callable[..., Element]:
 
 for _name in (*_OPERATORS, *(f"r{name}" for name in _OPERATORS), *_UNREFLECTED):
     setattr(Element, f"__{_name}__", _operator(f"Tensor.__{_name}__"))
+    setattr(Row, f"__{_name}__", Row.refuse)
+for _name in ("matmul", "rmatmul", "bool"):
+    setattr(Row, f"__{_name}__", Row.refuse)
