@@ -25,6 +25,7 @@ class Functions(NamedTuple):
 
 
 NO_FUNCTIONS = Functions()
+_RETURNS_SCORE = f"return {recording.SCORE}"  # such a function is dropped. transformers gives one to most models
 
 
 @torch_internals.constant_when_compiled
@@ -35,7 +36,7 @@ def _learnt_places(text: str) -> tuple[int, ...]:
 def _beside(tensor: Tensor, query: Tensor, is_needed: bool) -> Tensor:
     """A captured tensor's values, on the query's device."""
     validate.tensor("a tensor that a function captures", tensor)
-    if is_needed and tensor.numel() == 0:
+    if is_needed and tracing.is_certain(tensor.numel() == 0):
         raise ValueError(f"a function must not index an empty tensor, got one of shape {tuple(tensor.shape)}")
     tensor = tensor.detach() if tensor.is_floating_point() else tensor
     if tensor.device == query.device:
@@ -59,7 +60,9 @@ def functions_of(rule: Recording | None, score: ScoreFunction | None, query: Ten
     if score is not None:
         if not callable(score):
             raise TypeError(f"score must be a function of (score, batch, head, query, key), got {type(score).__name__}")
-        score_text, captured = recorder.record_score(score, captured, statistics_dtype(query.dtype), query.device)
+        found = recorder.record_score(score, captured, statistics_dtype(query.dtype), query.device)
+        if not found.text.endswith(_RETURNS_SCORE):
+            score_text, captured = found
     is_needed = query.numel() != 0 and key.numel() != 0
     tensors = tuple([_beside(tensor, query, is_needed) for tensor in captured.tensors])
     if parts := [captured.tensors[place].reshape(-1).to(query.device) for place in _learnt_places(score_text)]:

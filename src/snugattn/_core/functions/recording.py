@@ -96,9 +96,20 @@ def _last_uses(text: str) -> dict[int, int]:
     return {operand: index for index, step in enumerate(steps_of(text)) for operand in step.operands}
 
 
+@functools.lru_cache(1024)
+def _needed(text: str) -> frozenset[int]:
+    """The values on which the result depends. `batch.new_ones(())` and its like do not depend on the batch."""
+    steps = steps_of(text)
+    found = {len(steps) - 1}
+    for index, step in reversed(list(enumerate(steps))):
+        if index in found:
+            found.update(step.operands[step.name.startswith("Tensor.new_") :])
+    return frozenset(found)
+
+
 def reads(text: str, argument: int) -> bool:
-    """Whether the function uses one of its five arguments."""
-    return argument in _last_uses(text)
+    """Whether the function's result depends on one of its five arguments."""
+    return argument in _needed(text)
 
 
 def indexed_sizes(recording: Recording, argument: int) -> list[int]:
