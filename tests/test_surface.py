@@ -31,6 +31,8 @@ RELEASED = {
     "q_offsets=None, mask=None, scale=None, softcap=None, alibi=None, sinks=None, return_lse=False, backend=None",
     "scaled_dot_product_attention": "query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, "
     "scale=None, enable_gqa=False",
+    "flex_attention": "query, key, value, score_mod=None, block_mask=None, scale=None, enable_gqa=False, "
+    "return_lse=False, kernel_options=None, *, return_aux=None",
     "explain": "query, key, value, *, gpu=None, **options",
     "merge": "outputs, lses",
     "stats": "",

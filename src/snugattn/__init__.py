@@ -20,6 +20,7 @@ __all__ = [
     "enable",
     "explain",
     "flash_attn",
+    "flex_attention",
     "masks",
     "merge",
     "patch_torch",
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "disable": "._integrations.switch",
     "enable": "._integrations.switch",
     "explain": "._front.api",
+    "flex_attention": "._front.flex.api",
     "merge": "._front.merge",
     "patch_torch": "._integrations.patch",
     "preflight": "._integrations.preflight",
@@ -50,6 +52,7 @@ if _TYPE_CHECKING:
     from ._counts import stats
     from ._decision import Decision, Unsupported
     from ._front.api import attention, explain
+    from ._front.flex.api import flex_attention
     from ._front.kv_cache import attention_with_cache
     from ._front.merge import merge
     from ._front.sdpa import scaled_dot_product_attention

@@ -48,7 +48,8 @@ def covers(device: Device) -> bool:
     return not _dispatch.forced_name(None) and bool(_refusals(device))
 
 
-def _described(where: torch.device) -> Device:
+def described(where: torch.device) -> Device:
+    """The device that tensors are on. A tracer's may be on a GPU that this machine lacks."""
     is_fake = where.type == "cuda" and (where.index or 0) >= torch.cuda.device_count()
     return devices.describe(torch.device("meta") if is_fake else where)
 
@@ -59,7 +60,7 @@ def applies(where: torch.device) -> bool:
     global in_use
     key = where, _dispatch.environment()
     if (found := _verdicts.get(key)) is None:
-        found = covers(device := _described(where))
+        found = covers(device := described(where))
         if found and (reason := _refusals(device)[0]).remedy:
             _dispatch.warn_once(f"leaving attention to PyTorch, because triton declined: {reason}.", reason.remedy)
         in_use |= found
@@ -99,7 +100,7 @@ def _count() -> bool:
 
 @torch_internals.constant_when_compiled
 def _has_varlen_kernels(where: torch.device) -> bool:
-    return applies(where) and ((device := _described(where)).is_nvidia or device.is_amd)
+    return applies(where) and ((device := described(where)).is_nvidia or device.is_amd)
 
 
 def takes_packed(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

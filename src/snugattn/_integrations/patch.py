@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,12 +23,14 @@ from .._core import permission, precisions
 from . import code_references, overrides
 
 _CAUSAL_BIAS = "torch.nn.attention.bias"
-_VARLEN = "torch.nn.attention.varlen"  # since torch 2.10. It is slow to import, so the patch waits for the program
+# These two are slow to import, so the patch waits until the program does it.
+_VARLEN = "torch.nn.attention.varlen"  # since torch 2.10
+_FLEX = "torch.nn.attention.flex_attention"
 _merge_masks = MultiheadAttention.merge_masks
 
 _lock = threading.RLock()
 _open_patches: list["_Patch"] = []
-_varlen_functions: dict[str, tuple[Any, Any]] = {}  # by name, PyTorch's and the stand-in
+_replaced: dict[tuple[str, str], tuple[Any, Any]] = {}  # by module and name, PyTorch's and the stand-in
 
 
 class _InvalidCall(ValueError, TypeError, RuntimeError):
@@ -110,22 +113,33 @@ def _mend_causal_bias() -> None:
     kind.__torch_function__ = classmethod(hook)
 
 
-def _switch_varlen() -> None:
-    """Puts the varlen stand-ins in place while a patch is open, and else PyTorch's functions."""
+def _switch_stand_ins() -> None:
+    """Puts the stand-ins for varlen and FlexAttention in place while a patch is open, and else PyTorch's functions."""
     with _lock:
-        for name, pair in _varlen_functions.items():
-            if getattr(sys.modules[_VARLEN], name, None) in pair:
-                setattr(sys.modules[_VARLEN], name, pair[bool(_open_patches)])
+        for (module, name), pair in _replaced.items():
+            if getattr(sys.modules[module], name, None) in pair:
+                setattr(sys.modules[module], name, pair[bool(_open_patches)])
+
+
+def _join(module: str, name: str, stand_in: Callable[[Any, Callable[[], bool]], Any]) -> None:
+    stock: Any = getattr(sys.modules[module], name, None)
+    if getattr(stock, "__globals__", None) is vars(sys.modules[module]):  # and not somebody else's wrapper
+        with _lock:
+            _replaced[module, name] = stock, stand_in(stock, lambda: len(_open_patches) > 0)
+            _switch_stand_ins()
 
 
 def _join_varlen() -> None:
     from .torch_varlen import stand_in
 
     for name in ("varlen_attn", "varlen_attn_out"):
-        stock: Any = getattr(sys.modules[_VARLEN], name, None)
-        if getattr(stock, "__globals__", None) is vars(sys.modules[_VARLEN]):  # and not somebody else's wrapper
-            _varlen_functions[name] = stock, stand_in(stock, lambda: len(_open_patches) > 0, _InvalidCall)
-    _switch_varlen()
+        _join(_VARLEN, name, functools.partial(stand_in, refusal=_InvalidCall))
+
+
+def _join_flex() -> None:
+    from .torch_flex import stand_in
+
+    _join(_FLEX, "flex_attention", stand_in)
 
 
 @functools.cache
@@ -134,6 +148,7 @@ def _prepare() -> None:
     torch.overrides.get_overridable_functions()
     when_imported(_CAUSAL_BIAS, _mend_causal_bias)
     when_imported(_VARLEN, _join_varlen)
+    when_imported(_FLEX, _join_flex)
 
 
 class _Patch(AbstractContextManager[None]):
@@ -161,7 +176,7 @@ class _Patch(AbstractContextManager[None]):
                 MultiheadAttention.merge_masks = _notice_fast_path  # type: ignore[method-assign]
             _open_patches.append(self)
             permission.of_patch = precision
-            _switch_varlen()
+            _switch_stand_ins()
 
     def __enter__(self) -> None:
         return None
@@ -173,7 +188,7 @@ class _Patch(AbstractContextManager[None]):
             permission.of_patch = _open_patches[-1].precision if _open_patches else precisions.EXACT
             if _open_patches:
                 return
-            _switch_varlen()
+            _switch_stand_ins()
             if functional.scaled_dot_product_attention is scaled_dot_product_attention:
                 functional.scaled_dot_product_attention = torch_internals.stock_attention
             if MultiheadAttention.merge_masks is _notice_fast_path:
@@ -183,7 +198,7 @@ class _Patch(AbstractContextManager[None]):
 def patch_torch(precision: str = precisions.EXACT) -> AbstractContextManager[None]:
     """Makes `torch.nn.functional.scaled_dot_product_attention` ours, at once and in every thread.
 
-    It does the same for the functions of `torch.nn.attention.varlen`, where torch has that module.
+    It does the same for `flex_attention`, and for the functions of `torch.nn.attention.varlen` where torch has them.
 
     As a context manager it lasts until the block ends, or until the last of several overlapping blocks does. Keep
     `backward()` inside the block if the model uses checkpointing, which calls attention again.

@@ -7,7 +7,7 @@ from .._core import mask_cache, validate
 from .._core.visibility import Visibility, changed
 from .base import Extent, Mask, describe
 
-_SMALLEST_BLOCK = 16  # rows that a matrix instruction needs
+SMALLEST_BLOCK = 16  # rows that a matrix instruction needs
 
 
 class BlockSparse(Mask):
@@ -26,9 +26,9 @@ class BlockSparse(Mask):
                 f"layout must have 2 to 4 axes ([batch, [heads,]] query blocks, key blocks), got {tuple(layout.shape)}"
             )
         self._block_size = validate.count("block_size", block_size)
-        if self._block_size < _SMALLEST_BLOCK:
+        if self._block_size < SMALLEST_BLOCK:
             raise ValueError(
-                f"block_size must be at least {_SMALLEST_BLOCK}, got {block_size}; for a finer one pass a bool tensor"
+                f"block_size must be at least {SMALLEST_BLOCK}, got {block_size}; for a finer one pass a bool tensor"
             )
         layout = layout[(None,) * (4 - layout.ndim)]
         self._layout = mask_cache.constant(lambda: layout.clone(memory_format=torch.contiguous_format))
