@@ -18,6 +18,7 @@ PATTERNS = {
     "packed": lambda length: masks.Packed(range(0, length + 1, 128)),
     "layout": lambda length: masks.BlockSparse(torch.eye(length // 128, dtype=torch.bool, device="cpu").flip(0), 128),
     "lengths": lambda length: masks.KeyLengths([100]),
+    "function": lambda length: masks.Function(lambda batch, head, i, j: i // 128 == j // 128) | masks.Window(0, 0),
 }
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from support.draws import Draws, random_derivatives, random_operands, random_options, random_pattern, sometimes
+from support.functions import with_random_functions
 from support.patterns import Pattern, random_layout
 from support.sites import ON_HOPPER, Site, served
 from support.soak import Concurrent, Replayed, on_a_busy_stream
@@ -105,6 +106,8 @@ def random_call(number, index):
         key_heads, queries, keys = (-(-size * 3 // 4) for size in (key_heads, queries, keys))
     scores = (batches, key_heads * group, queries, keys)
     options = options_for(draws, scores, dtype, backend, packs)
+    if number % 5 == 4 and backend not in ("hopper", "torch") and "moving" not in options:
+        options = with_random_functions(draws, options, dtype)
     *inputs, d_output = random_operands(call, scores, key_heads, heads, dtype)
     if sometimes(call, 8) and "moving" not in options:  # PyTorch gives an expanded tensor no tangent
         inputs[1:] = [tensor[:1].expand_as(tensor) for tensor in inputs[1:]]

@@ -59,6 +59,7 @@ class Definition:
     sinks: torch.Tensor | None = None
     tangents: dict = field(default_factory=dict)  # of some of the inputs, by name
     precision: str | None = None
+    score: object = None  # a `Formula` of functions.py
 
     def __post_init__(self):
         if self.scale is None:
@@ -67,10 +68,14 @@ class Definition:
     def _per_query_head(self, tensor):
         return tensor.repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
-    def _softmax(self, query, key, bias, sinks, matmul=torch.matmul):
+    def _capped(self, query, key, matmul=torch.matmul):
         scores = matmul(query, self._per_query_head(key).mT) * self.scale
-        if self.softcap is not None:
-            scores = self.softcap * torch.tanh(scores / self.softcap)
+        return scores if self.softcap is None else self.softcap * torch.tanh(scores / self.softcap)
+
+    def _softmax(self, query, key, bias, sinks, matmul=torch.matmul, learnt=None):
+        scores = self._capped(query, key, matmul)
+        if self.score is not None:
+            scores = self.score.dense(scores.shape, scores, learnt)
         if self.penalties is not None:
             scores = scores - self.penalties.to(torch.promote_types(scores.dtype, torch.float32))
         if bias is not None:
@@ -91,14 +96,19 @@ class Definition:
         If there are tangents, so has each of those, under its name with a leading t_. `matmul` is for Q @ K.T.
         """
         given = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias, "sinks": self.sinks}
+        given |= self.score.learnt if self.score else {}
         leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in given.items() if x is not None}
-        weights, _, lse = self._softmax(leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"), matmul)
+        weights, _, lse = self._softmax(
+            leaves["query"], leaves["key"], leaves.get("bias"), leaves.get("sinks"), matmul, leaves
+        )
         if self.dropout_factors is not None:
             weights = weights * self.dropout_factors.to(weights.dtype)
         output = weights @ self._per_query_head(leaves["value"])
         used = [output] + ([] if self.d_lse is None else [lse])
         incoming = [dy.detach().to(y.dtype).requires_grad_() for y, dy in zip(used, (self.d_output, self.d_lse))]  # noqa: B905
-        gradients = torch.autograd.grad(used, [*leaves.values()], incoming, create_graph=bool(self.tangents))
+        gradients = torch.autograd.grad(
+            used, [*leaves.values()], incoming, create_graph=bool(self.tangents), materialize_grads=True
+        )
         found = {"output": output, "lse": lse, **dict(zip(leaves, gradients, strict=True))}
         if self.tangents:  # the gradients along the tangents, differentiated by everything
             along = sum((found[name] * tangent.to(found[name].dtype)).sum() for name, tangent in self.tangents.items())
@@ -120,11 +130,15 @@ class Definition:
         def per_key_head(tensor):
             return tensor.unflatten(1, (self.key.shape[1], -1)).sum(2)
 
-        found = {
+        d_products, of_learnt = d_scores, {}
+        if self.score is not None:
+            scores = self._capped(self.query.detach().double(), self.key.detach().double())
+            d_products, of_learnt = self.score.magnitudes(scores, d_scores)
+        found = of_learnt | {
             "output": weights * factors @ v,
             "lse": (weights * (q @ k.mT)).sum(-1) * abs(self.scale) + lse.abs().nan_to_num(posinf=0),
-            "query": d_scores @ k * abs(self.scale),
-            "key": per_key_head(d_scores.mT @ q) * abs(self.scale),
+            "query": d_products @ k * abs(self.scale),
+            "key": per_key_head(d_products.mT @ q) * abs(self.scale),
             "value": per_key_head((weights * factors).mT @ d_out),
             "bias": None if bias is None else d_scores.sum_to_size(bias.shape),
             "sinks": (sink_weights * offset[..., None]).sum((0, 2, 3)),

@@ -106,7 +106,11 @@ def _absent(variant):
         "tangents.bias.pointer": variant.bias_tangent,
         "sinks.pointer": variant.sinks,
         "d_lse": variant.lse_gradient,
-        **dict.fromkeys(("lists.pointer", "query_lists.pointer", "schedule.lists.pointer"), variant.masks),
+        **dict.fromkeys(
+            ("lists.pointer", "query_lists.pointer", "schedule.lists.pointer"), variant.masks or variant.rule
+        ),
+        "builder.version": variant.rule,
+        "d_learnt.pointer": variant.learns,
         "sizes.table": variant.lengths or variant.packed,
         "schedule.table": variant.packed or variant.masks,
         "deltas": variant.sinks,

@@ -17,6 +17,7 @@ class Pattern:
     packings: list = field(default_factory=list)  # of (q_offsets, k_offsets, k_lengths)
     layouts: list = field(default_factory=list)  # of (layout, block size)
     tensors: list = field(default_factory=list)
+    formulas: list = field(default_factory=list)  # of mask functions; see functions.py
     home: str | None = None  # the device of the lengths, offsets and layouts; None for lists and the host
 
     def _numbers(self, numbers):
@@ -34,6 +35,7 @@ class Pattern:
             q_offsets, k_offsets, k_lengths = map(self._numbers, packing)
             terms.append(masks.Packed(q_offsets, k_offsets, k_lengths=k_lengths))
         terms += [masks.BlockSparse(layout.to(self.home or "cpu"), size) for layout, size in self.layouts]
+        terms += [masks.Function(formula.function()) for formula in self.formulas]
         terms += self.tensors
         if len(self.tensors) > 1 and len(terms) == len(self.tensors):
             terms.insert(0, masks.Window(None, None))  # or torch's own & would join them
@@ -50,7 +52,7 @@ class Pattern:
             found = [tuple(map(_overlap, one, other)) for one in found for other in these]
         return [(rows, columns) for rows, columns in found if rows and columns]
 
-    def dense(self, batches, queries, keys):
+    def dense(self, batches, queries, keys, heads=1):
         """(what is visible, the distances that ALiBi multiplies)."""
         visible = torch.zeros(batches, 1, queries, keys, dtype=torch.bool)
         distances = torch.zeros(batches, 1, queries, keys, dtype=torch.float64)
@@ -69,6 +71,8 @@ class Pattern:
         for layout, size in self.layouts:
             spread = layout.to(visible.device).repeat_interleave(size, -2).repeat_interleave(size, -1)
             visible = visible & spread[..., :queries, :keys]
+        for formula in self.formulas:
+            visible = visible & formula.dense((batches, heads, queries, keys))
         return functools.reduce(operator.and_, self.tensors, visible), distances
 
     def in_use(self, batches, queries, keys):

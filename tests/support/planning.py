@@ -41,6 +41,17 @@ def every_option(dtype=torch.bfloat16):
     return options | {"alibi": trained(8).detach(), "sinks": trained(8), "batches": 1}
 
 
+def functions():
+    """A mask function and a score function with every kind of load, and every way to sum a learnt tensor's gradient."""
+    table = torch.empty(8, 8191, dtype=torch.float16, device="meta", requires_grad=True)
+    documents = torch.empty(4096, dtype=torch.int64, device="meta")
+
+    def score(s, b, h, i, j):
+        return torch.tanh(s.clamp(max=9.0) * table[h, 0]) + table[h, i - j] + table[i % 8, j]
+
+    return {"mask": masks.Function(lambda b, h, i, j: (documents[i] == documents[j]) & (i - j < 99)), "score": score}
+
+
 @contextmanager
 def _with_tangents():
     of = Problem.of

@@ -22,7 +22,7 @@ from .versions import HAS_KERNELS
 # All that a back end may refuse. Default dispatch then has to get the call right; any other refusal fails the test.
 _MAY_DECLINE = {
     "tiled": "(?!)",
-    "torch": "softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
+    "torch": "function|softcap|alibi|sinks|log-sum-exp|positive scale|no float64|"
     "CPUs has no dropout|own dropout|batches or heads|32 bits|held to our tests|more accurate in float32",
     "triton": "takes no float64|interpreter multiplies bfloat16|on Turing it takes",
     "hopper": "it takes (float16 and bfloat16|heads of 40 to 256|no )|positive scale",
@@ -166,6 +166,10 @@ class Site(NamedTuple):
             zip(_INPUTS, (query, key, value, options.pop("bias", None), options.pop("sinks", None)), strict=True)
         )
         inputs = {name: x.detach().requires_grad_(name in needs) for name, x in given.items() if x is not None}
+        learnt, formula = {}, options.pop("score", None)
+        if formula is not None:
+            learnt = {name: x.detach().requires_grad_() for name, x in formula.learnt.items()}
+            options["score"] = formula.function(learnt)
         with forward_ad.dual_level() if tangents else nullcontext():
             duals = {name: forward_ad.make_dual(inputs[name], tangent) for name, tangent in (tangents or {}).items()}
             found = self.attention(**inputs | duals, return_lse=d_lse is not None, **options)
@@ -173,10 +177,12 @@ class Site(NamedTuple):
             if tangents:
                 results = {name: forward_ad.unpack_dual(result).tangent for name, result in results.items()}
         assert results["output"].dtype == query.dtype
-        wanted = {name: x for name, x in inputs.items() if x.requires_grad}
+        wanted = {name: x for name, x in (inputs | learnt).items() if x.requires_grad}
         if wanted:
             incoming = [torch.ones_like(results["output"]) if d_output is None else d_output, d_lse][: len(results)]
-            gradients = torch.autograd.grad([*results.values()], [*wanted.values()], incoming)
+            gradients = torch.autograd.grad(
+                [*results.values()], [*wanted.values()], incoming, materialize_grads=formula is not None
+            )
             results |= dict(zip(wanted, gradients, strict=True))
         return {"t_" * bool(tangents) + name: result.detach() for name, result in results.items()}
 
@@ -200,7 +206,7 @@ class Site(NamedTuple):
         given_tangents = dict(tangents)
         with torch.device(query.device):
             if causal or mask is not None or slopes is not None:
-                visible, distances = pattern.dense(*sizes)
+                visible, distances = pattern.dense(*sizes, query.shape[1])
                 penalties = None if slopes is None else slopes[..., None, None] * distances
             if probability := options.get("dropout"):
                 with torch.random.fork_rng([query.device] if query.is_cuda else []):
@@ -219,7 +225,9 @@ class Site(NamedTuple):
                 given = [_poisoned(*pair) for pair in zip(given, in_use.values(), strict=True)]
                 given_tangents |= {name: _poisoned(tangents[name], in_use[name]) for name in in_use if name in moving}
         results = self.run(*given, mask=pattern.mask(), d_output=d_output, tangents=given_tangents, **options)
-        spelt_out = {name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks", "precision")}
+        spelt_out = {
+            name: options.get(name) for name in ("bias", "scale", "d_lse", "softcap", "sinks", "precision", "score")
+        }
         spelt_out |= {"penalties": penalties, "dropout_factors": dropout_factors, "tangents": tangents}
         assert_accurate(Definition(query, key, value, d_output, visible, **spelt_out), results, estimate_float64)
         return results

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from .._masks.base import Mask
+from ..masks import Function
+from .functions import functions_of
 from .patterns import pattern_of
 from .workloads import Workload
 
@@ -53,6 +55,7 @@ class Case:
         self.d_output = tokens(w.queries, w.heads)
         self.bias = normal(1, w.heads, w.queries, w.keys).requires_grad_() if w.trained_bias else None
         self.pattern = pattern_of(w, device)
+        self.functions = functions_of(w, device)
         self.mask = None
         lengths = torch.linspace(w.keys // 8, w.keys, w.batches, device=device).round()
         real = torch.arange(w.keys, device=device) < lengths.view(-1, 1, 1, 1)
@@ -70,6 +73,8 @@ class Case:
 
     @functools.cached_property
     def our_mask(self) -> Mask | Tensor | None:
+        if self.functions.rule is not None:
+            return Function(self.functions.rule)
         if self.pattern is None:
             return self.mask
         return self.pattern.mask if self.mask is None else self.pattern.mask & self.mask
@@ -90,7 +95,7 @@ class Case:
     def training(self, attend: Attend) -> list[Tensor]:
         """Runs forward and backward, and returns the output, then the gradients."""
         output = attend(self)
-        tensors = (self.query, self.key, self.value, self.bias, self.sinks)
+        tensors = (self.query, self.key, self.value, self.bias, self.sinks, self.functions.table)
         inputs = [x for x in tensors if x is not None and x.requires_grad]
         return [output.detach(), *torch.autograd.grad(output, inputs, self.d_output)]
 
@@ -107,7 +112,7 @@ class Case:
         self, output: Tensor, d_output: Tensor, leaves: tuple[Tensor, ...], batch: int, key_head: int
     ) -> Tensor:
         """Adds one block of queries to the reference's gradients, and returns the block's output."""
-        torch.autograd.backward(output, d_output)
+        torch.autograd.backward(output, d_output, inputs=leaves)
         return output.detach()
 
     def _reference(self, batch: int, key_head: int) -> list[Tensor]:
@@ -116,12 +121,17 @@ class Case:
         heads, *places = self._heads(key_head)
         tensors = (self.query, self.key, self.value)
         q, k, v = (self._double(x[batch, place]).requires_grad_() for x, place in zip(tensors, places, strict=True))
-        positions = torch.arange(max(w.queries, w.keys), device=q.device)
+        positions = torch.arange(max(w.batches, w.heads, w.queries, w.keys), device=q.device)
         d_output, outputs = self._double(self.d_output[batch, heads]), []
         for rows in positions[: w.queries].split(max(_REFERENCE_BLOCK // (len(q) * w.keys), 1)):
             scores = q[:, rows] @ k.mT / math.sqrt(w.head_size)
             if w.softcap:
                 scores = w.softcap * torch.tanh(scores / w.softcap)
+            indices = positions[batch], positions[heads].view(-1, 1, 1), rows[:, None], positions[: w.keys]
+            if self.functions.score is not None:
+                scores = self.functions.score(scores, *indices)
+            if self.functions.rule is not None:
+                scores = scores.masked_fill(~self.functions.rule(*indices), -math.inf)
             if self.bias is not None:
                 scores = scores + self._double(self.bias.expand(w.batches, w.heads, w.queries, -1)[batch, heads, rows])
             if self.mask is not None:

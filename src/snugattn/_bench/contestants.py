@@ -55,6 +55,7 @@ def _options(case: Case) -> dict[str, Any]:
         "dropout": case.workload.dropout,
         "softcap": case.workload.softcap,
         "sinks": case.sinks,
+        "score": case.functions.score,
     }
 
 
@@ -96,7 +97,7 @@ def stock(case: Case) -> Tensor:
     """PyTorch's attention, with its own choice of kernel."""
     w = case.workload
     if w.is_beyond_stock:
-        raise NotImplementedError("scaled_dot_product_attention has neither a softcap nor sinks")
+        raise NotImplementedError("scaled_dot_product_attention has no softcap, sinks or functions")
     table = case.dense_mask if case.bias is None else case.bias
     if table is not None and not torch.is_grad_enabled():
         table = table.detach()  # cuDNN refuses a bias that requires a gradient, even when none is computed
@@ -133,7 +134,7 @@ def peers(case: Case, mode: str) -> dict[str, Attend]:
     kernels = {"math": SDPBackend.MATH} if w.derivative else _PEERS
     found = {name: forced(kernel) for name, kernel in kernels.items() if kernel in _kernels_of_the_card(case)}
     if case.query.is_cuda and not lacks_flash(case.query.device):
-        if w.is_sparse:
+        if w.is_sparse or w.function:
             found = sparse_peers.of(case)
         elif w.causal and (w.padding or w.is_beyond_stock):
             found |= sparse_peers.of(case)

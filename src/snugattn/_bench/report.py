@@ -219,7 +219,7 @@ def int8_tables(results: Data) -> Group:
 def bench_tables(results: Data) -> Group:
     legend = (
         "A ratio is the fastest peer's time over ours. * marks a kernel borrowed from PyTorch.\n"
-        "The geometric mean and the median leave out the vae, wide, sparse, derivative and more rows.\n"
+        "The geometric mean and the median leave out the vae, wide, sparse, function, derivative and more rows.\n"
         "Stock is PyTorch's own choice of kernel. It gets a sparse pattern as a full mask."
     )
     if any(row["lacks_flash"] for row in results["rows"]):

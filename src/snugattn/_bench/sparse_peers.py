@@ -28,7 +28,7 @@ _TUNED = {
 
 
 def of(case: Case) -> dict[str, Attend]:
-    """The peers of a case that has a pattern, by name."""
+    """The peers of a case that has a pattern or a function, by name."""
     tuned = _TUNED.get(case.workload.block_size)
     found = {"flex": tuned and flex(case, tuned), "flex-default": flex(case, None), "varlen": varlen(case)}
     return {name: attend for name, attend in found.items() if attend}
@@ -38,19 +38,20 @@ def flex(case: Case, settings: FlexSettings | None) -> Attend:
     """Compiled FlexAttention, with these settings or else its defaults. Making the block mask is not timed."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    assert case.pattern is not None
-    w, rule, padding = case.workload, case.pattern.rule, case.mask
+    w, pattern, padding, functions = case.workload, case.pattern, case.mask, case.functions
     options: Any = {}
     size = settings.block_size if settings else 128
 
     def is_visible(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return rule(i, j) if padding is None else rule(i, j) & padding[batch, 0, 0, j]
+        assert pattern is not None
+        return pattern.rule(i, j) if padding is None else pattern.rule(i, j) & padding[batch, 0, 0, j]
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return torch.tanh(score / w.softcap) * w.softcap if w.softcap else score
 
-    batches = None if padding is None else w.batches
-    block_mask = create_block_mask(is_visible, batches, None, w.queries, w.keys, case.query.device, size)
+    rule = functions.rule if pattern is None else is_visible
+    batches = w.batches if padding is not None or functions.by_batch else None
+    block_mask = rule and create_block_mask(rule, batches, None, w.queries, w.keys, case.query.device, size)
     if settings:
         step, owned, *rest = settings.backward
         options = dict(
@@ -61,8 +62,7 @@ def flex(case: Case, settings: FlexSettings | None) -> Attend:
         options |= dict.fromkeys(settings.flags, True)
 
     arguments: Any = {"block_mask": block_mask, "enable_gqa": bool(w.key_heads), "kernel_options": options}
-    if w.softcap:
-        arguments["score_mod"] = capped
+    arguments["score_mod"] = capped if w.softcap else functions.score
 
     def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Any:
         if sinks is None:

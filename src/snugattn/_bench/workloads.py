@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     page_size: int | None = None  # the padded keys are in a KV cache, with shuffled pages of this size, or 0 for none
     derivative: str | None = None  # "jvp", or "second" for double backward
     tf32: bool = False  # whether float32 matmuls may be TF32
+    function: str | None = None  # the name of a score or mask function, in functions.py
 
     @property
     def shape(self) -> str:
@@ -47,7 +48,7 @@ class Workload(NamedTuple):
     @property
     def is_beyond_stock(self) -> bool:
         """Whether it has an option that `scaled_dot_product_attention` lacks."""
-        return bool(self.softcap or self.sinks)
+        return bool(self.softcap or self.sinks or self.function)
 
     @property
     def is_sparse(self) -> bool:
@@ -56,7 +57,7 @@ class Workload(NamedTuple):
     @property
     def in_means(self) -> bool:
         cached, more = self.page_size is not None, self.name.startswith("more-")
-        return not (self.has_large_head or self.is_sparse or self.derivative or cached or more)
+        return not (self.has_large_head or self.is_sparse or self.derivative or self.function or cached or more)
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -101,6 +102,15 @@ SPARSE = (
     Workload("packed-128", 1, 16, 16384, 16384, 128, "bfloat16", documents=(208, 4096)),  # 13 documents
 )
 
+_FUNCTIONS = (
+    Workload("function-prefix", 4, 16, 4096, 4096, 64, "bfloat16", function="prefix"),
+    Workload("function-sinks", 2, 16, 8192, 8192, 64, "bfloat16", function="sinks"),
+    Workload("function-neighbourhood", 2, 16, 9216, 9216, 64, "bfloat16", function="neighbourhood"),
+    Workload("function-relative", 2, 16, 4096, 4096, 64, "bfloat16", function="relative"),
+    Workload("function-cap", 2, 16, 4096, 4096, 64, "bfloat16", causal=True, function="cap"),
+)
+FUNCTIONS = (*_FUNCTIONS, *(row._replace(name=f"{row.name}-128", head_size=128) for row in _FUNCTIONS))
+
 DERIVATIVES = (
     Workload("jvp", 2, 16, 4096, 4096, 64, "bfloat16", derivative="jvp"),
     Workload("second", 2, 16, 4096, 4096, 64, "bfloat16", derivative="second"),
@@ -111,7 +121,7 @@ DERIVATIVES = (
 _RAGGED = Workload("decode-ragged", 64, 32, 1, 4096, 128, "bfloat16", key_heads=8, padding=True, forward_only=True)
 CACHED = (_RAGGED._replace(page_size=0), _RAGGED._replace(name="decode-paged", page_size=16))
 
-ON_GPU = (*DENSE, *SPARSE, *CACHED, *DERIVATIVES)
+ON_GPU = (*DENSE, *SPARSE, *FUNCTIONS, *CACHED, *DERIVATIVES)
 
 # Other models, batches, resolutions and prompts, then TF32 and other JVPs. They run only when asked for by name.
 MORE = (

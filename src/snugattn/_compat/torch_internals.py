@@ -279,7 +279,7 @@ def with_autograd() -> Iterator[None]:
         _C._SetExcludeDispatchKeyGuard(keys[1], False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-        if _C._autograd._saved_tensors_hooks_is_enabled()
+        if _C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         else nullcontext(),
     ):
         yield

@@ -325,10 +325,9 @@ class Problem(NamedTuple):
         by_batch, by_head = (recording.reads(self.options.rule, x) for x in (recording.BATCH, recording.HEAD))
         return self.batches if by_batch else 1, self.heads if by_head else 1
 
-    def is_worth_a_copy(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether a mask's tensors are so small that comparing them with copies is cheap, and takes linear memory."""
-        most = _COPIED_PER_TOKEN * self.batches * (self.queries + self.keys) + _ALWAYS_COPIED
-        return sum(tensor.numel() for tensor in tensors) <= most
+    @property
+    def tokens(self) -> int:
+        return self.batches * (self.queries + self.keys)
 
     @property
     def seed_per_head(self) -> bool:
@@ -357,6 +356,11 @@ class Problem(NamedTuple):
     @property
     def empty(self) -> bool:
         return 0 in (self.batches, self.heads, self.queries, self.keys)
+
+
+def is_worth_a_copy(tensors: Sequence[torch.Tensor], tokens: int) -> bool:
+    """Whether a mask's tensors are so small that comparing them with copies is cheap, and takes linear memory."""
+    return sum(tensor.numel() for tensor in tensors) <= min(_COPIED_PER_TOKEN * tokens + _ALWAYS_COPIED, _MOST_CAPTURED)
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

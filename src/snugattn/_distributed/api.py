@@ -81,8 +81,8 @@ def _shared(inputs: Inputs, options: Options, needs: Needs, given: dict[str, Any
 def _check_backend(call: AgreedCall, inputs: Inputs) -> None:
     """Checks a forced back end against the whole sequence, so that even a rank with an empty shard refuses."""
     shards = (inputs.query, call.queries), (inputs.key, call.keys), (inputs.value, call.keys)
-    whole = [x.new_empty((*x.shape[:2], sum(lengths), x.shape[3]), device="meta") for x, lengths in shards]
-    _dispatch.check_forced(Problem.of(Inputs(*whole), call.options, call.needs), inputs.query.device, call.backend)
+    q, k, v = (x.new_empty((*x.shape[:2], sum(lengths), x.shape[3]), device="meta") for x, lengths in shards)
+    _dispatch.check_forced(Problem.of(Inputs(q, k, v), call.options, call.needs), inputs.query.device, call.backend)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

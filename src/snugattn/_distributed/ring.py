@@ -50,7 +50,8 @@ class _Ring:
             owner = (comm.rank - step) % comm.size
             pending = comm.pass_on(flat, self.size(owner - 1)) if step + 1 < comm.size else None
             block = stripes.block_of(self.limits, comm.rank - owner, comm.size, query.shape[2], self.call.keys[owner])
-            visit(owner, block, Inputs(query, *self.pair(flat, owner)))
+            pair = self.pair(flat, owner)
+            visit(owner, block, Inputs(query, pair[0], pair[1]))
             if pending is not None:
                 flat = pending()
 

@@ -152,6 +152,18 @@ def test_float32_causal_blocks_of_128_fit_99_and_64_kib(request):
         assert all(0 < plan["shared_bytes"][name] <= kib * 1024 for name in ("forward", "backward dQ dK dV"))
 
 
+def test_functions_fit_small_cards(request):
+    cases = [("RTX 3060", 256), ("T4", 256), ("gfx1100", 32)]
+    if request.config.getoption("--whole-fit"):
+        cases = [(target, size) for target in ("T4", *WHOLE) for size in (64, 128, 160, 256)]
+    call = "plan(gpu, size, 'float16', dropout=0.1, **functions())"
+    for (gpu, _), plan in zip(
+        cases, planned(f"[{call} for gpu, size in {cases}]", "compile_helpers_once()"), strict=True
+    ):
+        assert plan["backend"] == "triton", plan["text"]
+        assert 0 < max(plan["shared_bytes"].values()) <= {"RTX 3060": 99, "T4": 64, **WHOLE}[gpu] * 1024, plan["text"]
+
+
 def test_a_clash_in_pythons_parser_costs_no_tile():
     setup = """
 import ast, triton, snugattn._backends.triton.signature

@@ -79,6 +79,15 @@ def current_queue(ordinal: int) -> tuple[int, int]:
     return current.value, torch_internals.current_stream(ordinal)  # type: ignore[return-value]
 
 
+def capture_id(device: torch.device) -> object:
+    """What identifies the CUDA graph that the current stream is capturing. On AMD's cards it is new at each call."""
+    if torch.version.hip:
+        return object()
+    status, found, stream = ctypes.c_int(), c_uint64(), c_void_p(torch_internals.current_stream(device.index))
+    _check(devices.cuda_driver().cuStreamGetCaptureInfo_v2(stream, byref(status), byref(found), None, None, None))
+    return found.value
+
+
 @contextmanager
 def _inside(context: c_void_p) -> Iterator[None]:
     library = devices.cuda_driver()

@@ -40,6 +40,13 @@ class Sample(NamedTuple):
         d_output, d_lse = each((self.d_output, self.d_lse))
         return Sample(self.inputs.of(each(self.inputs.flat())), directions, d_output, d_lse, self.options, self.needs)
 
+    def in_float64(self) -> Sample:
+        """A function's own tensors keep their dtypes, on which its comparisons may depend."""
+        wide = self.converted(lambda x: x.double() if x.is_floating_point() else x)
+        if isinstance(self.inputs, Inputs) and isinstance(wide.inputs, Inputs):
+            return wide._replace(inputs=wide.inputs._replace(captured=self.inputs.captured))
+        return wide
+
 
 class Run(NamedTuple):
     """One way to serve a sample."""
@@ -64,6 +71,7 @@ class Trial(Generic[_Role]):
     sample: Sample
     reference: Run  # gets the sample in float64, on the CPU
     checks: Mapping[_Role, Check]  # in the order in which the kernels run, since each reads what earlier ones wrote
+    least_sizes: Mapping[str, float]  # by result, what counts as its largest right value if that is less
 
 
 def _results(sample: Sample, run: Run) -> dict[str, Tensor]:
@@ -85,12 +93,15 @@ def _results(sample: Sample, run: Run) -> dict[str, Tensor]:
 
 def _first_wrong(trials: Iterable[Trial[_Role]], where: torch.device) -> _Role | None:
     for trial in trials:
-        right = _results(trial.sample.converted(lambda x: x.double() if x.is_floating_point() else x), trial.reference)
+        right = _results(trial.sample.in_float64(), trial.reference)
+        # A user's function may be NaN on made-up tensors, and then nothing can be said.
+        is_defined = not trial.sample.options.score or all(x.isfinite().all() for x in right.values())
         results_of = functools.cache(functools.partial(_results, trial.sample.converted(lambda x: x.to(where))))
         for role, (run, tolerances) in trial.checks.items():
             for name, tolerance in tolerances.items():
                 error = (results_of(run)[name] - right[name]).abs().max()
-                if not error <= tolerance * right[name].abs().max():  # which NaN fails too
+                size = right[name].abs().max().clamp(min=trial.least_sizes.get(name, 0.0))
+                if is_defined and not error <= tolerance * size:  # which NaN fails too
                     return role
     return None
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ..._core import mask_cache
 from ..._core.functions import recording
 from ..._core.functions.recording import Recording
-from ..._core.problem import Problem
+from ..._core.problem import Problem, is_worth_a_copy
 
 _LEAST_SIDE = {True: 64, False: 128}  # by whether the call is on the host
 _MOST_CELLS = 1024  # along an axis. Longer calls get larger cells, which bounds the memory
@@ -35,7 +35,7 @@ _lock = threading.Lock()
 def _any_by_cell(flags: Tensor, side: int) -> Tensor:
     """Whether each cell along the keys has a true flag, in any of the rows."""
     columns = flags.view(torch.uint8).amax(2)
-    return pad(columns, (0, -columns.shape[2] % side)).unflatten(2, (-1, side)).amax(3).bool()
+    return pad(columns, (0, -columns.shape[2] % side)).view(*columns.shape[:2], -1, side).amax(3).bool()
 
 
 def _find(rule: Recording, sizes: tuple[int, ...], side: int, device: torch.device) -> Cells:
@@ -68,7 +68,7 @@ def cells_of(rule: Recording, problem: Problem, device: torch.device) -> Cells |
     if mask_cache.capturing(device):
         return None
     found = _find(rule, sizes, side, device)
-    if problem.is_worth_a_copy(tensors):
+    if is_worth_a_copy(tensors, problem.tokens):
         with _lock:
             _kept[key] = tuple(tensor.clone() for tensor in tensors), found
             if len(_kept) > _MOST_KEPT:

@@ -11,6 +11,7 @@ from ..._hardware.devices import Device
 from ..base import Plan, Reason
 from ..compiler import toolchain
 from . import variant
+from .functions import kernel_function, lowering
 from .heuristics import int8, kernel_choice
 
 if TYPE_CHECKING:
@@ -40,6 +41,26 @@ def _turing_reasons(problem: Problem, device: Device, forced: bool) -> list[Reas
     return [Reason(cause) for cause, applies in refusals.items() if applies]
 
 
+def _function_reasons(problem: Problem, device: Device) -> list[Reason]:
+    """Why the fused kernels cannot inline the call's score or mask function."""
+    if kernel_choice.has_large_head(problem):  # `tiled`'s code applies them
+        return []
+    found, own = [], variant.variant_of(problem)
+    for name, function in (("mask", own.rule), ("score", own.score)):
+        lack = function and lowering.lowered(function)
+        if function and device.target == cards.TURING and lowering.has_bfloat16(function):
+            lack = "bfloat16"
+        if isinstance(lack, str):
+            found.append(Reason(f"the {name} function uses {lack}, which its kernels lack", f"Write it without {lack}"))
+    most = kernel_function.LONGEST
+    refusals = {
+        f"with a function it takes sizes up to {most:,}": max(*problem.output_shape[:3], problem.keys) > most,
+        "it has only gradients for a score function": bool(problem.tangents and problem.options.score),
+        "it adds up a captured tensor's gradient in no fixed order": problem.deterministic and problem.needs.learnt,
+    }
+    return found + [Reason(cause) for cause, applies in refusals.items() if applies]
+
+
 def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
     interpreted = toolchain.interpreting()
     length = max(problem.queries, problem.keys)
@@ -61,6 +82,8 @@ def reasons(problem: Problem, device: Device, forced: bool) -> list[Reason]:
             f"it has only gradients at head size {problem.widest_head}": kernel_choice.has_large_head(problem),
         }
     found = [Reason(cause) for cause, applies in refusals.items() if applies]
+    if problem.options.has_functions and not found and (device.is_nvidia or device.is_amd or forced):
+        found = _function_reasons(problem, device)
     architecture = cards.architecture_of(device.name, device.target)
     if not device.is_nvidia and not device.is_amd:
         if not (forced and interpreted and device.target == "cpu"):

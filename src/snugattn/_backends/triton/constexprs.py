@@ -1,13 +1,18 @@
 """Turns a build into the constexprs of `Spec`, in kernels/common/spec.py."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from ..._core import mask_bits
+from ..._core.functions.recording import KEY, QUERY
 from ..runtime.kernel_set import KernelRole
+from .functions import source
+from .functions.expressions import Target
+from .jit import jitted
+from .kernels.build_block_lists import RULE_ROWS
 from .kernels.common.spec import Head, Spec, TableForm
 from .variant import (
     BACKWARDS,
@@ -69,8 +74,9 @@ def _table_form(kind: TableKind | None, tile: Tile, listed: bool = False) -> Tab
 def _tiles_at_once(variant: Variant, tile: Tile) -> int:
     """The tiles that a block-list kernel reads at once: as many as keep a thread's share of them in its registers."""
     forms = [(_table_form(kind, tile), kind.access is Access.VECTORS) for kind in variant.masks]
-    loads = max(form.rows.value * form.columns.value // (4 if vectors else 1) for form, vectors in forms)
-    return min(max(tile.warps * 32 * 16 // loads, 1), 256)
+    loads = [form.rows.value * form.columns.value // (4 if vectors else 1) for form, vectors in forms]
+    loads += [RULE_ROWS.value * max(tile.queries, tile.keys)] * (variant.rule is not None)
+    return min(max(tile.warps * 32 * 16 // max(loads), 1), 256)
 
 
 def _masks_read(role: KernelRole, variant: Variant) -> str:
@@ -147,14 +153,36 @@ def _gains_by_chaining(role: KernelRole, variant: Variant, tile: Tile, loops_ove
     return has_room and role in (Role.FORWARD, Role.BACKWARD) and variant.dtype != torch.float32
 
 
+def _functions(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, over_queries: bool) -> dict[str, Any]:
+    """The fields of `Spec` for the mask function and the score function."""
+    over_queries = over_queries or role is Role.D_QUERY_LIST
+    looped, step = (QUERY, tile.queries) if over_queries else (KEY, tile.keys)
+    target, rule, score = (
+        Target(looped, step, variant.dtype != torch.float32, dialect.takes_ptx),
+        variant.rule,
+        variant.score,
+    )
+    learns = variant.learns and not over_queries
+    return {
+        "has_rule": rule is not None,
+        "has_score": score is not None,
+        "learns": learns,
+        "rule": rule is not None and jitted(source.of_rule(rule, target)),
+        "score": score is not None and jitted(source.of_score(score, target)),
+        "score_gradient": score is not None
+        and role is Role.BACKWARD
+        and jitted(source.of_gradient(score, target, tile.queries * learns)),
+    }
+
+
 def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loops_over_queries: bool) -> Spec:
     qk, v = _heads(role, variant, tile, dialect, loops_over_queries)
     listed = role in (*FORWARDS, *BACKWARDS) and (
-        variant.masked_per_query if loops_over_queries else bool(variant.masks)
+        variant.masked_per_query if loops_over_queries else bool(variant.masks or variant.rule)
     )
     listed = listed and not variant.trims
     masks = tuple(_table_form(kind, tile, listed) for kind in variant.masks or (None,))
-    tested = any(form.present.value for form in masks)
+    tested = variant.rule is not None or any(form.present.value for form in masks)
     all_inner = listed and variant.whole_tiles and not (tested or variant.left or variant.right)
     all_inner = all_inner and (tile.one_loop or not loops_over_queries)  # else the edge's loop serves shifted rows
     page_size = variant.cache.page_size if variant.cache else 0
@@ -192,8 +220,9 @@ def _spec(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect, loop
         "takes_ptx": dialect.takes_ptx,
         "transposes_values": dialect.transposes_floats and not paged and _transposes_values(variant, tile),
         "approximate_tanh": dialect.approximate_tanh and variant.dtype != torch.float32,
-        "aligned": bool(variant.masks or variant.bias),
+        "aligned": bool(variant.masks or variant.bias or variant.rule or variant.score),
         **{name: getattr(variant, name) for name in _FLAGS},
+        **_functions(role, variant, tile, dialect, loops_over_queries),
     }
     return Spec(
         qk=qk,

@@ -34,6 +34,9 @@ from .variant import LISTS, SOFTMAXES, Build, Role, variant_of
 # As a share of the largest right value. Rounding stays several times below these, and wrong code lands far above.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
 _INT8_TOLERANCE = 0.12  # right kernels reached 0.045 (H200)
+_SCORE_FUNCTION_TOLERANCE = 0.12  # a steep function multiplies the scores' rounding
+# A function may leave a result all but 0, as one that hides all keys but one does dQ. These then stand for its size.
+_LEAST_SIZES = {"learnt": 16.0, **dict.fromkeys(("output", "lse", "query", "key", "value", "bias"), 0.5)}
 OUTPUTS, GRADIENTS = ("output", "lse"), ("query", "key", "value")
 
 
@@ -44,6 +47,8 @@ def builds_of(kernels: Kernels) -> dict[KernelRole, Build]:
 def _tolerance(result: str, problem: Problem, kernels: Kernels) -> float:
     if problem.options.precision == INT8:
         return _INT8_TOLERANCE
+    if problem.options.score:
+        return _SCORE_FUNCTION_TOLERANCE
     # The matmuls around a large head's softmax are PyTorch's, and may have been allowed any precision.
     dtypes = [torch.bfloat16 if Role.SOFTMAX in kernels else problem.dtype]
     if result == "bias" and problem.bias is not None:
@@ -131,19 +136,27 @@ class PortableKernels(KernelSet[Build]):
         writes = {role: self.writes[role] for role in kernels if role in self.writes}
         if GRADIENTS in writes.values():  # the verdict also holds for calls that need the other gradients
             sample = sample._replace(needs=problem.needs._replace(query=True, key=True, value=True))
+        if problem.needs.learnt and Role.BACKWARD in writes:
+            writes[Role.BACKWARD] += ("learnt",)
         runs = dict.fromkeys(writes, run(Splits(), problem.training))
         if Role.COMBINE_DKDV in runs:
             runs[Role.COMBINE_DKDV] = run(Splits(queries=3), True)
         if Role.COMBINE in runs:
             # Heads share a block list only if one tile has all their queries. The sample's bias differs between heads.
-            apart = problem.masks or (problem.bias and not kernels[Role.DECODE].build.variant.bias_by_row)
+            has_own_bias = problem.bias and not kernels[Role.DECODE].build.variant.bias_by_row
+            apart = problem.masks or problem.options.rule or has_own_bias
             group = sample.inputs.query.shape[1] // sample.inputs.key.shape[1]
             runs[Role.COMBINE] = run(Splits(packed_heads=1 if apart else group, keys=3), False)
         checks = {
             role: Check(runs[role], {result: _tolerance(result, problem, kernels) for result in results})
             for role, results in writes.items()
         }
-        yield Trial(sample, Run(_reference_plan, problem.training), checks)
+        yield Trial(
+            sample,
+            Run(_reference_plan, problem.training),
+            checks,
+            _LEAST_SIZES if problem.options.has_functions else {},
+        )
 
 
 PORTABLE = PortableKernels()

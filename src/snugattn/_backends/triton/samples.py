@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core import mask_bits
+from ..._core.functions import recording
 from ..._core.kv_cache import CacheInputs
 from ..._core.problem import Direction, Inputs, Problem
 from ..._core.visibility import FAR, Band
@@ -22,6 +23,7 @@ _BATCHES = 2
 _LARGEST_HEAD = LARGEST_FUSED_HEAD + 8
 _BLOCKED_LENGTH = 4 * SCORE_CELL  # with a ragged end, a first, a middle and a last block of a large head's backward
 _ODD_PAGE = 24  # stands for every page size that no kernel is compiled for
+_CAPTURED_LENGTH = 97
 _CPU = torch.device("cpu")
 
 
@@ -29,7 +31,9 @@ def lengths_for(builds: Sequence[Build], variant: Variant) -> tuple[int, int]:
     """Numbers of queries and keys that fill every pipeline and reach every kind of tile, with ragged ends."""
     tiles = [build.tile for build in builds]
     tiles += [tile.of_dkdv() for tile in tiles if tile.dkdv]
-    spare = 2 if variant.masks or variant.left or variant.packed else 1  # tiles that the pipeline does not get
+    spare = (
+        2 if variant.masks or variant.rule or variant.left or variant.packed else 1
+    )  # tiles that the pipeline does not get
     queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
     keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
     if variant.int8:
@@ -46,6 +50,16 @@ def with_narrow_heads(problem: Problem) -> Problem:
     """The problem with heads that are only just large, for kernels that do not depend on the head."""
     query, key, value = (x._replace(shape=(*x.shape[:3], min(x.shape[3], _LARGEST_HEAD))) for x in problem[:3])
     return problem._replace(query=query, key=key, value=value)
+
+
+def _captured(kind: recording.TensorKind, generator: torch.Generator) -> Tensor:
+    """A tensor for a function. Any index is valid. Its floats are positive, and its integers few, so many are equal."""
+    values = torch.rand(
+        (3,) * (kind.axes - 1) + (_CAPTURED_LENGTH,) * (kind.axes > 0), generator=generator, device=_CPU
+    )
+    if kind.dtype == torch.bool:
+        return values > 0.25
+    return (values + 0.5 if kind.dtype.is_floating_point else values * 4 + 1).to(kind.dtype)
 
 
 def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
@@ -73,6 +87,9 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     def integers(*numbers: int) -> Tensor:
         return torch.tensor(numbers, device=_CPU)
 
+    kinds = (*recording.tensor_kinds(problem.options.rule), *recording.tensor_kinds(problem.options.score))
+    tensors = tuple(_captured(kind, generator) for kind in kinds)
+    learnt = [tensor.flatten().float() for tensor, kind in zip(tensors, kinds, strict=True) if kind.learnt]
     inputs = Inputs(
         query=normal(batches, 2, queries, head_size),
         key=normal(batches, key_heads, keys, head_size),
@@ -85,6 +102,8 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
         packing=integers(0, 21, FAR, 0, 13, FAR, 0, 13, keys - 5).view(3, 3) if variant.packed else None,
         seed=normal(2, dtype=torch.float32).view(torch.int32) if variant.dropout else None,
         masks=tuple(map(table, variant.masks)),
+        learnt=torch.cat(learnt) if learnt else None,
+        captured=tensors,
     )
     if variant.int8:  # the keys need smoothing, and one head or sequence has values too far apart for float16 sums
         inputs.key.add_(4.0)
@@ -96,7 +115,7 @@ def sample_of(problem: Problem, queries: int, keys: int) -> Sample:
     options = problem.options._replace(
         scale=head_size**-0.5,
         softcap=2.0 if variant.softcap else None,
-        band=Band(3 * queries // 4 if variant.left else FAR, 3 if variant.right else FAR),
+        band=Band(3 * queries // 4 if variant.left else FAR, (0 if variant.score else 3) if variant.right else FAR),
         dropout=0.25 if variant.dropout else 0.0,
     )
     d_lse = normal(batches, 2, queries, dtype=torch.float32) if options.return_lse else None

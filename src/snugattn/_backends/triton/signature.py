@@ -10,11 +10,13 @@ from ..._hardware.devices import Device
 from ..compiler.recipe import COUNT, FLOAT, STRIDE, Recipe, Scalar, fix_keys, pointer
 from ..runtime.kernel_set import KernelRole
 from .constexprs import Dialect, specs_of
+from .functions.kernel_function import KernelFunction, parameters_of
 from .kernels.append import attention_append
 from .kernels.backward import attention_backward
 from .kernels.backward_combine_dkdv import attention_combine_dkdv
 from .kernels.backward_dbias import BiasGradient, attention_dbias
 from .kernels.backward_dkdv import KeyGradients
+from .kernels.backward_dq import LearntGradient
 from .kernels.backward_preprocess import attention_backward_preprocess
 from .kernels.build_block_lists import BlockListBuilder, list_key_tiles, list_query_tiles
 from .kernels.combine import attention_combine
@@ -36,6 +38,7 @@ from .kernels.jvp import attention_jvp
 from .kernels.large_head_products import Total, Totals, large_head_products
 from .kernels.large_head_scores import large_head_scores
 from .kernels.large_head_softmax import RowLengths, softmax_gradient_rows, softmax_rows
+from .kernels.note_changes import note_changes
 from .kernels.quantise import quantise_keys, summarise_keys
 from .variant import ROW_ALIGNMENT, Access, Build, Role, TableKind, Variant
 
@@ -59,6 +62,7 @@ _FUNCTIONS: dict[KernelRole, Any] = {
     Role.D_PRODUCTS: large_head_products,
     Role.SUMMARISE: summarise_keys,
     Role.QUANTISE: quantise_keys,
+    Role.NOTE_CHANGES: note_changes,
 }
 fix_keys(*_FUNCTIONS.values(), attention_forward_int8)
 
@@ -78,6 +82,12 @@ def _kv_cache(kind: CacheKind) -> KVCache:
     return KVCache(lengths, STRIDE, offsets, STRIDE, pages, STRIDE, STRIDE, COUNT, COUNT, COUNT)
 
 
+def _for_function(function: KernelFunction | None) -> tuple[Scalar, ...]:
+    numbers = {"size": STRIDE, "stride": STRIDE, "integer": COUNT, "float": FLOAT}
+    given = parameters_of(function) if function else ()
+    return tuple(pointer(one.dtype) if one.dtype else numbers[one.what] for one in given) or (COUNT,)
+
+
 def parameters(variant: Variant) -> dict[str, Any]:
     """Every kernel's run-time parameters, by name."""
     rows, sums = view(variant.dtype, variant.alignment), view(torch.float32, variant.alignment)
@@ -88,6 +98,7 @@ def parameters(variant: Variant) -> dict[str, Any]:
     lists = BlockLists(pointer(torch.int32), STRIDE, STRIDE, STRIDE, COUNT, COUNT)
     per_head = _table(TableKind(Access.SCATTERED, torch.float32))
     table = _kv_cache(variant.cache) if variant.cache else pointer(torch.int64)
+    for_rule, for_score = map(_for_function, (variant.rule, variant.score))
     appended = _table(TableKind(Access.SCATTERED, variant.dtype))
     return {
         **dict.fromkeys(("new_key", "new_value", "key_cache", "value_cache"), appended),
@@ -103,9 +114,14 @@ def parameters(variant: Variant) -> dict[str, Any]:
         "split_kv": SplitKV(COUNT, COUNT, pointer(torch.float32, variant.alignment), pointer(torch.float32)),
         "lists": lists,
         "query_lists": lists,
-        "builder": BlockListBuilder(pointer(torch.int32), COUNT, COUNT, COUNT, COUNT),
+        "builder": BlockListBuilder(pointer(torch.int32), COUNT, COUNT, COUNT, COUNT, pointer(torch.int32)),
+        **dict.fromkeys(("now", "before"), pointer(torch.uint8)),
+        "byte_count": COUNT,
+        "version": pointer(torch.int32),
+        "for_rule": for_rule,
+        "d_learnt": LearntGradient(pointer(torch.float32), COUNT, STRIDE),
         "masks": masks,
-        "scoring": Scoring(FLOAT, FLOAT, FLOAT, masks, _table(variant.bias), per_head, dropout),
+        "scoring": Scoring(FLOAT, FLOAT, FLOAT, masks, _table(variant.bias), per_head, dropout, for_rule, for_score),
         "sizes": Sizes(COUNT, COUNT, COUNT, COUNT, keys, Band(*[COUNT] * 4), table, COUNT, COUNT),
         **dict.fromkeys(("scores", "d_weights"), pointer(torch.float32, ROW_ALIGNMENT)),
         **dict.fromkeys(("weights", "d_scores"), pointer(variant.dtype, ROW_ALIGNMENT)),

@@ -12,10 +12,11 @@ from ..._core import features, mask_bits
 from ..._core.precisions import INT8
 from ..._core.problem import CacheKind, Needs, Problem, TableLayout
 from ..runtime.kernel_set import KernelRole
+from .functions.kernel_function import KernelFunction, kernel_function
 
 # What a variant can express, and so what the portable kernels serve.
 FEATURES = features.MASKS | {"bias", "dropout", "softcap", "alibi", "sinks", "return_lse", "tangents", "deterministic"}
-FEATURES |= {features.KV_CACHE, features.PRECISION}
+FEATURES |= features.FUNCTIONS | {features.KV_CACHE, features.PRECISION}
 
 ROW_ALIGNMENT = 16  # elements, for rows as long as the keys to move as vectors
 SCANNED_TILES = 32  # of a mask, that a decode CTA which `trims` reads before its main loop
@@ -34,6 +35,7 @@ class Role(KernelRole):
     APPEND = "append to the cache"
     SUMMARISE = "summary of the keys"  # these two prepare for a forward in int8
     QUANTISE = "keys to int8"
+    NOTE_CHANGES = "check of the mask's tensors"  # before each list, if a mask function has any tensors beside it
     KEY_LIST = "forward list of tiles"
     FORWARD = "forward"
     DECODE = "forward over split keys"  # in place of FORWARD, for few queries
@@ -58,7 +60,7 @@ class Role(KernelRole):
 LISTS = (Role.KEY_LIST, Role.D_KEY_LIST, Role.D_QUERY_LIST)
 FORWARDS = (Role.FORWARD, Role.DECODE, Role.JVP)  # a problem has one of these at most
 QUANTISING = (Role.SUMMARISE, Role.QUANTISE)
-FORWARD_PASS = (Role.APPEND, *QUANTISING, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
+FORWARD_PASS = (Role.APPEND, *QUANTISING, Role.NOTE_CHANGES, Role.KEY_LIST, Role.FORWARD, Role.DECODE, Role.COMBINE)
 BACKWARDS = (Role.BACKWARD, Role.DOUBLE_BACKWARD)  # and one of these at most
 SOFTMAXES = (Role.SOFTMAX, Role.D_SOFTMAX)
 LARGE_HEAD_BACKWARD = (Role.PREPROCESS, Role.D_SCORES, Role.D_PRODUCTS)
@@ -120,6 +122,9 @@ class Variant(NamedTuple):
     int8: bool = False  # query-key products are in int8
     shares_scales: bool = False  # and keys that one thread holds share a scale
     half_values: bool = False  # and P @ V takes a float16 copy of the values
+    rule: KernelFunction | None = None  # the mask function
+    score: KernelFunction | None = None
+    learns: bool = False  # the score function's learnt tensors need a gradient
 
     @property
     def aligned_keys(self) -> bool:
@@ -130,12 +135,13 @@ class Variant(NamedTuple):
     @property
     def sparse(self) -> bool:
         """Whether more than causality hides keys."""
-        return self.left or self.lengths or self.packed or bool(self.masks)
+        return self.left or self.lengths or self.packed or bool(self.masks or self.rule)
 
     @property
     def by_length(self) -> bool:
         """Whether one layout alone says how long each main loop is, so that the tiles can be sorted once."""
-        return len(self.masks) == 1 and self.masks[0].block > 1 and not (self.left or self.right or self.packed)
+        is_alone = not (self.left or self.right or self.packed or self.rule)
+        return len(self.masks) == 1 and self.masks[0].block > 1 and is_alone
 
     @property
     def dense_masks(self) -> bool:
@@ -144,7 +150,7 @@ class Variant(NamedTuple):
 
     @property
     def masked_per_query(self) -> bool:
-        return any(kind.access is not Access.ONE_ROW for kind in self.masks)
+        return self.rule is not None or any(kind.access is not Access.ONE_ROW for kind in self.masks)
 
     @property
     def one_bias_row(self) -> bool:
@@ -154,7 +160,7 @@ class Variant(NamedTuple):
     @property
     def score_extras(self) -> int:
         """The number of things that are applied to each score, and compete for registers."""
-        return sum(map(bool, (self.bias, self.dropout, self.alibi, self.softcap, self.dense_masks)))
+        return sum(map(bool, (self.bias, self.dropout, self.alibi, self.softcap, self.dense_masks, self.score)))
 
     @property
     def folds_query_scale(self) -> bool:
@@ -168,8 +174,10 @@ class Variant(NamedTuple):
         """This variant without what the role ignores, so that more calls share its kernel."""
         if role in SOFTMAXES:
             return Variant(self.dtype, 1, 1)
+        if role is Role.NOTE_CHANGES:
+            return Variant(torch.float32, 1, 1)
         if role in LISTS:
-            return Variant(torch.float32, 1, 1, masks=self.masks)
+            return Variant(torch.float32, 1, 1, masks=self.masks, rule=self.rule)
         bare = Variant(self.dtype, self.head_size, self.value_size)
         if role in (Role.COMBINE_DKDV, Role.COMBINE):
             return bare
@@ -180,6 +188,7 @@ class Variant(NamedTuple):
         if role is Role.PREPROCESS:
             return bare._replace(folded=self.folded, lse_gradient=self.lse_gradient)
         shared = self._replace(lse_gradient=False, d_bias_dtype=self.d_bias_dtype if role is Role.D_BIAS else None)
+        shared = shared._replace(learns=self.learns and role is Role.BACKWARD)
         if role is Role.DECODE:  # it is memory-bound, so band and GQA code that a call does not need is free
             return shared._replace(left=True, right=True, grouped=True)
         return shared._replace(sinks=self.sinks and role is Role.FORWARD)
@@ -257,7 +266,7 @@ def _cache_kind(kind: CacheKind) -> CacheKind:
 
 def variant_of(problem: Problem) -> Variant:
     options, tangents = problem.options, problem.tangents[0] if problem.tangents else Needs()
-    plain = problem.bias is None and not problem.alibi
+    plain = problem.bias is None and not (problem.alibi or options.score)
     return Variant(
         problem.dtype,
         problem.head_size,
@@ -287,6 +296,9 @@ def variant_of(problem: Problem) -> Variant:
         cache=problem.cache and _cache_kind(problem.cache),
         int8=options.precision == INT8,
         half_values=options.precision == INT8,
+        rule=kernel_function(options.rule, problem),
+        score=kernel_function(options.score, problem),
+        learns=problem.needs.learnt,
     )
 
 

@@ -11,7 +11,7 @@ from ..case import Case
 def can_be_stated(case: Case) -> bool:
     """Whether the case needs no more than the libraries' common terms: half precision, a band, lengths and offsets."""
     w = case.workload
-    if w.dtype == "float32" or w.derivative or w.block_size or case.bias is not None:
+    if w.dtype == "float32" or w.derivative or w.block_size or w.function or case.bias is not None:
         return False
     # They align a band with each sequence's last key, and the benchmark aligns it with the first.
     return case.pattern is None or (w.queries == w.keys and not w.padding)

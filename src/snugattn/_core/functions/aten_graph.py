@@ -6,6 +6,7 @@ autograd every derivative. A trace shows whether a function is elementwise at al
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -59,7 +60,7 @@ Rewrites = Mapping[str, Callable[..., Any]]  # by operator. Each computes it wit
 class _Tracer(torch_internals.PlainDispatchMode):
     def __init__(self, kept: Container[str] | None, rewrites: Rewrites) -> None:
         """Operators that are not `kept` are decomposed, if PyTorch can do that. None keeps all that are elementwise."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kept, self.rewrites = kept, rewrites
         self.nodes: dict[Node, int] = {}
         # Autograd may hand back a saved tensor as a new object, so tensors are known by their memory, and kept alive.
@@ -95,12 +96,12 @@ class _Tracer(torch_internals.PlainDispatchMode):
         if not is_elementwise or (self.kept is not None and name not in self.kept):
             attempts += [torch_internals.decomposition_of(function), function.decompose]
         for attempt in filter(None, attempts):
-            with self:
+            with self, contextlib.suppress(*[IndexError, RuntimeError] * (not is_elementwise)):
                 if (found := attempt(*args, **kwargs)) is not NotImplemented:
                     return found
         if not is_elementwise:
-            raise NotElementwise
-        operands = [x for x in args if isinstance(x, (Tensor, int, float))]
+            raise NotElementwise(name)
+        operands: list[Any] = [x for x in args if isinstance(x, (Tensor, int, float))]
         promoted = torch.result_type(*operands) if name in COMPARISONS else None
         return self.define(function(*args, **kwargs).fill_(1), name, operands, promoted)  # never a divisor of 0
 
@@ -139,7 +140,7 @@ def _trace(
     learnt: list[Tensor] = []
     dtypes = (dtype, *[torch.int64] * (ARGUMENTS - 1))
     arguments = [tracer.define(ones(x, _ELEMENTS), "argument", detail=index) for index, x in enumerate(dtypes)]
-    integers, floats = ({}, {}) if fixed is None else map(dict, fixed)
+    integers, floats = (dict[int, Any](given) for given in fixed or ({}, {}))
     if fixed is not None:  # the others are tensors with no axes, which are promoted as Python's numbers are
         of_each = ("integer", integers, torch.int64), ("float", floats, torch.float32)
         for (name, given, kind), places in zip(of_each, recording.number_places(text), strict=True):
@@ -181,11 +182,13 @@ def _checked(text: str, dtype: torch.dtype) -> torch.dtype | str:
     return graph.nodes[graph.result].dtype
 
 
+@torch_internals.constant_when_compiled
 def dtype_of(text: str, score_dtype: torch.dtype) -> torch.dtype:
     found = _checked(text, score_dtype)
     return score_dtype if isinstance(found, str) else found  # the fault is reported once the function has returned
 
 
+@torch_internals.constant_when_compiled
 def fault_in(text: str, score_dtype: torch.dtype, is_rule: bool) -> str:
     """What is wrong with a recorded function, as the end of a sentence, or nothing."""
     found = _checked(text, score_dtype)

@@ -14,8 +14,6 @@ from .recording import ARGUMENTS, BATCH, SCORE, Captured, Recording
 from .tape import CHANGES_GRADIENT, MASK_FUNCTION, SCORE_FUNCTION, Element, Row, Tape, as_tuple, name_of
 
 _NOTHING = Captured()
-_fault_in = torch_internals.constant_when_compiled(lambda *arguments: aten_graph.fault_in(*arguments))
-_dtype_of = torch_internals.constant_when_compiled(lambda *arguments: aten_graph.dtype_of(*arguments))
 
 
 class _Twins(torch.overrides.TorchFunctionMode):
@@ -36,7 +34,7 @@ class _Twins(torch.overrides.TorchFunctionMode):
     def twin_of(self, found: Element | Row) -> Any:
         if isinstance(found, Row):
             return _TwinRow(self, found)
-        dtype = _dtype_of(";".join([*self.tape.steps, f"return {found.value}"]), self.tape.dtype)
+        dtype = aten_graph.dtype_of(";".join([*self.tape.steps, f"return {found.value}"]), self.tape.dtype)
         twin = torch.empty((0, len(self.pairs)), dtype=dtype, device=found.device)
         self.pairs.append((twin, found))
         return twin
@@ -87,7 +85,7 @@ def _record(tape: Tape, function: Callable[..., Any], first_argument: int) -> Re
         tape.refuse(f"must return one value, got {type(result).__name__}")
     tape.add(f"return {tape.value_of(result)}")
     text = ";".join(tape.steps)
-    if fault := _fault_in(text, tape.dtype, first_argument == BATCH):
+    if fault := aten_graph.fault_in(text, tape.dtype, first_argument == BATCH):
         tape.refuse(fault)
     return Recording(text, Captured(tuple(tape.tensors), tuple(tape.integers), tuple(tape.floats)))
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
-from ...triton.kernels.common.scores import LOG2_E, approximate_tanh
+from ...triton.kernels.common.elementwise import LOG2_E, approximate_tanh
 from ...triton.kernels.common.seqlen import Range, up_to
 from ...triton.kernels.common.tile_ops import scaled
 from . import dq_accum, tile_ops

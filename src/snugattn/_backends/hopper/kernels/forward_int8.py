@@ -11,8 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...triton.kernels.common import int8
+from ...triton.kernels.common.elementwise import LOG2_E
 from ...triton.kernels.common.int8 import Quantised, QueryScales, Summary
-from ...triton.kernels.common.scores import LOG2_E, with_gain
+from ...triton.kernels.common.scores import with_gain
 from ...triton.kernels.common.seqlen import inside
 from . import tile_ops
 from .forward_params import KernelParams

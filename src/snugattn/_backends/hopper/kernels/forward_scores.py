@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...triton.kernels.common.scores import approximate_tanh
+from ...triton.kernels.common.elementwise import approximate_tanh
 from .forward_params import KernelParams
 from .spec import ROWS, HopperSpec, tile_start
 from .tile_ops import masked_after, masked_before

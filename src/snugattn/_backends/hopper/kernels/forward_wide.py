@@ -14,9 +14,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from ...triton.kernels.common.elementwise import LOG2_E
 from ...triton.kernels.common.mask_loads import Table
 from ...triton.kernels.common.pdl import wait_for_earlier_kernels
-from ...triton.kernels.common.scores import LOG2_E, Scoring
+from ...triton.kernels.common.scores import Scoring
 from ...triton.kernels.common.seqlen import Sizes
 from . import tile_ops
 from .compiler_fences import depends_on, opaque

@@ -23,7 +23,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...triton.kernels.common.scores import LOG2_E, gain_for, is_huge
+from ...triton.kernels.common.elementwise import LOG2_E
+from ...triton.kernels.common.scores import gain_for, is_huge
 from ...triton.kernels.common.softmax import finite, folded_top_weight
 from . import tile_ops
 from .spec import ROWS, HopperSpec

@@ -136,7 +136,7 @@ def _is_mixed(problem: Problem) -> bool:
 
 def packed_heads(problem: Problem, rows: int) -> int:
     """How many of a group's query heads share a tile (packed GQA): all that fit with their queries and share masks."""
-    if any(mask.strides[1] for mask in problem.masks):
+    if any(mask.strides[1] for mask in problem.masks) or problem.rule_heads[1] > 1:
         return 1
     # Among prompts there may be many single tokens, each of which should read its keys only once.
     return largest_divisor(problem.group, rows if _is_mixed(problem) else rows // sequence_queries(problem))
@@ -144,7 +144,7 @@ def packed_heads(problem: Problem, rows: int) -> int:
 
 def suits(problem: Problem, device: Device) -> bool:
     """Whether the decode kernel serves the problem in place of the forward kernel."""
-    if problem.packed and (problem.masks or problem.bias):
+    if problem.packed and (problem.masks or problem.bias or problem.options.has_functions):
         return False
     if _is_mixed(problem) and problem.group > 1:
         return True
@@ -180,14 +180,18 @@ def _options(problem: Problem, device: Device) -> tuple[Option, ...]:
         kind = "bias by row" if _has_bias_by_row(problem) else "shared bias"
     options = next(found for largest, found in OPTIONS[kind].items() if row_bytes(problem) <= largest)
     # Under a mask, Triton would compute the softmax twice in a tile with as many keys as threads.
-    return options if device.target == "sm_90" and few_rows and not problem.masks else options[:1]
+    return (
+        options
+        if device.target == "sm_90" and few_rows and not (problem.masks or problem.options.has_functions)
+        else options[:1]
+    )
 
 
 def _work(problem: Problem, device: Device, tile_rows: int) -> Work:
     heads = packed_heads(problem, tile_rows)
     rows = sequence_queries(problem) * heads
     ctas = sequences(problem) * problem.heads // heads * cdiv(rows, tile_rows)
-    uneven = problem.ragged or bool(problem.masks)
+    uneven = problem.ragged or bool(problem.masks or problem.options.rule)
     return Work(_options(problem, device), ctas, device.sm_count, min(rows, tile_rows), row_bytes(problem), uneven)
 
 

@@ -36,6 +36,7 @@ def why_none(problem: Problem) -> dict[str, bool]:
     return {
         "a call that needs a derivative is exact": problem.training or bool(problem.tangents),
         "a call with dropout is exact": problem.options.dropout > 0,
+        "a call with a score or mask function is exact": problem.options.has_functions,
         "a call on a KV cache is exact": problem.cache is not None,
         "int8 is for float16 and bfloat16": problem.dtype not in (torch.float16, torch.bfloat16),
         f"int8 is for heads up to {LARGEST_FUSED_HEAD}": problem.widest_head > LARGEST_FUSED_HEAD,

@@ -2,6 +2,7 @@
 
 import torch
 
+from ...._core.functions import recording
 from ...._core.precisions import INT8
 from ...._core.problem import Problem
 from ...._hardware.devices import Device
@@ -23,7 +24,7 @@ _LARGEST_PREPROCESSED_HEAD = 1024  # preprocessing holds whole rows in registers
 def has_large_head(problem: Problem) -> bool:
     """Whether the head is too large for a fused kernel, so that passes/large_head.py serves it."""
     sparse = problem.cache or problem.packed >= _SEQUENCES_WORTH_FUSING or max(problem.options.blocks, default=1) > 1
-    in_float32 = _LARGEST_SPARSE_FLOAT32_HEAD if sparse else _LARGEST_FLOAT32_HEAD
+    in_float32 = _LARGEST_SPARSE_FLOAT32_HEAD if sparse or problem.options.has_functions else _LARGEST_FLOAT32_HEAD
     if problem.tangents:
         in_float32 = _LARGEST_DOUBLE_BACKWARD_FLOAT32_HEAD if problem.training else _LARGEST_FLOAT32_HEAD
     return problem.widest_head > (in_float32 if problem.dtype == torch.float32 else LARGEST_FUSED_HEAD)
@@ -32,7 +33,9 @@ def has_large_head(problem: Problem) -> bool:
 def suits_large_head_backward(problem: Problem) -> bool:
     """Whether passes/large_head_backward.py takes the problem. It knows no mask but the band, and no score options."""
     found = variant_of(problem)
-    plain = found.folded and not (found.score_extras or problem.masks or problem.ragged or problem.tangents)
+    plain = found.folded and not (
+        found.score_extras or found.rule or problem.masks or problem.ragged or problem.tangents
+    )
     fits = found.alignment == 8 and problem.value_size <= _LARGEST_PREPROCESSED_HEAD
     return plain and fits and any(problem.needs[:3]) and min(problem.head_size, problem.value_size) > 0
 
@@ -40,7 +43,7 @@ def suits_large_head_backward(problem: Problem) -> bool:
 def why_no_faster_on_turing(problem: Problem, device: Device) -> str | None:
     """Why PyTorch's kernel is as fast as ours for this call, as the end of a sentence, or None if ours should serve."""
     found = variant_of(problem)
-    if found.sparse or found.sinks or problem.options.return_lse or problem.tangents:
+    if found.sparse or found.score or found.sinks or problem.options.return_lse or problem.tangents:
         return None
     if problem.widest_head > LARGEST_FUSED_HEAD:
         return None
@@ -60,13 +63,16 @@ def roles(problem: Problem, device: Device) -> list[Role]:
     needs, tangents = problem.needs, bool(problem.tangents)
     int8 = problem.options.precision == INT8
     decodes = not (tangents or int8) and decode.suits(problem, device)
-    backward = needs.query or needs.key or needs.value
+    backward = needs.query or needs.key or needs.value or needs.learnt
     # Over few keys, making a block list would cost more than it can save. A layout's is made only once.
     listed = bool(problem.masks) and (problem.keys > FEW_KEYS or max(problem.options.blocks) > 1)
+    rule = problem.options.rule
+    listed = listed or bool(rule)
     wanted = {
         Role.APPEND: problem.cache is not None and problem.cache.appends,
         Role.SUMMARISE: int8,
         Role.QUANTISE: int8,
+        Role.NOTE_CHANGES: bool(rule and (problem.masks or recording.tensor_kinds(rule))),
         Role.KEY_LIST: listed and not (decodes and decode.variant(problem).trims),
         Role.FORWARD: not decodes and not tangents,
         Role.JVP: tangents,

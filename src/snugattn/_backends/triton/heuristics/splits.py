@@ -51,7 +51,7 @@ def room_for_splits(problem: Problem, device: Device, ctas: int) -> int:
 def _unlisted(problem: Problem, device: Device, roles: Container[KernelRole]) -> tuple[Role, ...]:
     """The block lists that one call cannot repay. A layout must have them, since kernels may not read it."""
     lists = [role for role in _LISTED_STEPS if role in roles]
-    if not lists or max(problem.options.blocks) > 1 or problem.tangents:
+    if not lists or max(problem.options.blocks, default=1) > 1 or problem.tangents:
         return ()
     spared = _SPARED_BY_LISTS * costs.forward_microseconds(problem, device)
     return tuple(role for role in lists if not costs.repays(_LISTED_STEPS[role] * spared, launches=1))

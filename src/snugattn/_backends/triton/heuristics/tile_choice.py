@@ -22,6 +22,7 @@ _USUAL_ROWS = 64
 _SMALLEST = 16  # rows that an MMA needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _APPENDED_HEADS = 8  # of one token, that a CTA writes to a cache
+_COMPARED_BYTES = 2048  # of a mask function's tensor, by one CTA
 _TINY = 32  # queries
 _LARGEST_OVERHANGING_HEAD = 64  # for which Turing gives tiny tiles to sequences just longer than a usual one
 _SHORT = 224  # the longest sequence that gets the `short` tiles. The next two replace it on a well-filled H100
@@ -53,6 +54,8 @@ def _table(
     choices: tile_tables.Choices, role: KernelRole, problem: Problem, variant: Variant, device: Device
 ) -> tile_tables.Table:
     """The rows of the kernel's tables that suit the problem, best first."""
+    if variant.rule or variant.score:  # whatever the lengths are, since a function's kernels are never in a cache
+        return choices.functions + choices.busy
     short = choices.tiny if _is_tiny(problem, device) else ()
     short += choices.short if _is_short(role, problem, variant, device) else ()
     if variant.bias or variant.dropout:
@@ -94,7 +97,11 @@ def _for_layouts(tile: Tile, problem: Problem) -> Tile:
 
 def _whole_tiles(problem: Problem, variant: Variant, tile: Tile) -> bool:
     """Whether loads need no guards. That is worth a second kernel only where a loop would guard every tile."""
-    if problem.ragged or not (variant.left or any(kind.block > 1 for kind in variant.masks)):
+    if (
+        problem.ragged
+        or problem.options.has_functions
+        or not (variant.left or any(kind.block > 1 for kind in variant.masks))
+    ):
         return False
     side = max(*tile[:2], *(tile.dkdv or ()))
     return problem.queries % side == 0 and problem.keys % side == 0
@@ -119,13 +126,15 @@ def _first_tile(role: KernelRole, problem: Problem, variant: Variant, device: De
         return _for_layouts(_without_cap(tile, variant), problem)
     if role is Role.DECODE:
         return decode.tile(problem, device)
+    if role is Role.NOTE_CHANGES:
+        return Tile(1, _COMPARED_BYTES, 4, 1)
     if role is Role.APPEND:
         return Tile(_APPENDED_HEADS, _SMALLEST, 4, 1)
     if role is Role.COMBINE:
         return decode.combine_tile(problem, device)
     if role is Role.PREPROCESS and problem.value_size > LARGEST_FUSED_HEAD:
         return Tile(_SMALLEST, _SMALLEST, 8, 1)
-    if role is Role.PREPROCESS and _is_tiny(problem, device):
+    if role is Role.PREPROCESS and _is_tiny(problem, device) and not problem.options.has_functions:
         return Tile(_SMALLEST, _SMALLEST, 1, 1)
     if role is Role.PREPROCESS:
         return Tile(64 if problem.value_size <= 64 else 32, _SMALLEST, 4, 1)
@@ -176,6 +185,6 @@ def list_builds(roles: Sequence[KernelRole], builds: Mapping[KernelRole, Build])
         (reader,) = builds.keys() & (FORWARDS if role is Role.KEY_LIST else BACKWARDS)
         _, variant, tile = builds[reader]
         tile = tile.of_dkdv() if role is Role.D_QUERY_LIST else tile
-        warps = 16 if variant.dense_masks else 4
+        warps = 16 if variant.dense_masks else 8 if variant.rule else 4
         found.append(Build(role, variant.for_role(role), Tile(tile.queries, tile.keys, warps, 1)))
     return found

@@ -24,6 +24,7 @@ class Choices(NamedTuple):
     sparse: Table = ()  # a window, sequences, a layout or padding keep the main loops short
     short: Table = ()  # many sequences a few tiles long: most tiles are edges, so one pipelined loop takes them all
     tiny: Table = ()  # many sequences that would leave most of a usual tile empty
+    functions: Table = ()  # a score or mask function
 
 
 class Family(NamedTuple):
@@ -64,6 +65,7 @@ HOPPER_HALF = Family(
         ),
         short=((160, _in_one_loop(64, 32, 4, 3)),),
         tiny=_TINY_FORWARD,
+        functions=((64, Tile(64, 64, 4, 3, registers=128)), (128, Tile(64, 64, 4, 3))),
     ),
     Choices(
         usual=(

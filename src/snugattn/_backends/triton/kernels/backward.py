@@ -2,14 +2,15 @@
 
 Short sequences leave most of a card idle in either pass alone, and sharing a grid lets each use the SMs that the other
 leaves. Neither needs the other, and no result has two writers, so nothing is added atomically and the gradients are
-always deterministic. With few keys, a single pass of five matmuls in plain Triton was no faster.
+deterministic. The one exception is that of a score function's learnt tensors, to which the dQ pass adds. With few keys,
+a single pass of five matmuls in plain Triton was no faster.
 """
 
 import triton
 import triton.language as tl
 
 from .backward_dkdv import KeyGradients, compute_dkdv
-from .backward_dq import compute_dq
+from .backward_dq import LearntGradient, compute_dq
 from .common.backward_operands import Operands
 from .common.block_lists import BlockLists
 from .common.pdl import wait_for_inputs
@@ -29,6 +30,7 @@ def attention_backward(
     query_lists: BlockLists,
     scoring: Scoring,
     sizes: Sizes,
+    d_learnt: LearntGradient,
     spec: Spec,
     key_spec: Spec,
 ) -> None:
@@ -37,4 +39,4 @@ def attention_backward(
     if tl.program_id(0) < dkdv_ctas:
         compute_dkdv(tl.program_id(0), operands, results, query_lists, scoring, sizes, key_spec)
     else:
-        compute_dq(tl.program_id(0) - dkdv_ctas, operands, d_query, lists, scoring, sizes, spec)
+        compute_dq(tl.program_id(0) - dkdv_ctas, operands, d_query, d_learnt, lists, scoring, sizes, spec)

@@ -85,7 +85,7 @@ def _add_sequence(acc: tl.tensor, operands: Operands, scorer: Scorer, at: TileIn
     queries = first_query + tl.arange(0, spec.block_q)[:, None]
     keys = first_key + tl.arange(0, spec.block_k)[None, :]
     inputs = load_tile_inputs(scorer, queries, keys, first_query, first_key, True, spec)
-    if spec.left or spec.right or spec.lengths or spec.packed or spec.masks[0].present:
+    if spec.left or spec.right or spec.lengths or spec.packed or spec.masks[0].present or spec.has_rule:
         visible = visible_keys(scorer, inputs, spec)
         if tl.max(visible.to(tl.int32)) != 0:
             acc += tl.where(visible, _d_scores(operands, scorer, inputs, spec), 0.0)

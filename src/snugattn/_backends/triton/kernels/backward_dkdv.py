@@ -28,6 +28,7 @@ from .common.scores import (
     recompute_weights,
     scorer_at,
     subtract_shift,
+    through_score_function,
     times_logit_slope,
 )
 from .common.seqlen import Sizes, inside
@@ -92,8 +93,9 @@ def _step(
             scores = subtract_shift(scores, shifts, params.scorer.scoring.gain)
     weights = recompute_weights(scores, lse_delta.base, lse_delta.correction, False, params.scorer, spec)
     d_v = add_matmul(d_v, apply_dropout(weights, params.scorer, queries[None, :], params.keys, spec), d_out, spec)
-    d_scores = times_logit_slope(weights * (d_weights - lse_delta.delta), logits, spec)
-    return add_matmul(d_k, d_scores, q, spec), d_v
+    d_scores = weights * (d_weights - lse_delta.delta)
+    d_scores = through_score_function(d_scores, weights, logits, params.scorer, inputs, start, start, spec)
+    return add_matmul(d_k, times_logit_slope(d_scores, logits, spec), q, spec), d_v
 
 
 @triton.jit

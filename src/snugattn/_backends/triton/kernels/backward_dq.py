@@ -20,12 +20,21 @@ from .common.scores import (
     logits_of,
     recompute_weights,
     scorer_at,
+    through_score_function,
     times_logit_slope,
 )
 from .common.seqlen import Sizes
 from .common.spec import Spec
 from .common.tile_ops import View, add_matmul, load_tile, matmul_nt, scaled, zeros
 from .common.tile_scheduler import query_tile_of
+
+
+class LearntGradient(NamedTuple):
+    """Float32 sums of the learnt tensors' gradient. There are several, or CTAs would queue for one address."""
+
+    pointer: tl.tensor
+    sums: tl.tensor
+    size: tl.tensor  # of each
 
 
 class DqParams(NamedTuple):
@@ -38,6 +47,8 @@ class DqParams(NamedTuple):
     queries: tl.tensor
     kv: KeyValue
     scorer: Scorer
+    first_query: tl.tensor
+    learnt_total: tl.tensor
 
 
 @triton.jit
@@ -56,13 +67,23 @@ def _step(
     weights = recompute_weights(
         scores, params.lse_delta.base, params.lse_delta.correction, has_shifts, params.scorer, spec
     )
-    d_scores = times_logit_slope(weights * (d_weights - params.lse_delta.delta), logits, spec)
-    return add_matmul(d_q, d_scores, k, spec)
+    d_scores = weights * (d_weights - params.lse_delta.delta)
+    d_scores = through_score_function(
+        d_scores, weights, logits, params.scorer, inputs, params.learnt_total, params.first_query, spec
+    )
+    return add_matmul(d_q, times_logit_slope(d_scores, logits, spec), k, spec)
 
 
 @triton.jit
 def compute_dq(
-    cta: tl.tensor, operands: Operands, d_query: View, lists: BlockLists, scoring: Scoring, sizes: Sizes, spec: Spec
+    cta: tl.tensor,
+    operands: Operands,
+    d_query: View,
+    d_learnt: LearntGradient,
+    lists: BlockLists,
+    scoring: Scoring,
+    sizes: Sizes,
+    spec: Spec,
 ) -> None:
     tile = query_tile_of(cta, sizes, lists, spec)
     sequence, head = tile.sequence, tile.head
@@ -83,6 +104,8 @@ def compute_dq(
         queries[:, None],
         key_value_of(operands.key, operands.value, sequence, tile.key_head),
         scorer_at(scoring, sizes, sequence, head, spec),
+        tile.first_query,
+        d_learnt.pointer + cta % d_learnt.sums * d_learnt.size if spec.learns else cta,
     )
     d_q = mainloop(_step, zeros(spec.block_q, spec.qk), params, key_tiles, spec.block_k, spec)
     store_query_rows(d_query, tile, scaled(d_q, scoring.scale), spec.qk)

@@ -1,7 +1,7 @@
 """The kernels that build the lists of common/block_lists.py from the masks.
 
 A bool tensor is treated as a block-sparse layout with blocks of 1, so one small kernel lists the tiles that any number
-of either leave.
+of either leave. A mask function is evaluated for every query and key.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,10 @@ class BlockListBuilder(NamedTuple):
     lists: tl.tensor  # for each head
     sharing: tl.tensor
     tiles: tl.tensor
+    version: tl.tensor  # with a mask function, points to the count of changes; see note_changes.py
+
+
+RULE_ROWS = tl.constexpr(8)  # of the owned tile, on which a mask function is evaluated at a time
 
 
 @triton.jit
@@ -81,11 +85,39 @@ def _coverage(
 
 
 @triton.jit
-def _list_tiles(builder: BlockListBuilder, masks: tl.tuple, sizes: Sizes, axis: tl.constexpr, spec: Spec) -> None:
-    wait_for_inputs(spec)
+def _rule_coverage(
+    for_rule: tl.tuple, sizes: Sizes, owner: tl.tuple, looped: tl.tensor, axis: tl.constexpr, spec: Spec
+) -> tl.tensor:
+    """`_coverage` for the mask function. A position beyond the tensors stands for their last."""
+    batch, head, owned = owner
+    own_size: tl.constexpr = spec.block_q if axis == KEYS else spec.block_k
+    step: tl.constexpr = spec.block_k if axis == KEYS else spec.block_q
+    own_last = (sizes.queries if axis == KEYS else sizes.keys) - 1
+    last = (sizes.keys if axis == KEYS else sizes.queries) - 1
+    start = looped[:, None, None] * step
+    columns = tl.minimum(start + tl.arange(0, step)[None, None, :], last)
+    flags = tl.full((spec.tiles_at_once, RULE_ROWS, step), 0, tl.int32)
+    for first in tl.range(0, own_size, RULE_ROWS, num_stages=1):
+        rows = tl.minimum(owned[:, None, None] * own_size + first + tl.arange(0, RULE_ROWS)[None, :, None], own_last)
+        queries = rows if axis == KEYS else columns
+        keys = columns if axis == KEYS else rows
+        visible = spec.rule(batch, head, queries, keys, start, for_rule)
+        flags = flags | tl.where(visible, 1, 2)
+    return tl.max(tl.max(flags & 1, 2), 1) | tl.max(tl.max(flags & 2, 2), 1)
+
+
+@triton.jit
+def _build_list(
+    builder: BlockListBuilder,
+    ranks: tl.tensor,
+    masks: tl.tuple,
+    for_rule: tl.tuple,
+    sizes: Sizes,
+    axis: tl.constexpr,
+    spec: Spec,
+) -> None:
     flat_head = tl.program_id(0) // builder.lists
     first_owned = tl.program_id(0) % builder.lists * builder.sharing
-    ranks = builder.pointer + tl.program_id(0).to(tl.int64) * (2 * builder.tiles + 2)
     count = tl.cast(0, tl.int32)
     for first in tl.range(0, builder.tiles, spec.tiles_at_once):
         looped = first + tl.arange(0, spec.tiles_at_once)
@@ -98,6 +130,10 @@ def _list_tiles(builder: BlockListBuilder, masks: tl.tuple, sizes: Sizes, axis: 
                 flags = _coverage(masks[index], spec.masks[index], sizes, owner, looped, axis, spec)
                 visible = visible & flags
                 hidden = hidden | (flags >> 1)
+            if spec.has_rule:
+                flags = _rule_coverage(for_rule, sizes, owner, looped, axis, spec)
+                visible = visible & flags
+                hidden = hidden | (flags >> 1)
             listed = listed | visible
         rank = count + tl.cumsum(listed, 0) - listed
         tl.store(ranks + looped, rank, mask=looped < builder.tiles)
@@ -107,12 +143,28 @@ def _list_tiles(builder: BlockListBuilder, masks: tl.tuple, sizes: Sizes, axis: 
 
 
 @triton.jit
-def list_key_tiles(builder: BlockListBuilder, masks: tl.tuple, sizes: Sizes, spec: Spec) -> None:
-    """Each CTA lists the tiles of keys for one tile of queries."""
-    _list_tiles(builder, masks, sizes, KEYS, spec)
+def _list_tiles(
+    builder: BlockListBuilder, masks: tl.tuple, for_rule: tl.tuple, sizes: Sizes, axis: tl.constexpr, spec: Spec
+) -> None:
+    wait_for_inputs(spec)
+    ranks = builder.pointer + tl.program_id(0).to(tl.int64) * (2 * builder.tiles + 2)
+    if spec.has_rule:  # the list's last number is 1 more than the version that it was built for
+        stamp = tl.load(builder.version) + 1
+        if tl.load(ranks + 2 * builder.tiles + 1) != stamp:
+            _build_list(builder, ranks, masks, for_rule, sizes, axis, spec)
+            tl.debug_barrier()  # every warp has read the old number
+            tl.store(ranks + 2 * builder.tiles + 1, stamp)
+    else:
+        _build_list(builder, ranks, masks, for_rule, sizes, axis, spec)
 
 
 @triton.jit
-def list_query_tiles(builder: BlockListBuilder, masks: tl.tuple, sizes: Sizes, spec: Spec) -> None:
+def list_key_tiles(builder: BlockListBuilder, masks: tl.tuple, for_rule: tl.tuple, sizes: Sizes, spec: Spec) -> None:
+    """Each CTA lists the tiles of keys for one tile of queries."""
+    _list_tiles(builder, masks, for_rule, sizes, KEYS, spec)
+
+
+@triton.jit
+def list_query_tiles(builder: BlockListBuilder, masks: tl.tuple, for_rule: tl.tuple, sizes: Sizes, spec: Spec) -> None:
     """Each CTA lists the tiles of queries for one tile of keys."""
-    _list_tiles(builder, masks, sizes, QUERIES, spec)
+    _list_tiles(builder, masks, for_rule, sizes, QUERIES, spec)

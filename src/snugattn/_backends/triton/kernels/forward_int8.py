@@ -17,12 +17,13 @@ from ..variant import HALF_SUM_KEYS
 from .common import int8
 from .common.block_lists import BlockLists, TileIterator, some_tiles, tile_count
 from .common.cta_tile import KeyValue, load_query_rows, query_prologue, store_query_rows
+from .common.elementwise import LOG2_E
 from .common.half_sums import add_half_matmul, fold_half_sums, zero_half_sums
 from .common.int8 import Quantised, QueryScales, Summary
 from .common.mainloop import mainloop
 from .common.mask_loads import Table, head_table
 from .common.pdl import wait_for_inputs
-from .common.scores import LOG2_E, Scorer, Scoring, compute_scores, load_tile_inputs, logits_of, scorer_at, with_gain
+from .common.scores import Scorer, Scoring, compute_scores, load_tile_inputs, logits_of, scorer_at, with_gain
 from .common.seqlen import Sizes, inside
 from .common.softmax import (
     finite,

@@ -9,6 +9,7 @@ import triton.language as tl
 from .common.backward_operands import Operands
 from .common.block_range import in_band
 from .common.cta_tile import key_value_of, query_matrix
+from .common.elementwise import LOG2_E
 from .common.lse_delta import LseDelta, load_lse_delta, lse_delta_at
 from .common.pdl import wait_for_inputs
 from .common.score_block import (
@@ -20,7 +21,6 @@ from .common.score_block import (
     sequence_and_key_head,
     visible_columns,
 )
-from .common.scores import LOG2_E
 from .common.seqlen import SeqlenInfo, Sizes, inside
 from .common.spec import Head, Spec
 from .common.tile_ops import Matrix, load_slice

@@ -5,24 +5,27 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...._core.problem import Gradients
 from ... import sinks
 from ...base import Saved
 from ...runtime import operands
-from ...runtime.arguments import Slot
+from ...runtime.arguments import Slot, Value
 from ...runtime.instructions import Buffer, Instruction, Let, Step, float32_buffer
 from ...runtime.program import Sized
 from ..heuristics.sizes import cdiv, query_slots
 from ..kernels.backward_dbias import BiasGradient
 from ..kernels.backward_dkdv import KeyGradients
+from ..kernels.backward_dq import LearntGradient
 from ..kernels.common.backward_operands import Operands
 from ..kernels.common.lse_delta import LSE_DELTA_WIDTH, SUMMARY_STEP
 from ..variant import Role, d_bias_form
 from .block_lists import NO_LISTS, BlockListPass
 from .context import NO_VIEW, OPERANDS, Kernels, LaunchContext, PortableKernel, view
 
+_MOST_LEARNT_SUMS = 256
 SAVED = Saved._fields[1:5]  # a backward program's parameters, after those of `Inputs`
 BACKWARD_OPERANDS = Operands._make((*map(view, (*OPERANDS, "d_output")), Slot("lse_delta")))
 
@@ -41,6 +44,12 @@ def saved_arguments(context: LaunchContext) -> tuple[Any, ...]:
 
 def _delta(lse_delta: Tensor, queries: int) -> Tensor:
     return lse_delta[:, :, :queries, 1]
+
+
+def _learnt_sums(learnt: Tensor, room: int) -> Tensor:
+    """Zeros for `LearntGradient`: as many sums as have room in so many elements, up to a limit."""
+    count = min(max(room // learnt.numel(), 1), _MOST_LEARNT_SUMS)
+    return learnt.new_zeros((count, learnt.numel()), dtype=torch.float32)
 
 
 class GradientBuffers:
@@ -69,15 +78,16 @@ class Backward:
     role = Role.BACKWARD  # of the kernel that has the two passes
     parameters: tuple[str, ...] = SAVED
     more_operands: tuple[str, ...] = ()  # the further tensors that it reads as it does the query
-    more_arguments: tuple[Any, ...] = ()
 
     def __init__(self, context: LaunchContext, kernels: Kernels) -> None:
         p = self.problem = context.problem
         self.context, self.kernels = context, kernels
-        self.dkdv = p.needs.key or p.needs.value
-        wanted = {Role.D_KEY_LIST: p.needs.query, Role.D_QUERY_LIST: self.dkdv}
+        self.dq, self.dkdv = p.needs.query or p.needs.learnt, p.needs.key or p.needs.value
+        d_learnt = (Slot("d_learnt"), Value("len(d_learnt)"), Value("learnt.numel()")) if p.needs.learnt else (0, 0, 0)
+        self.more_arguments: tuple[Any, ...] = (LearntGradient(*d_learnt),)
+        wanted = {Role.D_KEY_LIST: self.dq, Role.D_QUERY_LIST: self.dkdv}
         self.listers = {
-            role: BlockListPass(context, kernels[role]) for role in wanted if wanted[role] and role in kernels
+            role: BlockListPass(context, kernels, role) for role in wanted if wanted[role] and role in kernels
         }
 
     def _preprocess(self) -> Step:
@@ -96,7 +106,7 @@ class Backward:
             of_keys, slots = results.of_keys, context.slots(p.keys, kernel.build.tile.of_dkdv().keys)
             dkdv_ctas = of_keys.splits * p.batches * p.key_heads * slots
         count = dkdv_ctas
-        if p.needs.query:
+        if self.dq:
             d_query, count = results.d_query, count + query_slots(context.problem, kernel.build.tile.queries)
         lists = (
             self.listers[role].lists if role in self.listers else NO_LISTS
@@ -104,7 +114,7 @@ class Backward:
         )
         shared = context.scoring, context.sizes, *self.more_arguments
         arguments = BACKWARD_OPERANDS, d_query, of_keys, dkdv_ctas, *lists, *shared
-        return Step(kernel, count, arguments, (results.query,) * p.needs.query + results.keys * self.dkdv)
+        return Step(kernel, count, arguments, (results.query,) * self.dq + results.keys * self.dkdv)
 
     def _bias_pass(self, drops: tuple[str, ...]) -> Step:
         shape, kernel = d_bias_form(self.problem)[0], self.kernels[Role.D_BIAS]
@@ -126,6 +136,10 @@ class Backward:
         needs, instructions = self.problem.needs, preparation(self.context, *self.more_operands)
         instructions += [instruction for lister in self.listers.values() for instruction in lister.instructions]
         instructions.append(self._preprocess())
+        if needs.learnt:
+            instructions.append(
+                Let("d_learnt", _learnt_sums, (Slot("learnt"), self.problem.tokens * self.problem.heads))
+            )
         spent: tuple[str, ...] = ()
         if self.role in self.kernels:
             results = GradientBuffers(self.context, self.kernels[Role.COMBINE_DKDV])
@@ -135,6 +149,8 @@ class Backward:
                 spent = results.spent
         if needs.bias:
             instructions += self._bias_pass(spent), Let("d_bias", operands.summed_like, (Slot("d_bias"), Slot("bias")))
+        if needs.learnt:
+            instructions.append(Let("d_learnt", operands.summed_like, (Slot("d_learnt"), Slot("learnt"))))
         if needs.sinks:
             instructions += self._sink_gradient()
         made = zip(needs._fields, needs._replace(key=self.dkdv, value=self.dkdv), strict=True)

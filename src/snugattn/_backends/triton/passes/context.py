@@ -19,6 +19,7 @@ from ...runtime.instructions import Conform, Instruction, Let
 from ...runtime.kernel_set import BuiltKernel, KernelRole
 from ...runtime.operands import Strides, beside
 from ...runtime.program import Program, Sized
+from ..functions.kernel_function import kernel_function, parameters_of
 from ..heuristics.sizes import slots
 from ..heuristics.splits import Splits
 from ..kernels.common.dropout import Dropout
@@ -53,6 +54,19 @@ def _as_float32(value: float) -> float:
     return value if -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT else value * math.inf
 
 
+def _for_function(text: str, p: Problem) -> tuple[Any, ...]:
+    """A function's arguments. Its tensors' sizes and strides are read at each call."""
+    function = kernel_function(text, p)
+    found: list[Any] = []
+    for what, place, axis, _ in parameters_of(function) if function else ():
+        if what in ("integer", "float"):
+            found.append(p.options.integers[place] if what == "integer" else _as_float32(p.options.floats[place]))
+        else:
+            tensor = f"captured[{place}]"
+            found.append(Slot(tensor) if what == "pointer" else Value(f"{tensor}.{what}({axis})"))
+    return tuple(found) or (0,)
+
+
 def _scoring(p: Problem) -> Scoring:
     options, probability = p.options, p.options.dropout
     seed = (Slot("seed"), Value("seed_low"), Value("seed_high")) if probability else (0, 0, 0)
@@ -64,6 +78,8 @@ def _scoring(p: Problem) -> Scoring:
         NO_TABLE if p.bias is None else table("bias", p.bias),
         Table(Slot("alibi"), p.heads, 1, 0, 0) if p.alibi else NO_TABLE,
         Dropout._make((*seed, 2 * p.seed_per_head, dropout.threshold(probability), dropout.gain(probability))),
+        _for_function(options.rule, p),
+        _for_function(options.score, p),
     )
 
 

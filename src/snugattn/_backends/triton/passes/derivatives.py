@@ -43,7 +43,7 @@ def _jvp_program(context: LaunchContext, kernels: Kernels) -> Sized:
     instructions.append(Let("statistics", Tensor.contiguous, (Slot("statistics"),)))
     lists = NO_LISTS
     if Role.KEY_LIST in kernels:
-        lister = BlockListPass(context, kernels[Role.KEY_LIST])
+        lister = BlockListPass(context, kernels, Role.KEY_LIST)
         instructions += lister.instructions
         lists = lister.lists
     strides = operands.writable_strides(p.query, p.output_shape, context.alignment)

@@ -27,9 +27,9 @@ class Forward:
     def __init__(self, context: LaunchContext, kernel: PortableKernel, kernels: Kernels) -> None:
         """`kernel` is the one that attends, and `kernels` has those that prepare for it."""
         p = self.problem = context.problem
-        self.context, self.kernel, lister = context, kernel, kernels.get(Role.KEY_LIST)
+        self.context, self.kernel = context, kernel
         self.of_cache = kv_cache.preparation(p, kernels.get(Role.APPEND), context.sizes) if p.cache else []
-        self.lister = None if lister is None else BlockListPass(context, lister)
+        self.lister = BlockListPass(context, kernels, Role.KEY_LIST) if Role.KEY_LIST in kernels else None
         self.lists = NO_LISTS if self.lister is None else self.lister.lists
         self.quantiser = QuantisePass(context, kernels) if Role.QUANTISE in kernels else None
         strides = operands.writable_strides(p.query, p.output_shape, context.alignment)

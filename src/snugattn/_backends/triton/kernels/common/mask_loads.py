@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ....._core import mask_bits
+from .elementwise import as_flag
 from .seqlen import Sizes
 from .spec import Spec, TableForm
 
@@ -45,17 +46,11 @@ def element_pointers(table: HeadTable, form: TableForm, rows: tl.tensor, columns
 
 
 @triton.jit
-def _flag(condition: tl.tensor) -> tl.tensor:
-    """Returns the condition as bools. The interpreter broadcasts a scalar one as integers, which 3.9's loads refuse."""
-    return tl.where(condition, True, False)
-
-
-@triton.jit
 def load_elements(
     table: HeadTable, form: TableForm, sizes: Sizes, queries: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """Loads the element for each query and key, or 0 outside the tensors and where it is not `wanted`."""
-    wanted = (keys < sizes.keys) & _flag(wanted)
+    wanted = (keys < sizes.keys) & as_flag(wanted)
     if form.per_query:
         wanted = wanted & (queries < sizes.queries)
     return tl.load(element_pointers(table, form, queries, keys), mask=wanted, other=0)
@@ -75,7 +70,7 @@ def load_bit_mask(
     word = tl.cast(0, tl.int32)
     for index in tl.static_range(form.columns):
         column = first_key // WORD + index
-        wanted = (queries < sizes.queries) & _flag(column * WORD < sizes.keys)
+        wanted = (queries < sizes.queries) & as_flag(column * WORD < sizes.keys)
         found = tl.load(word_pointers(mask, queries, column), mask=wanted, other=0)
         word = found if index == 0 else tl.where(keys - first_key >= index * WORD, found, word)
     return (word & (1 << (keys & (WORD - 1)))) != 0
@@ -95,7 +90,7 @@ def load_block_mask(
     for bit in tl.static_range(form.rows if spec.loops_over_queries else form.columns):
         rows = first + bit if spec.loops_over_queries else queries // form.block
         columns = keys // form.block if spec.loops_over_queries else first + bit
-        wanted = _flag(rows < tl.cdiv(sizes.queries, form.block)) & _flag(columns < tl.cdiv(sizes.keys, form.block))
+        wanted = as_flag(rows < tl.cdiv(sizes.queries, form.block)) & as_flag(columns < tl.cdiv(sizes.keys, form.block))
         found = tl.load(element_pointers(layout, form, rows, columns), mask=wanted, other=0)
         word = word | ((found != 0).to(tl.int32) << bit)
     return (word & (1 << ((queries if spec.loops_over_queries else keys) // form.block - first))) != 0

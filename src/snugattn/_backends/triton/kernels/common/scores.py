@@ -1,12 +1,13 @@
 """From Q @ K.T to scores and softmax weights: the one definition that forward and backward share.
 
-score = gain * logit + ALiBi + bias, or -inf where the key is hidden. Without softcap, the logit is q . k and the gain
-is the softmax scale. With it, they are tanh(q . k * scale / cap) and the cap. `queries` and `keys` are index tensors
-that broadcast to the tile's shape, so the same code serves a tile and its transpose.
+score = f(gain * logit) + ALiBi + bias, or -inf where the key is hidden, where f is any score function. Without softcap,
+the logit is q . k and the gain is the softmax scale. With it, they are tanh(q . k * scale / cap) and the cap. `queries`
+and `keys` are index tensors that broadcast to the tile's shape, so the same code serves a tile and its transpose.
 
-A `folded` kernel has no bias or ALiBi, and a positive gain, which it folds into exp2's argument as FlashAttention does.
-Its scores are the bare logits and its row max is in base 2, so that a weight costs one multiply-add and one
-exponential. Other kernels subtract the row max before they change base, because finfo.min * log2(e) would overflow.
+A `folded` kernel has no score function, bias or ALiBi, and a positive gain, which it folds into exp2's argument as
+FlashAttention does. Its scores are the bare logits and its row max is in base 2, so that a weight costs one
+multiply-add and one exponential. Other kernels subtract the row max before they change base, because
+finfo.min * log2(e) would overflow.
 
 Folding rounds the row max but not the scaled logits that it is subtracted from, and for huge scores the exponential of
 the difference would overflow. Forward avoids that with `gain_for`, and the other passes with `subtract_shift`.
@@ -19,11 +20,11 @@ import triton.language as tl
 
 from .block_range import in_band
 from .dropout import Dropout, HeadDropout, head_dropout, keep_mask
+from .elementwise import LOG2_E, approximate_tanh, float_tanh
 from .mask_loads import HeadTable, Table, head_table, load_bit_mask, load_block_mask, load_elements
 from .seqlen import SeqlenInfo, Sizes, flat_head_index, inside
 from .spec import Spec, TableForm
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _HUGE_MAX = tl.constexpr(2.0**28)  # in base 2. Up to here, rounding it moves the top weight by at most 2^8
 
 
@@ -37,6 +38,8 @@ class Scoring(NamedTuple):
     bias: Table
     alibi: Table
     dropout: Dropout
+    for_rule: tl.tuple  # the mask function's arguments; without any it holds one that is never read
+    for_score: tl.tuple  # the score function's
 
 
 class Scorer(NamedTuple):
@@ -80,38 +83,16 @@ def scorer_at(scoring: Scoring, sizes: Sizes, sequence: SeqlenInfo, head: tl.ten
 @triton.jit
 def with_gain(scoring: Scoring, gain: tl.tensor) -> Scoring:
     """The scoring with another gain. In a folded forward that may differ from row to row."""
-    return Scoring(
-        scoring.scale, gain, scoring.scale_over_cap, scoring.masks, scoring.bias, scoring.alibi, scoring.dropout
-    )
-
-
-@triton.jit
-def approximate_tanh(x: tl.tensor) -> tl.tensor:
-    """An NVIDIA card's own tanh, which has half precision."""
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
-def _tanh(x: tl.tensor, spec: Spec) -> tl.tensor:
-    if spec.approximate_tanh:
-        result = approximate_tanh(x)
-    else:
-        # Near 0 the closed form is a difference of near equals, so Taylor's series takes over.
-        square = x * x
-        series = -1382.0 / 155925.0 + square * (21844.0 / 6081075.0)
-        series = -17.0 / 315.0 + square * (62.0 / 2835.0 + square * series)
-        series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-        decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2_E))
-        closed = (1.0 - decay) / (1.0 + decay)
-        result = tl.where(square < 0.2, series, tl.where(x < 0.0, -closed, closed))
-    return result
+    scale, _, scale_over_cap, masks, bias, alibi, dropout, for_rule, for_score = scoring
+    return Scoring(scale, gain, scale_over_cap, masks, bias, alibi, dropout, for_rule, for_score)
 
 
 @triton.jit
 def logits_of(qk: tl.tensor, scorer: Scorer, spec: Spec) -> tl.tensor:
     """Q @ K.T as it is, or with softcap tanh(qk * scale / cap)."""
     if spec.softcap:
-        qk = _tanh(qk * scorer.scoring.scale_over_cap, spec)
+        qk = qk * scorer.scoring.scale_over_cap
+        qk = approximate_tanh(qk) if spec.approximate_tanh else float_tanh(qk)
     return qk
 
 
@@ -199,11 +180,20 @@ def load_tile_inputs(
 
 
 @triton.jit
-def visible_keys(scorer: Scorer, inputs: TileInputs, spec: Spec) -> tl.tensor:
-    """Whether each query sees each key, by the sequence, the band and every mask."""
+def _in_sequence_and_band(scorer: Scorer, inputs: TileInputs, spec: Spec) -> tl.tensor:
     visible = in_band(scorer.sequence, inputs.queries, inputs.keys, spec)
     if spec.loops_over_queries:  # a pass that owns its queries stores nothing for those outside the sequence
         visible = visible & inside(scorer.sequence.queries, inputs.queries)
+    return visible
+
+
+@triton.jit
+def _apply_masks(visible: tl.tensor, scorer: Scorer, inputs: TileInputs, spec: Spec) -> tl.tensor:
+    """Narrows `visible` by every mask, the mask function included."""
+    if spec.has_rule:
+        visible = visible & spec.rule(
+            scorer.sequence.batch, scorer.mask_head, inputs.queries, inputs.keys, inputs.start, scorer.scoring.for_rule
+        )
     if spec.masks_read == "when applied":
         visible = visible & (_load_dense_masks(scorer, inputs.queries, inputs.keys, True, spec) != 0)
     for index in tl.static_range(spec.mask_count):
@@ -216,27 +206,102 @@ def visible_keys(scorer: Scorer, inputs: TileInputs, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
+def visible_keys(scorer: Scorer, inputs: TileInputs, spec: Spec) -> tl.tensor:
+    """Whether each query sees each key, by the sequence, the band and every mask."""
+    return _apply_masks(_in_sequence_and_band(scorer, inputs, spec), scorer, inputs, spec)
+
+
+@triton.jit
+def _hidden_unless(visible: tl.tensor, scores: tl.tensor, spec: Spec) -> tl.tensor:
+    if spec.has_rule and spec.takes_ptx:
+        # LLVM would make a choice for each of the function's conditions, and turn a short branch into more choices.
+        choice: tl.constexpr = "selp.f32 $0, $1, 0fFF800000, $2;"
+        scores = tl.inline_asm_elementwise(choice, "=f,f,b", [scores, visible], tl.float32, is_pure=False, pack=1)
+    else:
+        scores = tl.where(visible, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def _crosses_an_end(scorer: Scorer, start: tl.tensor, spec: Spec) -> tl.tensor:
+    rows = scorer.sequence.queries if spec.loops_over_queries else scorer.sequence.keys
+    return (start < rows.first) | (start + (spec.block_q if spec.loops_over_queries else spec.block_k) > rows.stop)
+
+
+@triton.jit
 def compute_scores(
     logits: tl.tensor, scorer: Scorer, inputs: TileInputs, apply_mask: tl.tensor, spec: Spec
 ) -> tl.tensor:
-    """Applies the gain, the bias, ALiBi and, if `apply_mask`, the masks.
+    """Applies the gain, the score function, the bias, ALiBi and, if `apply_mask`, the masks.
 
     Each rounding is spelt out as a multiply-add, or the compiler could fuse it differently in each kernel.
     """
     scores = logits
-    if not spec.folded:
+    if spec.has_score:
+        scores = spec.score(
+            logits,
+            scorer.scoring.gain,
+            scorer.sequence.batch,
+            scorer.head,
+            inputs.queries,
+            inputs.keys,
+            inputs.start,
+            scorer.scoring.for_score,
+        )
+        if spec.bias.present:
+            scores += inputs.bias.to(tl.float32)
+    elif not spec.folded:
         scores = tl.fma(scores, scorer.scoring.gain, inputs.bias.to(tl.float32))
     if spec.alibi:
         diagonal = inputs.queries + (scorer.sequence.keys.stop - scorer.sequence.queries.stop)
         scores = tl.fma(-scorer.slope, tl.abs(diagonal.to(tl.float32) - inputs.keys.to(tl.float32)), scores)
     unmasked = scores
-    if apply_mask:
-        scores = tl.where(visible_keys(scorer, inputs, spec), scores, -float("inf"))
+    if spec.has_rule and not (spec.left or spec.right):
+        # A function may mask most tiles, so the sequence's ends, which few of them cross, have a branch of their own.
+        if apply_mask:
+            scores = _hidden_unless(_apply_masks(tl.cast(True, tl.int1), scorer, inputs, spec), scores, spec)
+        if _crosses_an_end(scorer, inputs.start, spec):
+            scores = _hidden_unless(_in_sequence_and_band(scorer, inputs, spec), scores, spec)
+    elif apply_mask:
+        scores = _hidden_unless(visible_keys(scorer, inputs, spec), scores, spec)
     if spec.chains_matmuls:
         # Triton gives each warp whole rows only if it sees that one matmul feeds the next, and it cannot see through a
         # branch. This choice is never taken, which only LLVM finds out.
         scores = tl.where((inputs.start | 1) == 0, unmasked, scores)
     return scores
+
+
+@triton.jit
+def through_score_function(
+    d_scores: tl.tensor,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    scorer: Scorer,
+    inputs: TileInputs,
+    learnt_total: tl.tensor,
+    first_query: tl.tensor,
+    spec: Spec,
+) -> tl.tensor:
+    """Carries dS back through any score function. With `spec.learns`, it adds to the learnt tensors' gradient too."""
+    if spec.learns:
+        exists = inside(scorer.sequence.queries, inputs.queries)
+        d_scores, weights = tl.where(exists, d_scores, 0.0), tl.where(exists, weights, 0.0)
+    if spec.has_score:
+        d_scores = spec.score_gradient(
+            d_scores,
+            weights,
+            learnt_total,
+            first_query,
+            logits,
+            scorer.scoring.gain,
+            scorer.sequence.batch,
+            scorer.head,
+            inputs.queries,
+            inputs.keys,
+            inputs.start,
+            scorer.scoring.for_score,
+        )
+    return d_scores
 
 
 @triton.jit

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .scores import LOG2_E, Scorer, gain_for, unnormalised_weights
+from .elementwise import LOG2_E
+from .scores import Scorer, gain_for, unnormalised_weights
 from .seqlen import SeqlenInfo, Sizes, flat_head_index
 from .spec import Spec
 

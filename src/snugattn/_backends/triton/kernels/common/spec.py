@@ -73,6 +73,12 @@ class Spec(NamedTuple):
     approximate_tanh: tl.constexpr  # softcap uses the card's own tanh, which has half precision
     softcap: tl.constexpr  # scores are capped by tanh
     alibi: tl.constexpr  # scores get ALiBi's penalty for distance
+    has_rule: tl.constexpr  # there is a mask function
+    has_score: tl.constexpr  # there is a score function
+    rule: tl.constexpr  # these three are Triton functions, as ../../functions/source.py writes them, or else False
+    score: tl.constexpr
+    score_gradient: tl.constexpr
+    learns: tl.constexpr  # the pass adds to the gradient of the score function's learnt tensors
     sinks: tl.constexpr  # each head has an attention sink in its softmax denominator
     left: tl.constexpr  # the band has a left bound, as a sliding window has
     right: tl.constexpr  # the band has a right bound, as a causal mask has
