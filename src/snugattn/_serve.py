@@ -13,7 +13,7 @@ from ._backends.base import Point, Saved
 from ._compat import torch_internals
 from ._core import kv_cache, mask_cache, memory_order
 from ._core.kv_cache import CacheInputs
-from ._core.problem import Direction, Gradients, Inputs, Needs, Options, Problem
+from ._core.problem import Direction, Gradients, Inputs, Needs, Options, Problem, is_huge
 
 _NO_NEEDS = Needs()
 
@@ -21,13 +21,14 @@ _NO_NEEDS = Needs()
 def route(
     inputs: Inputs, options: Options, needs: Needs, backend: str | None, directions: Sequence[Direction] = ()
 ) -> _dispatch.Route:
-    """The call's route. One with nothing but a query, key and value is found again without describing its problem."""
+    """The call's route. One with no table or seed is found again without describing its problem."""
     query, key, value, bias, sinks, _, alibi, lengths, packing, seed, masks, captured = inputs
-    if masks or captured or not bias is sinks is alibi is lengths is packing is seed is None:
+    if masks or not bias is sinks is alibi is lengths is packing is seed is None:
         return _dispatch.route(Problem.of(inputs, options, needs).along(directions), query.device, backend)
     absent = [tangent is None for direction in directions for tangent in direction]
     tf32 = query.dtype is torch.float32 and torch_internals.allows_tf32()
-    kind = options[2:-2], needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
+    huge = captured and any(map(is_huge, captured))
+    kind = options[2:-2], huge, needs, backend, query.dtype, query.device, tf32, _dispatch.environment(), *absent
     geometry = options, query.shape, query.stride(), key.shape, key.stride(), value.shape, value.stride()
     family = _dispatch.families.get(kind) or _dispatch.add_family(kind)
     found: _dispatch.Route | None = family.known.get(geometry)

@@ -88,6 +88,7 @@ def test_which_compiled_calls_are_fused(monkeypatch, dtype, size, expected):
     monkeypatch.setattr("snugattn._backends.compiler.toolchain.reasons", lambda *_: [])
     inputs, options = normalise(*operands(size=size, dtype=dtype), mask=snugattn.masks.Function(causal), score=distance)
     assert fused.takes(inputs, options) == expected
+    assert not fused.takes(inputs._replace(query=inputs.query[:, :, :1]), options)
 
 
 class Straight(torch.autograd.Function):

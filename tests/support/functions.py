@@ -77,7 +77,14 @@ _CONDITIONS = (
     ),
 )
 _REALS = (
-    *("(R + R)", "(R - R)", "(R * torch.tanh(R))", "(R / (1 + R * R))", "(R * 0.75)", "(1.5 * torch.tanh(R / 1.5))"),
+    *(
+        "(R + R)",
+        "(R - R)",
+        "(R * torch.tanh(R))",
+        "(R / (1 + R.square()))",
+        "(R * 0.75)",
+        "(1.5 * torch.tanh(R / 1.5))",
+    ),
     *("torch.sigmoid(R)", "torch.sin(R)", "torch.exp(-R.square())", "torch.log1p(R.square())", "(1 + R**2).sqrt()"),
     *("F.softplus(R)", "F.silu(R)", "F.gelu(R)", "torch.where(C, R, R)", "(R + (I % D) / 8)"),
     *("(R + table[X, X])", "(R + row[(i - j) % 37])", "(R * row[X])", "(R + table[h, (j - i).clamp(-30, 30)])"),

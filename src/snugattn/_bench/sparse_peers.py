@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .case import Attend, Case
+from .workloads import Workload
 
 
 class FlexSettings(NamedTuple):
@@ -27,10 +28,25 @@ _TUNED = {
 }
 
 
+# The same for the rows with a function, by head size. Which of two is faster depends on the function.
+_TUNED_FOR_FUNCTIONS = {
+    64: {"flex": _TUNED[None], "flex-128": FlexSettings(128, (128, 64, 4, 3), (32, 128, 4, 3))},
+    128: {"flex": FlexSettings(64, (64, 64, 4, 3), (32, 64, 4, 3))},
+}
+
+
+def _tuned(w: Workload) -> dict[str, FlexSettings | None]:
+    if not w.function:
+        return {"flex": _TUNED.get(w.block_size)}
+    # The promise fails in a neighbourhood, where a query may see nothing of its first tile.
+    flags = () if w.function == "neighbourhood" else ("ROWS_GUARANTEED_SAFE",)
+    return {name: one._replace(flags=flags) for name, one in _TUNED_FOR_FUNCTIONS.get(w.head_size, {}).items()}
+
+
 def of(case: Case) -> dict[str, Attend]:
     """The peers of a case that has a pattern or a function, by name."""
-    tuned = _TUNED.get(case.workload.block_size)
-    found = {"flex": tuned and flex(case, tuned), "flex-default": flex(case, None), "varlen": varlen(case)}
+    found = {name: settings and flex(case, settings) for name, settings in _tuned(case.workload).items()}
+    found |= {"flex-default": flex(case, None), "varlen": varlen(case)}
     return {name: attend for name, attend in found.items() if attend}
 
 

@@ -163,7 +163,7 @@ def _table_layout(table: torch.Tensor) -> TableLayout:
     return TableLayout(table.shape, _table_strides(table.shape, table.stride()), table.dtype, not table.data_ptr() % 16)
 
 
-def _is_huge(tensor: torch.Tensor) -> bool:
+def is_huge(tensor: torch.Tensor) -> bool:
     return max(tensor.numel(), *tensor.stride(), 0) >= _MOST_CAPTURED
 
 
@@ -214,7 +214,7 @@ class Problem(NamedTuple):
             needs,
             any(needs) and torch_internals.is_deterministic(),
             query.dtype == torch.float32 and torch_internals.allows_tf32(),
-            huge_captures=any(map(_is_huge, captured)),
+            huge_captures=any(map(is_huge, captured)),
         )
 
     def along(self, directions: Sequence[Direction]) -> Problem:
@@ -360,7 +360,9 @@ class Problem(NamedTuple):
 
 def is_worth_a_copy(tensors: Sequence[torch.Tensor], tokens: int) -> bool:
     """Whether a mask's tensors are so small that comparing them with copies is cheap, and takes linear memory."""
-    return sum(tensor.numel() for tensor in tensors) <= min(_COPIED_PER_TOKEN * tokens + _ALWAYS_COPIED, _MOST_CAPTURED)
+    return sum(tensor.numel() for tensor in tensors) <= min(
+        _COPIED_PER_TOKEN * tokens + _ALWAYS_COPIED, _MOST_CAPTURED
+    )
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -19,7 +19,6 @@ from torch import Tensor
 from .. import _dispatch
 from .._backends import registry, triton
 from .._backends.triton.heuristics.kernel_choice import has_large_head
-from .._core import features
 from .._core.functions.recording import Recording
 from .._core.precisions import EXACT
 from .._core.problem import Layout, Needs, Options, Problem
@@ -50,7 +49,7 @@ def _fuses(
 ) -> bool:
     """Whether our fused kernels take a function with such a query, key and value. The last argument keys the cache."""
     forced = _dispatch.forced_name(None)
-    if forced not in (None, registry.TRITON) or features.MASK_FUNCTION not in triton.FEATURES:
+    if forced not in (None, registry.TRITON):
         return False
     query, key, value = (Layout(x, (math.prod(x[1:]), math.prod(x[2:]), x[3], 1), dtype) for x in shapes)
     plain = Problem(query, key, value, None, (), 0, False, False, 0, False, Options(1.0), Needs(), False, False)

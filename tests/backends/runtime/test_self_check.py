@@ -16,9 +16,11 @@ from snugattn._backends.triton.kernel_set import PORTABLE
 from snugattn._backends.triton.variant import Role, Tile
 from snugattn._core.problem import Inputs, Needs, Options, Problem
 from snugattn._core.visibility import Band
+from snugattn._front.arguments import normalise
 from snugattn._hardware import devices
 
 from support.caches import forget_plans
+from support.functions import Formula
 from support.sites import Site, needs_hopper, needs_interpreter, operands, served
 
 HALF = torch.float16
@@ -27,6 +29,17 @@ HALF = torch.float16
 class WritesNothing(Interpreted):
     def bind(self, ctas, *arguments):
         return lambda tensors: None
+
+
+def first_wrong(problem, broken):
+    cpu = devices.describe(torch.device("cpu"))
+    kernels = {}
+    for role in kernel_choice.roles(problem, cpu):
+        build = next(tile_choice.candidates(role, problem, cpu))
+        small = Tile(16, 16, 4, 1, (16, 16) if role is Role.BACKWARD else None)  # keeps the interpreter's work short
+        build = build._replace(tile=small)
+        kernels[role] = (WritesNothing if role is broken else Interpreted)(build, PORTABLE.recipe(build, None))
+    return self_check.first_wrong(PORTABLE.trials(problem, cpu, kernels), cpu)
 
 
 @needs_interpreter
@@ -46,16 +59,25 @@ def test_the_kernel_at_fault_is_named(size, broken):
     problem = Problem.of(
         inputs, Options(scale=0.1, dropout=0.1, return_lse=True, band=Band(end_right=0)), Needs(True, True, True, True)
     )
-    cpu = devices.describe(torch.device("cpu"))
-    kernels = {}
-    for role in kernel_choice.roles(problem, cpu):
-        build = next(tile_choice.candidates(role, problem, cpu))
-        small = Tile(16, 16, 4, 1, (16, 16) if role is Role.BACKWARD else None)  # keeps the interpreter's work short
-        build = build._replace(tile=small)
-        kernels[role] = (WritesNothing if role is broken else Interpreted)(build, PORTABLE.recipe(build, None))
     state = torch.get_rng_state()
-    assert self_check.first_wrong(PORTABLE.trials(problem, cpu, kernels), cpu) is broken
+    assert first_wrong(problem, broken) is broken
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    ("text", "broken"),
+    [
+        ("s.tanh() + row[i - j]", Role.FORWARD),
+        ("s.tanh() + row[i - j]", Role.BACKWARD),
+        ("s * 1e4 + row[h]", None),
+        ("s + (i - j).log()", None),
+    ],
+)
+def test_a_wrong_kernel_is_told_from_a_strange_function(text, broken):
+    formula = Formula(text, learnt={"row": torch.zeros(9, requires_grad=True)})
+    inputs, options = normalise(*operands(1, 2, 99, 99, 16, HALF), score=formula.function(formula.learnt))
+    assert first_wrong(Problem.of(inputs, options, Needs(True, learnt="row" in text)), broken) is broken
 
 
 @pytest.fixture

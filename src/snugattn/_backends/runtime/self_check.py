@@ -6,6 +6,7 @@ Compilers do miscompile, so no kernel serves a user's call on a card before it h
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -71,7 +72,8 @@ class Trial(Generic[_Role]):
     sample: Sample
     reference: Run  # gets the sample in float64, on the CPU
     checks: Mapping[_Role, Check]  # in the order in which the kernels run, since each reads what earlier ones wrote
-    least_sizes: Mapping[str, float]  # by result, what counts as its largest right value if that is less
+    # From the right results, what counts as each one's largest value if that is less. One with infinity is not checked.
+    least_sizes: Callable[[Mapping[str, Tensor]], Mapping[str, float]] = lambda right: {}
 
 
 def _results(sample: Sample, run: Run) -> dict[str, Tensor]:
@@ -94,14 +96,13 @@ def _results(sample: Sample, run: Run) -> dict[str, Tensor]:
 def _first_wrong(trials: Iterable[Trial[_Role]], where: torch.device) -> _Role | None:
     for trial in trials:
         right = _results(trial.sample.in_float64(), trial.reference)
-        # A user's function may be NaN on made-up tensors, and then nothing can be said.
-        is_defined = not trial.sample.options.score or all(x.isfinite().all() for x in right.values())
+        least = trial.least_sizes(right)
         results_of = functools.cache(functools.partial(_results, trial.sample.converted(lambda x: x.to(where))))
         for role, (run, tolerances) in trial.checks.items():
             for name, tolerance in tolerances.items():
                 error = (results_of(run)[name] - right[name]).abs().max()
-                size = right[name].abs().max().clamp(min=trial.least_sizes.get(name, 0.0))
-                if is_defined and not error <= tolerance * size:  # which NaN fails too
+                size = right[name].abs().max().clamp(min=least.get(name, 0.0))
+                if least.get(name) != math.inf and not error <= tolerance * size:  # which NaN fails too
                     return role
     return None
 

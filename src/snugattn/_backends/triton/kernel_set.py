@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
@@ -35,8 +36,6 @@ from .variant import LISTS, SOFTMAXES, Build, Role, variant_of
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.float32: 1e-4}
 _INT8_TOLERANCE = 0.12  # right kernels reached 0.045 (H200)
 _SCORE_FUNCTION_TOLERANCE = 0.12  # a steep function multiplies the scores' rounding
-# A function may leave a result all but 0, as one that hides all keys but one does dQ. These then stand for its size.
-_LEAST_SIZES = {"learnt": 16.0, **dict.fromkeys(("output", "lse", "query", "key", "value", "bias"), 0.5)}
 OUTPUTS, GRADIENTS = ("output", "lse"), ("query", "key", "value")
 
 
@@ -151,12 +150,8 @@ class PortableKernels(KernelSet[Build]):
             role: Check(runs[role], {result: _tolerance(result, problem, kernels) for result in results})
             for role, results in writes.items()
         }
-        yield Trial(
-            sample,
-            Run(_reference_plan, problem.training),
-            checks,
-            _LEAST_SIZES if problem.options.has_functions else {},
-        )
+        trial = Trial(sample, Run(_reference_plan, problem.training), checks)
+        yield dataclasses.replace(trial, least_sizes=samples.least_sizes) if problem.options.has_functions else trial
 
 
 PORTABLE = PortableKernels()

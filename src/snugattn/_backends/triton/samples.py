@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ _LARGEST_HEAD = LARGEST_FUSED_HEAD + 8
 _BLOCKED_LENGTH = 4 * SCORE_CELL  # with a ragged end, a first, a middle and a last block of a large head's backward
 _ODD_PAGE = 24  # stands for every page size that no kernel is compiled for
 _CAPTURED_LENGTH = 97
+_LEAST_SIZE, _LEAST_LEARNT_SIZE, _STEEP_LSE = 0.5, 16.0, 256.0
 _CPU = torch.device("cpu")
 
 
@@ -60,6 +62,19 @@ def _captured(kind: recording.TensorKind, generator: torch.Generator) -> Tensor:
     if kind.dtype == torch.bool:
         return values > 0.25
     return (values + 0.5 if kind.dtype.is_floating_point else values * 4 + 1).to(kind.dtype)
+
+
+def least_sizes(right: Mapping[str, Tensor]) -> dict[str, float]:
+    """What to measure the results of a call with a function against, which may do anything with made-up tensors.
+
+    It may leave a result all but 0, as hiding all keys but one does dQ. It may be NaN, and then nothing can be said. Or
+    it may be so steep that the scores' gradient is all rounding.
+    """
+    if not all(result.isfinite().all() for result in right.values()):
+        return dict.fromkeys(right, math.inf)
+    found = dict.fromkeys(right, _LEAST_SIZE) | {"learnt": _LEAST_LEARNT_SIZE}
+    is_steep = right["lse"].abs().max() > _STEEP_LSE
+    return found | dict.fromkeys(("query", "key", "learnt") if is_steep else (), math.inf)
 
 
 def sample_of(problem: Problem, queries: int, keys: int) -> Sample:

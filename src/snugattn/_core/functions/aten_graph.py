@@ -148,18 +148,15 @@ def _trace(
     captured, score = _stand_ins(text, integers, floats), arguments[0].requires_grad_()
     with tracer:
         result = recording.replay(text, arguments, captured, read, notice)
-        slopes: Sequence[Tensor | None] = [None] * (1 + len(learnt))
-        if fixed is not None and isinstance(result, Tensor) and result.requires_grad:
-            spread = result if result.ndim else result + torch.zeros_like(score)
-            slopes = _slopes(spread, [score, *learnt])
+    slopes: Sequence[Tensor | None] = [None] * (1 + len(learnt))
+    if fixed is not None and isinstance(result, Tensor) and result.requires_grad:
+        total = result.sum()  # given a gradient in its place, autograd would import SymPy, which takes seconds
+        with tracer:
+            slopes = torch.autograd.grad(total, [score, *learnt], allow_unused=True)
     result_node, slope = tracer.node_of(result), None if slopes[0] is None else tracer.node_of(slopes[0])
     pairs = zip(learnt, slopes[1:], strict=True)
     gather_slopes = tuple((tracer.node_of(x), tracer.node_of(slope)) for x, slope in pairs if slope is not None)
     return Graph(tuple(tracer.nodes), result_node, slope, gather_slopes)
-
-
-def _slopes(result: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    return torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -27,8 +28,8 @@ class Untraceable(TypeError):
     """A score or mask function does something that cannot be done for each score alone."""
 
 
-@torch_internals.constant_when_compiled
-def name_of(function: Any) -> str:
+@functools.lru_cache(1024)
+def _name_of(function: Any) -> str:
     """The function's name in a recording. For one that has none there, its own name after a question mark."""
     name = getattr(function, "__name__", "")
     if getattr(function, "__module__", None) == "_operator":  # as Dynamo has them
@@ -41,6 +42,11 @@ def name_of(function: Any) -> str:
                 return f"{namespace}.{own}"
     is_method = name.startswith("__") or getattr(function, "__qualname__", "").startswith("Tensor")
     return f"Tensor.{name}" if is_method else f"?{name}"
+
+
+@torch_internals.constant_when_compiled
+def name_of(function: Any) -> str:
+    return _name_of(function)
 
 
 @torch_internals.constant_when_compiled

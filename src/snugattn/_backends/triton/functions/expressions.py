@@ -203,8 +203,10 @@ class Expressions:
             found = f"{'-' if name == 'neg' else '~'}{x}"
         elif sign:
             found = f"{x} {sign} {rest[0]}"
+        elif name in ("abs", "minimum", "maximum"):
+            found = f"tl.{name}({', '.join((x, *rest))})"
         else:
-            found = f"{'integer_' if name in ('floor_divide', 'remainder', 'pow') else 'tl.'}{name}({', '.join((x, *rest))})"
+            found = f"integer_{name}({x}, {rest[0]})"
         return f"({found}).to({self.type_of(index)})"
 
     def _by_constant(self, index: int, working: str) -> str | None:

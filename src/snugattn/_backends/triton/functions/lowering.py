@@ -87,6 +87,8 @@ _REWRITES: aten_graph.Rewrites = {
     "sinh": lambda x: (torch.expm1(x) - torch.expm1(-x)) * 0.5,
     "cosh": lambda x: (torch.exp(x) + torch.exp(-x)) * 0.5,
     "tan": lambda x: torch.sin(x) / torch.cos(x),
+    "tanh_backward": lambda gradient, y: gradient * (1 - y * y),  # PyTorch's own would import SymPy
+    "sigmoid_backward": lambda gradient, y: gradient * (y * (1 - y)),
     "isnan": lambda x: x != x,
     "logical_and": lambda x, y: x.bool() & y.bool(),
     "logical_or": lambda x, y: x.bool() | y.bool(),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from ...._core.functions import recording
 from ...._core.problem import Problem
 from ...._hardware import cards
 from ...._hardware.devices import Device
@@ -23,6 +24,7 @@ _SMALLEST = 16  # rows that an MMA needs
 _LARGE_BLOCK = 64  # a layout with smaller blocks gets tiles of its own
 _APPENDED_HEADS = 8  # of one token, that a CTA writes to a cache
 _COMPARED_BYTES = 2048  # of a mask function's tensor, by one CTA
+_LONG_FUNCTIONS = 48  # steps of their recordings
 _TINY = 32  # queries
 _LARGEST_OVERHANGING_HEAD = 64  # for which Turing gives tiny tiles to sequences just longer than a usual one
 _SHORT = 224  # the longest sequence that gets the `short` tiles. The next two replace it on a well-filled H100
@@ -55,7 +57,7 @@ def _table(
 ) -> tile_tables.Table:
     """The rows of the kernel's tables that suit the problem, best first."""
     if variant.rule or variant.score:  # whatever the lengths are, since a function's kernels are never in a cache
-        return choices.functions + choices.busy
+        return (choices.learning if variant.learns else ()) + choices.functions
     short = choices.tiny if _is_tiny(problem, device) else ()
     short += choices.short if _is_short(role, problem, variant, device) else ()
     if variant.bias or variant.dropout:
@@ -69,8 +71,9 @@ def _table(
 
 
 def _without_cap(tile: Tile, variant: Variant) -> Tile:
-    """The tile without its cap on registers, where that would spill: with two extras, or with a bias in backward."""
-    crowded = variant.score_extras > 1 or (variant.bias and tile.dkdv)
+    """The tile with no cap on registers where that would spill: with two extras, long functions or backward's bias."""
+    steps = sum(len(recording.steps_of(function.text)) for function in (variant.rule, variant.score) if function)
+    crowded = variant.score_extras > 1 or steps > _LONG_FUNCTIONS or (variant.bias and tile.dkdv)
     return tile._replace(registers=None) if crowded else tile
 
 

@@ -25,6 +25,7 @@ class Choices(NamedTuple):
     short: Table = ()  # many sequences a few tiles long: most tiles are edges, so one pipelined loop takes them all
     tiny: Table = ()  # many sequences that would leave most of a usual tile empty
     functions: Table = ()  # a score or mask function
+    learning: Table = ()  # a score function's learnt tensors need a gradient
 
 
 class Family(NamedTuple):
@@ -65,7 +66,7 @@ HOPPER_HALF = Family(
         ),
         short=((160, _in_one_loop(64, 32, 4, 3)),),
         tiny=_TINY_FORWARD,
-        functions=((64, Tile(64, 64, 4, 3, registers=128)), (128, Tile(64, 64, 4, 3))),
+        functions=((64, Tile(64, 64, 4, 3, registers=128)), (128, Tile(64, 64, 4, 3)), (160, Tile(64, 32, 4, 3))),
     ),
     Choices(
         usual=(
@@ -87,6 +88,8 @@ HOPPER_HALF = Family(
         sparse=((64, Tile(64, 64, 4, 3, (32, 64), one_loop=True, dkdv_one_loop=True, registers=168)),),
         short=((128, _in_one_loop(64, 32, 4, 3, (32, 64))),),
         tiny=_TINY_BACKWARD,
+        functions=((64, Tile(64, 64, 4, 3, (32, 64), registers=168)), (128, Tile(64, 32, 4, 3, (32, 64)))),
+        learning=((64, Tile(64, 32, 4, 3, (32, 64), registers=168)),),
     ),
     Choices(
         usual=(
@@ -136,6 +139,7 @@ PORTABLE_HALF = Family(
         masked=((64, Tile(128, 64, 4, 2)),),
         short=((80, _in_one_loop(64, 32, 4, 2)), (128, _in_one_loop(128, 32, 4, 2))),
         tiny=_TINY_FORWARD,
+        functions=((64, Tile(128, 64, 4, 2)), (128, Tile(128, 32, 4, 2)), (160, Tile(64, 32, 4, 2))),
     ),
     Choices(
         usual=(
@@ -150,6 +154,7 @@ PORTABLE_HALF = Family(
         ),
         busy=((96, Tile(64, 32, 4, 2, (32, 64))), (160, Tile(64, 32, 4, 2, (16, 64)))),
         tiny=_TINY_BACKWARD,
+        functions=((128, Tile(64, 32, 4, 2, (32, 64))),),
     ),
     Choices(usual=((64, Tile(128, 32, 4, 2)), (128, Tile(64, 32, 4, 2)), (256, Tile(64, 16, 4, 1)))),
     Choices(

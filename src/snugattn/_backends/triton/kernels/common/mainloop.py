@@ -6,7 +6,8 @@ hidden scores.
 
 Two loops, one for inner tiles and one for edge tiles, spare the inner ones both costs, but pipeline only those.
 `spec.one_loop` pipelines every tile, which suits short loops, and masks, whose partly hidden tiles may be anywhere. It
-branches round the masking (`spec.branches`), unless that is as cheap as one comparison with the length.
+branches round the masking (`spec.branches`), unless that is as cheap as one comparison with the length. A mask function
+always has one loop: with a branch in the first of two, ptxas often makes each of Hopper's wgmmas wait for the last.
 """
 
 import triton
