@@ -360,9 +360,7 @@ class Problem(NamedTuple):
 
 def is_worth_a_copy(tensors: Sequence[torch.Tensor], tokens: int) -> bool:
     """Whether a mask's tensors are so small that comparing them with copies is cheap, and takes linear memory."""
-    return sum(tensor.numel() for tensor in tensors) <= min(
-        _COPIED_PER_TOKEN * tokens + _ALWAYS_COPIED, _MOST_CAPTURED
-    )
+    return sum(tensor.numel() for tensor in tensors) <= min(_COPIED_PER_TOKEN * tokens + _ALWAYS_COPIED, _MOST_CAPTURED)
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

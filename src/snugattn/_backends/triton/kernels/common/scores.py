@@ -26,6 +26,7 @@ from .seqlen import SeqlenInfo, Sizes, flat_head_index, inside
 from .spec import Spec, TableForm
 
 _HUGE_MAX = tl.constexpr(2.0**28)  # in base 2. Up to here, rounding it moves the top weight by at most 2^8
+_SMALL_HEAD = tl.constexpr(64)  # above it a second branch for masking costs more than it saves
 
 
 class Scoring(NamedTuple):
@@ -256,7 +257,7 @@ def compute_scores(
         diagonal = inputs.queries + (scorer.sequence.keys.stop - scorer.sequence.queries.stop)
         scores = tl.fma(-scorer.slope, tl.abs(diagonal.to(tl.float32) - inputs.keys.to(tl.float32)), scores)
     unmasked = scores
-    if spec.has_rule and not (spec.left or spec.right):
+    if spec.has_rule and spec.qk.size <= _SMALL_HEAD and not (spec.left or spec.right):
         # A function may mask most tiles, so the sequence's ends, which few of them cross, have a branch of their own.
         if apply_mask:
             scores = _hidden_unless(_apply_masks(tl.cast(True, tl.int1), scorer, inputs, spec), scores, spec)
