@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from snugattn._backends.tiled import blocks
@@ -27,6 +27,7 @@ def check_a_random_call(site, chance, longest, tangents=False):
     draws, scores = Draws(chance, chance), (batches, key_heads * group, queries, keys)
     options = random_options(draws, scores, dtype, 3) | {"mask": random_pattern(draws, scores, site.device)}
     *inputs, d_output = random_operands(chance, scores, key_heads, heads, dtype)
+    note(f"scores {scores}, heads {heads}, {dtype}, {options}")
     site.check(*inputs, d_output=d_output, **options, **random_derivatives(chance, options) if tangents else {})
 
 

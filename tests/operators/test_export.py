@@ -82,10 +82,17 @@ def test_the_operators_keep_the_schemas_that_stored_programs_name():
 
 
 def test_the_schemas_name_every_input_and_option_in_order():
-    for name in SCHEMAS:
-        arguments = [argument.name for argument in getattr(torch.ops.snugattn, name).default._schema.arguments]
-        assert [*arguments[: arguments.index("needs")], "precision"] == [*Inputs._fields, *Options._fields]
+    def arguments_of(name):
+        return [argument.name for argument in getattr(torch.ops.snugattn, name).default._schema.arguments]
+
+    for_functions = ["rule", "score", "integers", "floats", "learnt", "captured"]
+    others = [field for field in (*Inputs._fields, *Options._fields) if field not in for_functions]
+    assert len(others) + len(for_functions) == len(Inputs._fields) + len(Options._fields)
+    for name in {name.removesuffix("_with_functions") for name in SCHEMAS}:
+        arguments = arguments_of(name)
+        assert [*arguments[: arguments.index("needs")], "precision"] == others
         assert (arguments[-1] == "precision") == (name == "forward")
+        assert arguments_of(f"{name}_with_functions") == for_functions + arguments
 
 
 @pytest.mark.parametrize("record", ["Inputs", "Options"])

@@ -11,6 +11,7 @@ from snugattn._core.problem import Needs, Problem
 from snugattn._front import api
 from snugattn._hardware import devices
 
+from support.functions import Formula
 from support.patterns import Pattern, random_layout
 from support.sites import Site, operands
 
@@ -226,6 +227,8 @@ def calls_for_row(dtype, kind, size):
         "busy": [{"bias": torch.randn(queries, keys)}, {"dropout": 0.25}],
         "masked": [{"mask": Pattern(tensors=[torch.rand(queries, keys) < 0.9])}],
         "sparse": [{"mask": Pattern([(200, 9, "top_left")])}],
+        "functions": [{"mask": Pattern(formulas=[Formula("(j <= i) | (j < 70)")])}],
+        "learning": [{"score": Formula("s + table[i - j]", learnt={"table": torch.randn(700, requires_grad=True)})}],
     }.get(kind, [{}])
     if dtype == "float32" and size > 96:  # only a sparse call is fused
         choices = [{"mask": Pattern(layouts=[random_layout(queries, keys, 128, density=0.7)])}]
@@ -238,7 +241,9 @@ def test_the_calls_for_a_row_reach_its_tile(card, dtype):
 
     def tile_of(role, inputs, options):
         options = options | ({"mask": options["mask"].mask()} if "mask" in options else {})
-        return builds(Problem.of(*api.normalise(*inputs, **options), Needs(True, True, True)), device)[role].tile
+        options |= {"score": score.function(score.learnt)} if (score := options.get("score")) else {}
+        needs = Needs(True, True, True, learnt=score is not None)
+        return builds(Problem.of(*api.normalise(*inputs, **options), needs), device)[role].tile
 
     for role, kind, size, tile in table_rows(card, dtype):
         assert tile in [tile_of(role, *call) for call in calls_for_row(dtype, kind, size)], (role, kind, size)

@@ -15,7 +15,7 @@ from ..._core.functions.recording import Recording
 from ..._core.problem import Problem, is_worth_a_copy
 
 _LEAST_SIDE = {True: 64, False: 128}  # by whether the call is on the host
-_MOST_CELLS = 1024  # along an axis. Longer calls get larger cells, which bounds the memory
+_CELLS_PER_TOKEN = 16  # at most. Very long calls get larger cells, which keeps the memory linear
 _ELEMENTS_AT_ONCE = 1 << 21
 _MOST_KEPT = 32
 
@@ -58,7 +58,9 @@ def cells_of(rule: Recording, problem: Problem, device: torch.device) -> Cells |
     Kept cells serve any call whose captured tensors have the same values, however those were changed in between.
     """
     on_host, tensors = device.type == "cpu", rule.captured.tensors
-    side = max(_LEAST_SIDE[on_host], -(-max(problem.queries, problem.keys) // _MOST_CELLS))
+    side = _LEAST_SIDE[on_host]
+    while _CELLS_PER_TOKEN * side * side < min(problem.queries, problem.keys):
+        side *= 2
     if min(problem.queries, problem.keys) <= side or (tensors and not on_host):
         return None
     sizes = (*problem.rule_heads, problem.queries, problem.keys)
