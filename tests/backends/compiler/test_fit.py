@@ -41,9 +41,9 @@ CASES = {
     "mask as bits": "64, 'float16', mask=dense_mask()",
 }
 # sm_86 gets every case. sm_90 has tiles of its own, which the GPU tier runs, so it gets the largest and the smallest.
-# The other targets have sm_86's tiles. AMD's two have one compiler and 64 KiB, so they share the kinds of kernel. sm_100
-# has room for all, and gets those that take most of its tensor memory. The rest have sm_86's matrix instructions and at
-# least its memory.
+# The other targets have sm_86's tiles. AMD's two have one compiler and 64 KiB, so they share the kinds of kernel.
+# sm_100 has room for all, and gets those that take most of its tensor memory. The rest have sm_86's matrix instructions
+# and at least its memory.
 # With --whole-fit, every target gets every case.
 USUAL = {
     **dict.fromkeys(("sm_80", "sm_89"), ("decode",)),
