@@ -42,14 +42,14 @@ CASES = {
 }
 # sm_86 gets every case. sm_90 has tiles of its own, which the GPU tier runs, so it gets the largest and the smallest.
 # The other targets have sm_86's tiles. AMD's two have one compiler and 64 KiB, so they share the kinds of kernel.
-# sm_100 has room for all, and gets those that take most of its tensor memory. The rest have sm_86's matrix instructions
+# sm_100 has room for all, and gets a few that take much of its tensor memory. The rest have sm_86's matrix instructions
 # and at least its memory.
 # With --whole-fit, every target gets every case.
 USUAL = {
     **dict.fromkeys(("sm_80", "sm_89"), ("decode",)),
     "sm_90": ("head 256", "float32", "float32 head 160", "every option", "decode", "jvp"),
     "sm_120": ("cross", "large head"),
-    "sm_100": ("large head", "float32 head 160", "head 256", "decode", "jvp"),
+    "sm_100": ("large head", "head 256", "decode"),
     "gfx942": ("head 160", "large head", "float32", "every option", "decode", "jvp"),
     "gfx1100": ("float32 head 160", "head 256", "decode", "padded decode", "mask as bits"),
 }
