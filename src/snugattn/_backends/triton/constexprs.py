@@ -157,12 +157,8 @@ def _functions(role: KernelRole, variant: Variant, tile: Tile, dialect: Dialect,
     """The fields of `Spec` for the mask function and the score function."""
     over_queries = over_queries or role is Role.D_QUERY_LIST
     looped, step = (QUERY, tile.queries) if over_queries else (KEY, tile.keys)
-    target, rule, score = (
-        Target(looped, step, variant.dtype != torch.float32, dialect.takes_ptx),
-        variant.rule,
-        variant.score,
-    )
-    learns = variant.learns and not over_queries
+    target = Target(looped, step, variant.dtype != torch.float32, dialect.takes_ptx)
+    rule, score, learns = variant.rule, variant.score, variant.learns and not over_queries
     return {
         "has_rule": rule is not None,
         "has_score": score is not None,

@@ -33,9 +33,8 @@ def lengths_for(builds: Sequence[Build], variant: Variant) -> tuple[int, int]:
     """Numbers of queries and keys that fill every pipeline and reach every kind of tile, with ragged ends."""
     tiles = [build.tile for build in builds]
     tiles += [tile.of_dkdv() for tile in tiles if tile.dkdv]
-    spare = (
-        2 if variant.masks or variant.rule or variant.left or variant.packed else 1
-    )  # tiles that the pipeline does not get
+    # These are the tiles that the pipeline does not get.
+    spare = 2 if variant.masks or variant.rule or variant.left or variant.packed else 1
     queries = max(tile.queries * (tile.stages + spare) for tile in tiles)
     keys = max(tile.keys * (tile.stages + spare) for tile in tiles)
     if variant.int8:

@@ -34,8 +34,7 @@ class _Twins(torch.overrides.TorchFunctionMode):
     def twin_of(self, found: Element | Row) -> Any:
         if isinstance(found, Row):
             return _TwinRow(self, found)
-        dtype = aten_graph.dtype_of(";".join([*self.tape.steps, f"return {found.value}"]), self.tape.dtype)
-        twin = torch.empty((0, len(self.pairs)), dtype=dtype, device=found.device)
+        twin = torch.empty((0, len(self.pairs)), dtype=found.dtype, device=found.device)
         self.pairs.append((twin, found))
         return twin
 

@@ -77,25 +77,13 @@ class Expressions:
         """The node's value, in the wanted type if one is given."""
         node, own = self.nodes[index], self.type_of(index)
         if node.operator == "constant":
-            number = (
-                float(node.detail)
-                if node.dtype.is_floating_point
-                else int(node.detail == "True" or (node.detail != "False" and node.detail))
-            )
-            return self._constant(number, wanted or own)
+            return _constant(node, wanted or own)
         if index not in self._values:
             self._values[index] = self.let(self._expression(index))
         found = self._values[index]
         return (
             found if wanted in (None, own) else f"as_flag({found} != 0)" if wanted == _BOOL else f"{found}.to({wanted})"
         )
-
-    def _constant(self, number: float, wanted: str) -> str:
-        if wanted == _FLOAT:
-            return (
-                f'tl.cast(float("{torch.tensor(float(number), dtype=torch.float32, device="cpu").item()}"), {_FLOAT})'
-            )
-        return f"tl.cast({bool(number) if wanted == _BOOL else int(number)}, {wanted})"
 
     def _expression(self, index: int) -> str:
         node = self.nodes[index]
@@ -246,10 +234,8 @@ class Expressions:
 
     def _gather(self, index: int) -> str:
         kind: TensorKind = self.nodes[index].detail
-        address, facts = (
-            f"as_bytes({self.given('pointer', kind.place)})",
-            [self.facts[x] for x in self.nodes[index].operands],
-        )
+        address = f"as_bytes({self.given('pointer', kind.place)})"
+        facts = [self.facts[x] for x in self.nodes[index].operands]
         for axis in sorted(range(kind.axes), key=lambda axis: self._cost(facts[axis])):
             stride = f"{self.given('stride', kind.place, axis)} * {kind.dtype.itemsize}"
             address = self.let(f"{address} + bytes_to({self.position(index, axis)}, {stride})")

@@ -15,7 +15,7 @@ from ...._core.functions.recording import KEY, QUERY, SCORE
 from .conditions import Conditions
 from .expressions import Expressions, Target
 from .kernel_function import KernelFunction
-from .lowering import graph_of, needed
+from .lowering import needed
 
 _PLACE = "batch, head, queries, keys, start, given"
 # A slope that is made of these alone is finite wherever the score is.
@@ -66,10 +66,7 @@ def _learnt_offset(code: Expressions, gather: int) -> str:
 def _add_learnt_gradient(code: Expressions, gather: int, values: str, rows: int) -> None:
     """Adds a tile's gradients to one gather's tensor. Those known to fall on one element are summed first."""
     facts = code.facts[gather]
-    if facts.drift == 0 and facts.axes >= {
-        QUERY,
-        KEY,
-    }:  # a diagonal of the tile has one element, as by relative position
+    if facts.drift == 0 and facts.axes >= {QUERY, KEY}:  # as by relative position, each diagonal reads one element
         skewed = code.let(f"skewed({values})")
         for wraps in range(math.ceil((rows - 1) / code.target.step) + 1):
             first = code.let(f"first_query + {wraps * code.target.step}")
@@ -89,7 +86,7 @@ def of_gradient(function: KernelFunction, target: Target, learning_rows: int) ->
     Given the rows of a tile of (queries, keys), it also adds the learnt tensors' gradients to `total`.
     """
     code = Expressions(function, target, [])
-    slope = graph_of(function).slope
+    slope = code.graph.slope
     result = "tl.zeros_like(d_scores)" if slope is None else _times_slope(code, slope)
     for gather, gather_slope in code.graph.gather_slopes if learning_rows else ():
         _add_learnt_gradient(code, gather, _times_slope(code, gather_slope), learning_rows)
