@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 HAS_GPU = torch.cuda.is_available()
@@ -35,6 +36,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever of our modules are imported, so a seed alone would not fix a case.
+providers.is_local_module_file = lambda _: False
 
 
 def pytest_addoption(parser):

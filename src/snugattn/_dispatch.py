@@ -123,11 +123,6 @@ def _reasons(backend: Backend, problem: Problem, used: frozenset[str], device: D
     return [*map(Reason, causes), *backend.reasons(problem, device, forced)]
 
 
-def accepts(name: str, problem: Problem, device: Device) -> bool:
-    """Whether a back end has no reason to decline the problem. Compiles nothing."""
-    return not _reasons(_BACKENDS[name], problem, features.of_problem(problem), device, False)
-
-
 def _mixed_patterns(problem: Problem, used: frozenset[str], device: Device, earlier: Iterable[str]) -> list[Reason]:
     """Why PyTorch's kernels may not draw their own dropout for a call that these back ends have declined.
 

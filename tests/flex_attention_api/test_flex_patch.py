@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention as flex
 
 import snugattn
 from snugattn._front.arguments import normalise
-from snugattn._front.flex import fused
+from snugattn._front.flex import inductor_choice
 from snugattn._hardware import devices
 from snugattn._integrations.torch_flex import stand_in
 
@@ -77,18 +77,57 @@ def test_a_compiled_call_is_left_without_a_fused_kernel_or_a_known_compiler():
     assert calls == {"stock": 1}
 
 
-@needs_triton
-@pytest.mark.parametrize(
-    ("dtype", "size", "expected"),
-    [(torch.float16, 256, True), (torch.float32, 64, True), (torch.float16, 512, False), (torch.float64, 64, False)],
-)
-def test_which_compiled_calls_are_fused(monkeypatch, dtype, size, expected):
-    monkeypatch.setattr(devices, "describe", lambda _: devices.named("A100"))
+@pytest.fixture
+def card(monkeypatch):
+    """Has the choice made for a card of the given name, whose Triton works."""
     monkeypatch.setattr("snugattn._backends.compiler.toolchain.interpreting", lambda: False)
     monkeypatch.setattr("snugattn._backends.compiler.toolchain.reasons", lambda *_: [])
-    inputs, options = normalise(*operands(size=size, dtype=dtype), mask=snugattn.masks.Function(causal), score=distance)
-    assert fused.takes(inputs, options) == expected
-    assert not fused.takes(inputs._replace(query=inputs.query[:, :, :1]), options)
+    return lambda name: monkeypatch.setattr(devices, "describe", lambda _: devices.named(name))
+
+
+def is_ours(query, key):
+    return inductor_choice.is_ours(*normalise(query, key, key, mask=snugattn.masks.Function(causal), score=distance))
+
+
+def sixteen_heads(length, size, dtype=torch.float16):
+    return torch.empty(1, 16, length, size, dtype=dtype)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("name", "queries", "keys", "size", "dtype", "expected"),
+    [
+        ("H100", 8192, 8192, 128, torch.float16, True),
+        ("H100", 8191, 8192, 128, torch.float16, False),
+        ("H100", 4096, 4096, 128, torch.float32, True),
+        ("A100", 4096, 4096, 128, torch.float16, True),
+        ("A100", 512, 512, 128, torch.float16, False),
+        ("RTX 3060", 512, 512, 128, torch.float16, True),
+        ("RTX 3060", 512, 512, 64, torch.float16, False),
+        ("RTX 3060", 16, 8192, 128, torch.float16, False),
+        ("MI300X", 512, 512, 128, torch.float16, False),
+        ("A100", 8192, 8192, 512, torch.float16, False),
+        ("A100", 8192, 8192, 64, torch.float64, False),
+    ],
+    ids=str,
+)
+def test_which_compiled_calls_are_served(card, name, queries, keys, size, dtype, expected):
+    card(name)
+    with served() as calls:
+        assert is_ours(sixteen_heads(queries, size, dtype), sixteen_heads(keys, size, dtype)) == expected
+    assert calls["stock"] == (not expected)
+
+
+@needs_triton
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="before, Dynamo cannot tell whether a size may be guarded")
+def test_dynamic_lengths_compile_once_on_each_side_of_the_choice(card):
+    card("H100")
+    graphs = []
+    choose = compiled(
+        lambda x: torch.full((), is_ours(x, x)), lambda graph, _: graphs.append(graph) or graph, dynamic=True
+    )
+    found = [bool(choose(sixteen_heads(length, 128))) for length in (500, 600, 9000, 10_000, 700)]
+    assert (found, len(graphs)) == ([False, False, True, True, False], 2)
 
 
 class Straight(torch.autograd.Function):

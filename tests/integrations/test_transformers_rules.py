@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import snugattn
 from snugattn._backends import triton
-from snugattn._core import features
 from snugattn._core.functions import recorder
 from snugattn._hardware import devices
 from snugattn._integrations import transformers_rule_choice as choice
@@ -47,7 +46,6 @@ def card(monkeypatch):
     def play(name):
         monkeypatch.setattr(choice, "devices", SimpleNamespace(describe=lambda _: devices.named(name)))
 
-    monkeypatch.setattr(triton, "FEATURES", triton.FEATURES | {features.MASK_FUNCTION})
     monkeypatch.setattr(triton, "toolchain", SimpleNamespace(interpreting=lambda: False, reasons=lambda *_: []))
     choice._fuses.cache_clear()
     yield play
@@ -217,7 +215,7 @@ def test_which_masks_are_recorded(name, shape, expected, card):
 )
 def test_which_layers_get_the_function(name, dtype, size, autocast, expected, card, monkeypatch):
     card(name)
-    monkeypatch.setattr(choice, "_LEAST_WORK", 0)
+    monkeypatch.setattr(choice.function_choice, "LEAST_WORK", 0)
     mask, layer = make_mask(**arguments(prefix(4), 128, 128)), operands(128, size, dtype=dtype)
     with torch.autocast("cpu", enabled=autocast):
         exact, int8 = (for_attention(mask, 128, 128, layer=(*layer, x)) for x in ("exact", "int8"))

@@ -168,12 +168,6 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 
 @constant_when_compiled
-def _is_exporting() -> bool:
-    """Dynamo's own answer to this question is always yes in some releases, and torch 2.6 does not have it."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
-
-
-@constant_when_compiled
 def compiler_name() -> str:
     """Under Dynamo, the name of the back end that will get the graph, such as "inductor". Nothing for an export."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -181,7 +175,7 @@ def compiler_name() -> str:
     output = InstructionTranslator.current_tx().output
     splitter = getattr(output.compiler_fn, "__self__", None)  # DistributedDataParallel puts one before the back end
     compiler = getattr(splitter, "backend_compile_fn", output.compiler_fn)
-    return "" if output.export or _is_exporting() else getattr(compiler, "__name__", "")
+    return "" if output.export or tracing.is_exporting() else getattr(compiler, "__name__", "")
 
 
 @constant_when_compiled
@@ -248,7 +242,7 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
 
 def may_be_learnt(tensor: torch.Tensor) -> bool:
     """Whether a float tensor may be asked for a derivative: now, or when the program that is being exported runs."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or tracing.is_transformed() or _is_exporting()
+    return (tensor.requires_grad and torch.is_grad_enabled()) or tracing.is_transformed() or tracing.is_exporting()
 
 
 class PlainDispatchMode(_python_dispatch.TorchDispatchMode):

@@ -51,6 +51,11 @@ def hides_values(*tensors: Tensor | None) -> bool:
     return is_traced(*tensors) or _are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """Under Dynamo, PyTorch's function of this name always says yes in some releases. torch 2.6 does not have it."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def is_certain(claim: bool) -> bool:
     """Whether a claim about sizes holds. One about symbols must hold for all their values, so it adds no guard."""
     if type(claim) is bool and not is_compiling():
@@ -68,7 +73,7 @@ def at_most(size: int, most: int) -> bool:
     """
     if type(size) is int and not is_dynamo_compiling():
         return size <= most
-    may_guard = is_dynamo_compiling() and _DYNAMO_KNOWS_RANGES and not torch.compiler.is_exporting()
+    may_guard = is_dynamo_compiling() and _DYNAMO_KNOWS_RANGES and not is_exporting()
     if may_guard and not is_certain(size < _UNBOUNDED):
         from torch.fx.experimental.symbolic_shapes import guard_or_true
 

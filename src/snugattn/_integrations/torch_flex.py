@@ -56,7 +56,7 @@ def _is_ours(given: dict[str, Any]) -> bool:
 
 def _prepared(given: dict[str, Any], compiler: str) -> FlexCall | None:
     """The call as we would serve it, or None. PyTorch then serves it, or refuses it in its own words."""
-    from .._front.flex import call, fused
+    from .._front.flex import call, inductor_choice
 
     try:
         # After a graph break in here, Dynamo runs this function uncompiled, and would compile ours piece by piece.
@@ -68,7 +68,7 @@ def _prepared(given: dict[str, Any], compiler: str) -> FlexCall | None:
     for inputs, options in found.passes:
         if any(map(torch_internals.is_foreign, inputs.captured)):
             return None
-        if compiler == _INDUCTOR and not fused.takes(inputs, options):
+        if compiler == _INDUCTOR and not inductor_choice.is_ours(inputs, options):
             return None
     return found
 

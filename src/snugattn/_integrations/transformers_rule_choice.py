@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
-from .._backends import registry, triton
-from .._backends.triton.heuristics.kernel_choice import has_large_head
+from .._backends import registry
 from .._core.functions.recording import Recording
 from .._core.precisions import EXACT
-from .._core.problem import Layout, Needs, Options, Problem
+from .._core.problem import Needs, Options
+from .._front import function_choice
 from .._front.arguments import autocast_dtype
 from .._hardware import devices
 from .._hardware.cards import MOST_STOCK_GIB
@@ -30,7 +30,6 @@ from .transformers_rules import dense_shape
 Layer = tuple[Tensor, Tensor, Tensor, str]  # its query, key, value and precision
 
 _MOST_DENSE_BYTES = MOST_STOCK_GIB << 30
-_LEAST_WORK = 1 << 37  # B x Lq x Lk x the model's width. Unmasked, that is about 1 ms of an H100's forward
 _FEWEST_QUERIES = 128  # fewer are decoding's, which waits for the host or for memory however many keys there are
 _SMALL_WIDTH = 256  # for a configuration that does not say
 
@@ -48,14 +47,9 @@ def _fuses(
     shapes: tuple[tuple[int, ...], ...], dtype: torch.dtype, options: Options, where: torch.device, environment: object
 ) -> bool:
     """Whether our fused kernels take a function with such a query, key and value. The last argument keys the cache."""
-    forced = _dispatch.forced_name(None)
-    if forced not in (None, registry.TRITON):
-        return False
-    query, key, value = (Layout(x, (math.prod(x[1:]), math.prod(x[2:]), x[3], 1), dtype) for x in shapes)
-    plain = Problem(query, key, value, None, (), 0, False, False, 0, False, Options(1.0), Needs(), False, False)
-    if has_large_head(plain):  # even where a function would be fused, the large heads' passes are faster
-        return False
-    return not triton.reasons(plain._replace(options=options), devices.describe(where), forced is not None)
+    device = devices.describe(where)
+    # A head that is fused only for a function's sake is faster with a dense mask, in the large heads' passes.
+    return all(function_choice.fuses(shapes, dtype, x, Needs(), device) for x in (Options(1.0), options))
 
 
 def may_repay(shape: Sequence[int], config: object, device: torch.device) -> bool:
@@ -63,7 +57,8 @@ def may_repay(shape: Sequence[int], config: object, device: torch.device) -> boo
     if _is_too_large(shape):
         return True
     width = getattr(config, "hidden_size", None)
-    if shape[2] < _FEWEST_QUERIES or math.prod(shape) * (width if type(width) is int else _SMALL_WIDTH) < _LEAST_WORK:
+    work = math.prod(shape) * (width if type(width) is int else _SMALL_WIDTH)
+    if shape[2] < _FEWEST_QUERIES or work < function_choice.LEAST_WORK:
         return False
     plain = ((1, 1, shape[2], 64),) * 3
     return _fuses(plain, torch.float16, Options(1.0), device, _dispatch.environment())

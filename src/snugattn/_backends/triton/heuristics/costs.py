@@ -29,6 +29,11 @@ def repays(saved: float, launches: int, tensor_maps: int = 0) -> bool:
     return saved >= launches * (_LAUNCH_ON_HOST + _LAUNCH_ON_GPU) + tensor_maps * _TENSOR_MAP
 
 
+def slowness(dtype: torch.dtype, device: Device) -> int:
+    """How many times as long a step takes as it does on Hopper in half precision."""
+    return _SLOWER.get(device.target, _OTHERS_SLOWER) * (_FLOAT32_STEPS if dtype == torch.float32 else 1)
+
+
 def forward_microseconds(problem: Problem, device: Device) -> float:
     """The time of the portable forward's main loops, if only the band hides keys."""
     keys = problem.keys_in_band
@@ -36,5 +41,4 @@ def forward_microseconds(problem: Problem, device: Device) -> float:
         keys -= min(problem.queries, keys) // 2
     waves = max(cdiv(query_tiles(problem, _SIDE), device.sm_count), _LEAST_WAVES)
     features = max(problem.head_size, _SIDE) + max(problem.value_size, _SIDE)
-    slower = _SLOWER.get(device.target, _OTHERS_SLOWER) * (_FLOAT32_STEPS if problem.dtype == torch.float32 else 1)
-    return waves * cdiv(keys, _SIDE) * (_STEP * slower * features / (2 * _SIDE))
+    return waves * cdiv(keys, _SIDE) * (_STEP * slowness(problem.dtype, device) * features / (2 * _SIDE))
