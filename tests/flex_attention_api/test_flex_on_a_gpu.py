@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 import snugattn
-from snugattn._front import function_choice
+from snugattn._front.flex import inductor_choice
 
 from support.flex_calls import assert_near, causal, compiled, distance, listing, operands
 from support.sites import served
@@ -45,7 +45,7 @@ CASES = {
 @pytest.mark.skipif(not hasattr(flex, "AuxRequest"), reason="torch has it since 2.9")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_it_agrees_with_pytorchs_kernel(case, monkeypatch):
-    monkeypatch.setattr(function_choice, "LEAST_WORK", 0)
+    monkeypatch.setattr(inductor_choice, "_LEAST_WORK", 0)
     given, (score_mod, mask) = operands(LENGTH, LENGTH, key_heads=2, **HALF), case()
     upstream = torch.randn_like(given[0]), torch.randn(2, 4, LENGTH, device="cuda")
 

@@ -85,12 +85,12 @@ def card(monkeypatch):
     return lambda name: monkeypatch.setattr(devices, "describe", lambda _: devices.named(name))
 
 
-def is_ours(query, key):
-    return inductor_choice.is_ours(*normalise(query, key, key, mask=snugattn.masks.Function(causal), score=distance))
+def is_ours(query, key, score=distance):
+    return inductor_choice.is_ours(*normalise(query, key, key, mask=snugattn.masks.Function(causal), score=score))
 
 
 def sixteen_heads(length, size, dtype=torch.float16):
-    return torch.empty(1, 16, length, size, dtype=dtype)
+    return torch.empty(2, 16, length, size, dtype=dtype)
 
 
 @needs_triton
@@ -116,6 +116,14 @@ def test_which_compiled_calls_are_served(card, name, queries, keys, size, dtype,
     with served() as calls:
         assert is_ours(sixteen_heads(queries, size, dtype), sixteen_heads(keys, size, dtype)) == expected
     assert calls["stock"] == (not expected)
+
+
+@needs_triton
+@pytest.mark.parametrize(("name", "size", "expected"), [("H100", 64, True), ("H100", 128, False), ("L4", 128, True)])
+def test_which_large_calls_are_served_with_only_a_mask(card, name, size, expected):
+    card(name)
+    operand = sixteen_heads(16384, size)
+    assert is_ours(operand, operand, score=None) == expected
 
 
 @needs_triton

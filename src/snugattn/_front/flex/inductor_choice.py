@@ -1,7 +1,7 @@
 """Chooses between Inductor's kernel and ours, for a call of PyTorch's `flex_attention` that is being compiled.
 
-Ours mostly take less GPU time, but our operator costs the host more than Inductor's launch does. So we serve a call
-that is large, or for which Inductor's kernel may not fit the card, and only with fused kernels.
+Our operator costs the host several times what Inductor's launch does. So we serve a call only with fused kernels, and
+only if it is large and they take less GPU time, or if Inductor's kernel may not fit the card.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from .. import autograd, function_choice, stock_fallback
 
 _LENGTH = 4096  # stands for the call's lengths, which may be symbols
 _MOST_DECODED = 16  # queries. A step of decoding waits for the host or for memory, however many keys there are
-# Inductor gives an A100's tiles to smaller NVIDIA cards too, and above this head size they may not fit.
-_LARGEST_FITTING_HEAD = 64
+_LEAST_WORK = 2 * function_choice.LEAST_WORK  # the operator's host time comes on top of the function's
+_SMALL_HEAD = 64
 _A100 = ARCHITECTURES["sm_80"]
 
 
@@ -47,11 +47,15 @@ def _fuses(
 
 
 @torch_internals.constant_when_compiled
-def _least_work(where: torch.device, dtype: torch.dtype, sizes: tuple[int, int]) -> int:
+def _least_work(where: torch.device, dtype: torch.dtype, sizes: tuple[int, int], has_score: bool) -> int | None:
+    """The least B x H x Lq x Lk x D that we serve, or None if no call of this kind would gain."""
     device = stock_fallback.described(where)
-    if device.is_nvidia and device.shared_bytes < _A100.shared_bytes and max(sizes) > _LARGEST_FITTING_HEAD:
-        return 0
-    return function_choice.LEAST_WORK // costs.slowness(dtype, device)
+    if max(sizes) > _SMALL_HEAD:
+        if device.is_nvidia and device.shared_bytes < _A100.shared_bytes:  # Inductor gives it an A100's tiles
+            return 0
+        if not has_score:  # whether we are ahead depends on the mask, and with documents we are not
+            return None
+    return _LEAST_WORK // costs.slowness(dtype, device)
 
 
 def is_ours(inputs: Inputs, options: Options) -> bool:
@@ -63,7 +67,9 @@ def is_ours(inputs: Inputs, options: Options) -> bool:
     sizes = operator.index(query.shape[3]), operator.index(value.shape[3])
     if not _fuses(query.device, query.dtype, sizes, options.rule, options.score, *autograd.needs_of(inputs)):
         return _left()
-    if tracing.at_most(queries, _MOST_DECODED):
+    least = _least_work(query.device, query.dtype, sizes, bool(options.score))
+    if least is None or tracing.at_most(queries, _MOST_DECODED):
         return _left()
-    least, work = _least_work(query.device, query.dtype, sizes), batches * heads * queries * value.shape[2] * sizes[0]
-    return least == 0 or not tracing.at_most(work, least - 1) or _left()
+    if least > 0 and tracing.at_most(batches * heads * queries * value.shape[2] * sizes[0], least - 1):
+        return _left()
+    return True
