@@ -1,6 +1,7 @@
 """Tiny language models with random weights."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -54,12 +55,13 @@ def tiny(name, implementation="eager", **changes):
 # Small pages and steps, so that prompts are cut into chunks, share a step with single tokens, and share pages.
 _PROMPTS = [[*range(3, 3 + length)] for length in (19, 1, 6)] + [[30, 9, 41], [*range(3, 14), 44, 45]]
 _NEW_TOKENS = 7
-LAYERS_UPDATE_PAGES = hasattr(transformers.ContinuousBatchingConfig, "page_size")  # in 5.17, attention does that
+# Whether the layers update a paged cache. In earlier releases, attention does that.
+LAYERS_UPDATE_PAGES = "cache.update(" in inspect.getsource(transformers.models.llama.modeling_llama.LlamaAttention)
 
 
 def generate_batch(model, prompts=_PROMPTS, persistent=False, **settings):
     """Each prompt's result from continuous batching."""
-    page = "page_size" if LAYERS_UPDATE_PAGES else "block_size"
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
     settings = {page: 4, "num_blocks": 64, "max_batch_tokens": 16, "return_logprobs": True} | settings
     results = model.generate_batch(
         prompts,

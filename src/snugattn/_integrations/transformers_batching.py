@@ -44,22 +44,46 @@ def _key_offsets(options: dict[str, Any], layer_type: str) -> Tensor:
     return offsets[layer_type] if isinstance(offsets, dict) else offsets  # type: ignore[no-any-return]
 
 
-def _cache_to_update(options: dict[str, Any]) -> Any:
-    """The cache, in a release such as 5.17 that leaves it to attention. In later ones the layer has updated it."""
-    cache = options.get("cache")
-    if cache is not None and not hasattr(cache, "layer_index_to_group_indices"):
-        raise ValueError(f'attn_implementation="{NAME}" cannot take a paged cache that the layer has not updated')
-    return cache
+def _updates_options(cache: Any) -> bool:
+    """Whether this is a paged cache of 5.19 or later, whose `update` takes the keywords and changes them in place."""
+    return cache is not None and "kwargs" in type(cache).update.__annotations__
+
+
+def _update_cache(module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Does what the layer has done in a release such as 5.27. Earlier ones leave it to attention, each in its own way.
+
+    That is to append to the cache and gather from it, or, with a block table, to put the layer's part in `options`.
+    """
+    if (cache := options.get("cache")) is None:
+        return key, value
+    layer, pages = module.layer_idx, options.get("block_table")
+    if _updates_options(cache):
+        return cache.update(key, value, layer, options)  # type: ignore[no-any-return]
+    if pages is None:
+        keys, values = cache.update(key, value, layer, options["read_index"], options["write_index"])
+        return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    if hasattr(cache, "get_cache_for_block_table"):  # 5.18
+        group, keys, values = cache.get_cache_for_block_table(layer)
+    else:
+        group, place = cache.layer_index_to_group_indices[layer]
+        keys, values = (x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache))
+    options.update(block_table=pages[group], k_cache=keys, v_cache=values)
+    return key, value
 
 
 def gathered(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Mask | Tensor]:
     """The keys and values of all the requests, end to end, and the mask that keeps those apart."""
-    if (cache := _cache_to_update(options)) is not None:
-        found = cache.update(key, value, module.layer_idx, options["read_index"], options["write_index"])
-        key, value = (x.transpose(0, 1)[None] for x in found)
-    if mask is not None:
+    key, value = _update_cache(module, key, value, options)
+    # The flag says that the batch has no mask. In a release such as 5.19 the model then makes one, for the new keys.
+    if mask is not None and not (is_causal and _updates_options(options.get("cache"))):
         return key, value, mask
     layer_type = _layer_type(module.config, module.layer_idx)
     band = Window(module.config.sliding_window - 1, 0, "bottom_right") if layer_type == _SLIDING else _CAUSAL
@@ -79,11 +103,8 @@ def decode(
     scoring: dict[str, Any],
 ) -> Tensor:
     """Appends to the cache and attends to it in place. The requests that pad a CUDA graph's batch have no queries."""
+    _update_cache(module, key, value, options)
     pages, caches = options["block_table"], [options.get("k_cache"), options.get("v_cache")]
-    if (cache := _cache_to_update(options)) is not None:
-        group, place = cache.layer_index_to_group_indices[module.layer_idx]
-        pages = pages[group]
-        caches = [x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache)]
     if unpaged or caches[0] is None or caches[1] is None:
         raise ValueError(
             f"this {type(module).__name__} cannot decode with a block table; "
