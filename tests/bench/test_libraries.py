@@ -253,7 +253,8 @@ def bench(modules, monkeypatch):
     monkeypatch.setattr(discovery, "for_device", lambda *_: (libraries, {"ffpa": "it failed to import"}))
     monkeypatch.setattr(measure, "best_device", lambda: CPU)
     monkeypatch.setattr(timing, "wall_times", times)
-    monkeypatch.setattr(workloads, "ON_CPU", (FEW, FEW._replace(name="other")))
+    row = FEW._replace(key_heads=None)  # on a CPU, the flash kernel of torch 2.6 takes no GQA
+    monkeypatch.setattr(workloads, "ON_CPU", (row, row._replace(name="other")))
     return lambda *options: CliRunner().invoke(app, ["bench", *options], catch_exceptions=False).stdout
 
 

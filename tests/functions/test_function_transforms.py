@@ -19,7 +19,8 @@ def score_of(table, gain):
 
 
 def attend(query, key, value, table, gain, window=2):
-    mask = masks.Window(window, 0) | masks.Function(lambda b, h, i, j: j > h).__invert__()  # Dynamo cannot trace `~`
+    # Dynamo cannot trace `~`, nor `|` in torch 2.6.
+    mask = masks.Window(window, 0).__or__(masks.Function(lambda b, h, i, j: j > h).__invert__())
     return snugattn.attention(query, key, value, mask=mask, score=score_of(table, gain), softcap=3.0)
 
 

@@ -55,7 +55,8 @@ def listing(kinds, block, lengths, mask_mod=None, width=None):
         indices = (kinds != kind).int().argsort(dim=-1, stable=True).int()[..., :width]
         places = torch.arange(indices.shape[-1], device=kinds.device)
         lists += [counts, indices.where(places < counts[..., None], (places.int() - 2) * 3)]
-    return flex.BlockMask(lengths, *lists, None, None, None, None, block, mask_mod or flex.noop_mask)
+    unread = [torch.zeros_like(x) for x in lists]  # the lists of query blocks, on which torch 2.6 insists
+    return flex.BlockMask(lengths, *lists, *unread, block, mask_mod or flex.noop_mask)
 
 
 def visible_in(kinds, block, query, key, mask_mod=None):

@@ -60,7 +60,7 @@ def flex(case: Case, settings: FlexSettings | None) -> Attend:
 
     def is_visible(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         assert pattern is not None
-        return pattern.rule(i, j) if padding is None else pattern.rule(i, j) & padding[batch, 0, 0, j]
+        return pattern.rule(i, j) if padding is None else pattern.rule(i, j) & padding[:, 0, 0][batch, j]
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return torch.tanh(score / w.softcap) * w.softcap if w.softcap else score

@@ -134,7 +134,11 @@ def call_in_mode(mode: torch.overrides.TorchFunctionMode, function: Callable[...
 
     def call() -> Any:
         with mode:
-            return function(*arguments)
+            try:
+                return function(*arguments)
+            except Exception as error:  # under Python 3.10, torch 2.6 cannot trace one that leaves a `with`
+                failure = error
+        raise failure
 
     unchecked = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
     return call() if unchecked is None else unchecked(call)
@@ -240,9 +244,13 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
     return not torch.compiler.is_compiling() and tracing.is_transformed()
 
 
+_TELLS_EXPORTS = hasattr(torch.compiler, "is_exporting")  # since torch 2.7
+
+
 def may_be_learnt(tensor: torch.Tensor) -> bool:
     """Whether a float tensor may be asked for a derivative: now, or when the program that is being exported runs."""
-    return (tensor.requires_grad and torch.is_grad_enabled()) or tracing.is_transformed() or tracing.is_exporting()
+    may_export = tracing.is_exporting() if _TELLS_EXPORTS else torch.compiler.is_compiling()
+    return (tensor.requires_grad and torch.is_grad_enabled()) or tracing.is_transformed() or may_export
 
 
 class PlainDispatchMode(_python_dispatch.TorchDispatchMode):

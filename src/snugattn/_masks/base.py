@@ -281,7 +281,8 @@ def _narrowed(
 
 def _as_rule(mask: Mask | Tensor, around: Visibility, scores: tuple[int, ...], device: torch.device | None) -> Rule:
     """An operand of `|` or `~`, as a function. Its bands count within the sequences of the masks around it."""
-    visibility, inner = _narrowed(Visibility(lengths=around.lengths, packing=around.packing), mask, scores, device)
+    sequences = changed(EVERYTHING, lengths=around.lengths, packing=around.packing)
+    visibility, inner = _narrowed(sequences, mask, scores, device)
     if device is not None:
         _check_suits(visibility, scores, device)
     has_own_sequences = visibility.lengths is not around.lengths or visibility.packing is not around.packing

@@ -72,7 +72,7 @@ def of_visibility(
 ) -> list[Rule]:
     """Rules that together say what the `Visibility` does. Sequences that are not its own only place its band."""
     found = [_of_table(visibility.masks[index], block) for index, block in enumerate(visibility.blocks)]
-    has_band = visibility.band.has_left or visibility.band.has_right
     if visibility.lengths is None and visibility.packing is None:
         return _of_band(visibility.band, keys - queries) + found
+    has_band = visibility.band.has_left or visibility.band.has_right
     return [_of_sequences(visibility, queries, keys, device), *found] if has_band or has_own_sequences else found

@@ -6,6 +6,8 @@ import random
 import pytest
 import torch
 
+pytest.importorskip("triton", minversion="3.4")
+
 import snugattn
 from snugattn import _dispatch, masks
 from snugattn._backends.base import Saved

@@ -24,10 +24,6 @@ _ELEMENTWISE = "it must be made of elementwise torch operations, and of indexing
 _SEVERAL = "uses several of a tensor's elements at once; give each of its axes an index"
 
 
-class Untraceable(TypeError):
-    """A score or mask function does something that cannot be done for each score alone."""
-
-
 @functools.lru_cache(1024)
 def _name_of(function: Any) -> str:
     """The function's name in a recording. For one that has none there, its own name after a question mark."""
@@ -65,7 +61,7 @@ class Tape:
         self.with_gradients = what == SCORE_FUNCTION and torch.is_grad_enabled()
 
     def refuse(self, fault: str) -> NoReturn:
-        raise Untraceable(f"{self.what} {fault}")
+        raise TypeError(f"{self.what} {fault}")
 
     def add(self, step: str) -> int:
         self.steps.append(step)
@@ -161,7 +157,7 @@ class Row:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
-        raise Untraceable(f"a score or mask function {_SEVERAL}")
+        raise TypeError(f"a score or mask function {_SEVERAL}")
 
 
 def _tape_among(operands: Any) -> Tape | None:
