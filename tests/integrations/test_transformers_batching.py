@@ -52,6 +52,21 @@ def test_windows_caps_and_sinks_need_no_dense_mask(name, calls):
     assert model.config._attn_implementation == "snugattn"
 
 
+def test_a_model_that_asks_for_a_mask_gets_none(calls, monkeypatch):
+    """A release such as 5.19 does not know of the paged cache where it makes masks."""
+    asked = []
+
+    def without_the_cache(**given):
+        asked.append(given)
+        given = given | dict.fromkeys(given.keys() & {"cache", "past_key_values"})
+        return transformers.masking_utils.create_causal_mask(**given)
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "create_causal_mask", without_the_cache)
+    assert_batches_as_eager(*enabled("llama"))
+    assert asked
+    assert set(calls) == {"packed", "paged"}
+
+
 @pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
 def test_caps_and_sinks_with_a_block_table(name, calls):
     options = {"layer_types": ["full_attention"] * 2}

@@ -128,7 +128,7 @@ def attend(
             unpaged = position_bias is not None or indices is not None or dropout
             scoring = {"scale": scaling, "softcap": softcap, "sinks": None if sinks is None else sinks.flatten()}
             return transformers_batching.decode(module, query, key, value, rest, bool(unpaged), scoring), None
-        key, value, mask = transformers_batching.gathered(module, query, key, value, mask, bool(is_causal), rest)
+        key, value, mask = transformers_batching.gathered(module, query, key, value, mask, rest)
     (batches, heads, queries, _), keys = query.shape, key.shape[2]
     # PyTorch's function has no soft cap, no sinks and no offsets, and a right result comes first.
     is_expressible = softcap is None and sinks is None and not isinstance(mask, Mask)

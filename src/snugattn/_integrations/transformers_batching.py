@@ -44,11 +44,6 @@ def _key_offsets(options: dict[str, Any], layer_type: str) -> Tensor:
     return offsets[layer_type] if isinstance(offsets, dict) else offsets  # type: ignore[no-any-return]
 
 
-def _updates_options(cache: Any) -> bool:
-    """Whether this is a paged cache of 5.19 or later, whose `update` takes the keywords and changes them in place."""
-    return cache is not None and "kwargs" in type(cache).update.__annotations__
-
-
 def _update_cache(module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Does what the layer has done in a release such as 5.27. Earlier ones leave it to attention, each in its own way.
 
@@ -57,7 +52,7 @@ def _update_cache(module: Any, key: Tensor, value: Tensor, options: dict[str, An
     if (cache := options.get("cache")) is None:
         return key, value
     layer, pages = module.layer_idx, options.get("block_table")
-    if _updates_options(cache):
+    if "kwargs" in type(cache).update.__annotations__:  # since 5.19
         return cache.update(key, value, layer, options)  # type: ignore[no-any-return]
     if pages is None:
         keys, values = cache.update(key, value, layer, options["read_index"], options["write_index"])
@@ -72,18 +67,11 @@ def _update_cache(module: Any, key: Tensor, value: Tensor, options: dict[str, An
 
 
 def gathered(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    options: dict[str, Any],
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor, Mask | Tensor]:
     """The keys and values of all the requests, end to end, and the mask that keeps those apart."""
     key, value = _update_cache(module, key, value, options)
-    # The flag says that the batch has no mask. In a release such as 5.19 the model then makes one, for the new keys.
-    if mask is not None and not (is_causal and _updates_options(options.get("cache"))):
+    if mask is not None:
         return key, value, mask
     layer_type = _layer_type(module.config, module.layer_idx)
     band = Window(module.config.sliding_window - 1, 0, "bottom_right") if layer_type == _SLIDING else _CAUSAL

@@ -34,6 +34,7 @@ Remedy = Callable[[Tensor, Tensor], dict[str, Any]]  # (document starts, tokens 
 class _Running(threading.local):
     def __init__(self) -> None:
         self.call: tuple[Any, Any, Any, bool] | None = None  # (configuration, positions, offsets, cross-attention)
+        self.is_batched = False
 
 
 _running = _Running()
@@ -48,6 +49,19 @@ def is_running() -> bool:
     return _running.call is not None
 
 
+def is_batched() -> bool:
+    """Whether the model that is running has a step of continuous batching, whose offsets take a mask's place."""
+    return _running.is_batched
+
+
+def _as_batched(forward: Forward, /, *arguments: Any, **keywords: Any) -> Any:
+    outer, _running.is_batched = _running.is_batched, keywords.get("attention_mask") is None
+    try:
+        return as_one_pass(forward, *arguments, **keywords)
+    finally:
+        _running.is_batched = outer
+
+
 def _wrapped(kind: type, forward: Forward) -> Forward | None:
     """Vision and audio towers take no `input_ids`. An encoder and its decoder are each wrapped on their own."""
     names = list(inspect.signature(forward).parameters)[1:]
@@ -59,7 +73,7 @@ def _wrapped(kind: type, forward: Forward) -> Forward | None:
 
     def noting_documents(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if "write_index" in keywords:  # continuous batching, which keeps its requests apart itself
-            return as_one_pass(forward, self, *arguments, **keywords)
+            return _as_batched(forward, self, *arguments, **keywords)
         positions = _argument(arguments, keywords, "position_ids", position_index)
         offsets = keywords.get("cu_seq_lens_q")
         has_encoder = _argument(arguments, keywords, "encoder_hidden_states", encoder_index) is not None

@@ -16,7 +16,7 @@ from .._core import mask_cache, memory_order
 from .._masks.bands import Window
 from . import transformers_rule_choice, transformers_rules
 from .transformers_described import CAUSAL, FULL, DescribedMask, in_dtype, together
-from .transformers_documents import find_starts, in_chunks, is_running
+from .transformers_documents import find_starts, in_chunks, is_batched, is_running
 from .transformers_mask_forms import BOOLS_OR_NONE, FLOATS, mask_form
 
 Sides = tuple[int | None, int | None]  # a window's (left, right)
@@ -165,6 +165,8 @@ def sdpa_mask_with_documents(*arguments: Any, **given: Any) -> Any:
 
 def make_mask(*arguments: Any, **given: Any) -> Any:
     """Our mask function. It leaves decoding, tracing and the patterns that are better held dense to `sdpa_mask`."""
+    if is_batched():  # a release such as 5.19 asks even so, perhaps while it captures a CUDA graph
+        return None
     config, is_step = given.get("config"), False
     if given.get("q_length") == 1:  # a branch, since torch.compile may have a symbol for the length
         is_step = True
