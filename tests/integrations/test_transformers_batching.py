@@ -1,6 +1,7 @@
 """`generate_batch`, which is transformers' continuous batching, against eager attention on each request alone."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import snugattn
 from snugattn._integrations import transformers as integration
 from snugattn._integrations import transformers_batching
 
-from support.language import DECODERS, LAYERS_UPDATE_PAGES, assert_batches_as_eager, generate_batch, tiny, transformers
+from support.language import DECODERS, assert_batches_as_eager, generate_batch, tiny, transformers
 from support.sites import has_kernels_for, served
 
 PACKAGE = "transformers.generation.continuous_batching"
 PADDING = {"q_padding_interval_size": 8, "kv_padding_interval_size": 64}
+# Whether the layers update a paged cache. In earlier releases, attention does that.
+LAYERS_UPDATE_PAGES = "cache.update(" in inspect.getsource(transformers.models.llama.modeling_llama.LlamaAttention)
 
 
 @pytest.fixture

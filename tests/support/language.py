@@ -1,7 +1,6 @@
 """Tiny language models with random weights."""
 
 import copy
-import inspect
 
 import pytest
 import torch
@@ -55,8 +54,6 @@ def tiny(name, implementation="eager", **changes):
 # Small pages and steps, so that prompts are cut into chunks, share a step with single tokens, and share pages.
 _PROMPTS = [[*range(3, 3 + length)] for length in (19, 1, 6)] + [[30, 9, 41], [*range(3, 14), 44, 45]]
 _NEW_TOKENS = 7
-# Whether the layers update a paged cache. In earlier releases, attention does that.
-LAYERS_UPDATE_PAGES = "cache.update(" in inspect.getsource(transformers.models.llama.modeling_llama.LlamaAttention)
 
 
 def generate_batch(model, prompts=_PROMPTS, persistent=False, **settings):
