@@ -114,7 +114,8 @@ def gpu_times(calls: Mapping[str, Contestant], device: torch.device, turns: int)
     for name, call in calls.items():
         once = _captured(call, 1)
         count = _calls_in_a_turn(once.replay, _REPLAYED_TURN, device)
-        call()  # each graph takes over a warm-up's block lists, and one that finds none builds them in every call
+        if count > 1:
+            call()  # each graph takes over a warm-up's block lists, and one that finds none builds them in every call
         graphs[name] = once if count == 1 else _captured(call, count), count
     laps: dict[str, list[tuple[torch.cuda.Event, ...]]] = {name: [] for name in calls}
     for _ in range(_DROPPED_TURNS + turns):

@@ -18,6 +18,7 @@ from . import tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PRECISION_BY_BACKEND = hasattr(torch.backends.cuda.matmul, "fp32_precision")
+_TELLS_EXPORTS = hasattr(torch.compiler, "is_exporting")  # since torch 2.7
 
 
 def _may_autocast_on_a_mac() -> bool:
@@ -242,9 +243,6 @@ def may_have_derivative(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return not torch.compiler.is_compiling() and tracing.is_transformed()
-
-
-_TELLS_EXPORTS = hasattr(torch.compiler, "is_exporting")  # since torch 2.7
 
 
 def may_be_learnt(tensor: torch.Tensor) -> bool:

@@ -21,7 +21,7 @@ from .. import autograd, function_choice, stock_fallback
 _LENGTH = 4096  # stands for the call's lengths, which may be symbols
 _MOST_DECODED = 16  # queries. A step of decoding waits for the host or for memory, however many keys there are
 _LEAST_WORK = 2 * function_choice.LEAST_WORK  # the operator's host time comes on top of the function's
-_SMALL_HEAD = 64
+_SMALL_HEAD = 64  # up to this head size, Inductor's kernel should fit, and ours are ahead with a mask alone
 _A100 = ARCHITECTURES["sm_80"]
 
 
@@ -65,10 +65,12 @@ def is_ours(inputs: Inputs, options: Options) -> bool:
     query, value = inputs.query, inputs.value
     batches, heads, queries, _ = query.shape
     sizes = operator.index(query.shape[3]), operator.index(value.shape[3])
-    if not _fuses(query.device, query.dtype, sizes, options.rule, options.score, *autograd.needs_of(inputs)):
+    kind = query.device, query.dtype, sizes
+    least = _least_work(*kind, bool(options.score))
+    if least is None or not _fuses(*kind, options.rule, options.score, *autograd.needs_of(inputs)):
         return _left()
-    least = _least_work(query.device, query.dtype, sizes, bool(options.score))
-    if least is None or tracing.at_most(queries, _MOST_DECODED):
+    # The lengths come last, since each question about a dynamic one adds a guard.
+    if tracing.at_most(queries, _MOST_DECODED):
         return _left()
     if least > 0 and tracing.at_most(batches * heads * queries * value.shape[2] * sizes[0], least - 1):
         return _left()
