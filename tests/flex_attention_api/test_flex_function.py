@@ -74,6 +74,7 @@ def test_a_slice_and_a_cropped_mask():
     query, key, value = operands(48, 48)
     whole, expected = block_mask(causal, 48, 48), dense(query, key, value, None, causal)[0]
     row = whole[:, :, 2:3]
+    row.seq_lengths = whole.seq_lengths  # before torch 2.14, a slice keeps them by itself
     with pytest.raises(ValueError, match="3 rows of blocks for 48 queries, got 1"):
         snugattn.flex_attention(query, key, value, block_mask=row)
     row.mask_mod, row.seq_lengths = lambda b, h, q, k: q + 37 >= k, (1, 48)

@@ -70,13 +70,17 @@ def instructions_of(built):
     return [one["name"] for one in code], [slice(start, end) for start, end in jumps if start < end]
 
 
+def matmul_loops(names, loops):
+    """The loops with a matmul. A wait for an mbarrier retries from the kernel's end, and its jump back is no loop."""
+    return [loop for loop in loops if any("MMA" in name for name in names[loop]) and "EXIT" not in names[loop]]
+
+
 def spills_in_wgmma_loops(built):
     """The number of instructions that spill or reload a register, in the innermost loops that have a wgmma."""
     if "wgmma" not in built._kernel.asm["ptx"]:
         return 0
     names, loops = instructions_of(built)
-    # A wait for an mbarrier retries from the kernel's end, and its jump back is no loop.
-    loops = [loop for loop in loops if any("GMMA" in name for name in names[loop]) and "EXIT" not in names[loop]]
+    loops = matmul_loops(names, loops)
     inner = [a for a in loops if not any(a.start <= b.start and b.stop <= a.stop and a != b for b in loops)]
     return sum(name.startswith(("LDL", "STL")) for loop in inner for name in names[loop])
 

@@ -114,12 +114,12 @@ def main_loops(every=False):
     """For each kernel that this process has compiled, its role and its first loop with matmuls, or every one."""
     from snugattn._backends.compiler import compile
 
-    from .machine_code import instructions_of
+    from .machine_code import instructions_of, matmul_loops
 
     found = []
     for (build, _), kernel in compile._compiled.items():
         names, loops = instructions_of(kernel) if "mma" in kernel._kernel.asm["ptx"] else ([], [])
-        with_matmuls = [names[loop] for loop in loops if any("MMA" in name for name in names[loop])]
+        with_matmuls = [names[loop] for loop in matmul_loops(names, loops)]
         found += [(build.role.name, loop) for loop in with_matmuls[: None if every else 1]]
     return found
 
