@@ -36,7 +36,7 @@ from .common.softmax import (
     store_statistics,
 )
 from .common.spec import Spec
-from .common.tile_ops import View, add_matmul, head_matrix, load_checked, load_tile, scaled, zeros
+from .common.tile_ops import View, add_matmul, head_matrix, load_checked, load_dense_tile, load_tile, scaled, zeros
 
 _HALF_SUM_KEYS = tl.constexpr(HALF_SUM_KEYS)
 
@@ -86,7 +86,7 @@ def _load_scale_pairs(params: Int8Params, start: tl.tensor, spec: Spec) -> tl.te
 def _products(params: Int8Params, start: tl.tensor, spec: Spec) -> tl.tensor:
     """Q @ K.T. With `spec.folds_query_scale` it is only `scaled_products`, and the rest is left to the softmax."""
     key_scales, addends = tl.split(_load_scale_pairs(params, start, spec))
-    k = load_tile(params.kv.key, start, spec.block_k, spec.int8_keys, spec.packed)
+    k = load_dense_tile(params.kv.key, start, spec.block_k, spec.int8_keys, spec.packed)
     sums = tl.full((spec.block_q, spec.block_k), int8.MAGIC_BITS, tl.int32)
     for piece in tl.static_range(len(k)):
         sums = tl.dot(params.q[piece], tl.trans(k[piece]), sums, out_dtype=tl.int32)
@@ -106,10 +106,11 @@ def _step(
     logits = logits_of(_products(params, start, spec), params.scorer, spec)
     scores = compute_scores(logits, params.scorer, inputs, apply_mask, spec)
     softmax, weights, rescale = softmax_step(softmax, scores, params.scorer, spec)
-    v = load_tile(params.kv.value, start, spec.block_k, spec.v, spec.packed if spec.half_values else check_bounds)
     if spec.half_values:
+        v = load_dense_tile(params.kv.value, start, spec.block_k, spec.v, spec.packed)
         acc = add_half_matmul(acc, rescale, weights, v, spec)
     else:
+        v = load_tile(params.kv.value, start, spec.block_k, spec.v, check_bounds)
         acc = add_matmul(scaled(acc, rescale[:, None]), weights * params.shrink, v, spec)
     return softmax, acc
 

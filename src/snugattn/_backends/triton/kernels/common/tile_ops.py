@@ -132,6 +132,20 @@ def load_tile(
 
 
 @triton.jit
+def load_dense_tile(
+    source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, check_bounds: tl.constexpr
+) -> tl.tuple:
+    """Loads the same values as `load_tile`, from a matrix whose row stride is a constant.
+
+    Given whole 64-bit offsets, the compiler keeps one address for each thread, and puts the distances between its rows
+    into the instructions. With `load_tile`'s steps it may keep each of those distances in registers.
+    """
+    rows = start + tl.arange(0, count)
+    offsets = rows.to(tl.int64) * source.row_stride
+    return load_rows(row_pointers_at(source.pointer, offsets, inside(source.rows, rows)), head, check_bounds)
+
+
+@triton.jit
 def load_tile_to_transpose(
     source: Matrix, start: tl.tensor, count: tl.constexpr, head: Head, check_bounds: tl.constexpr
 ) -> tl.tuple:
