@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from snugattn._bench import contestants, measure, report
+from snugattn._bench import contestants, measure, report, timing
 from snugattn._bench.case import Case
 from snugattn._bench.workloads import Workload
 from snugattn._hardware import devices
@@ -67,3 +67,14 @@ def test_stock_has_only_the_kernels_of_a_pretended_card(monkeypatch, card, dtype
     assert seen == kernels
     legend = report.bench_tables({"machine": {}, "rows": [row], "summary": measure.summary([row])}).renderables[-1]
     assert ("no flash" in legend) == ("flash" not in kernels)
+
+
+@pytest.mark.gpu
+def test_the_last_calls_gradients_hide_none_of_a_peak():
+    x = torch.ones(1 << 16, device="cuda", requires_grad=True)
+
+    def training():
+        return torch.autograd.grad(2 * x, x, x)
+
+    # Whether autograd's thread still holds them is a race, so it is run many times.
+    assert {timing.peak_bytes(training, x.device) for _ in range(2000)} == {2 * x.nbytes}

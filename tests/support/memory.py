@@ -5,14 +5,13 @@ from pathlib import Path
 
 import torch
 
+from snugattn._bench.timing import release_gradients
+
 
 def peak_bytes(call, device):
     """The most that the call has allocated at any time."""
     if device == "cuda":
-        # Autograd's thread may still hold the last call's gradients, until it is given other work.
-        nothing = torch.zeros(0, device=device, requires_grad=True)
-        with torch.enable_grad():
-            torch.autograd.grad(-nothing, nothing, nothing)
+        release_gradients(torch.device(device))
         # As it was requested: the allocator hands out a larger block if that leaves too little of one to be of use.
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()

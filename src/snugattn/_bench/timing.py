@@ -132,10 +132,18 @@ def gpu_times(calls: Mapping[str, Contestant], device: torch.device, turns: int)
     }
 
 
+def release_gradients(device: torch.device) -> None:
+    """Frees the last backward's gradients, which autograd's thread may hold until it is given other work."""
+    nothing = torch.zeros(0, device=device, requires_grad=True)
+    with torch.enable_grad():
+        torch.autograd.grad(-nothing, nothing, nothing)
+
+
 def peak_bytes(call: Contestant, device: torch.device) -> int | None:
     """The call's peak GPU memory above what was allocated before, its results included, or None on a CPU."""
     if device.type != "cuda":
         return None
+    release_gradients(device)  # or they would be freed during the call, and hide as much of its memory
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     call()
